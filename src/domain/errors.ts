@@ -1,0 +1,43 @@
+export const ERROR_KINDS = [
+  'invalid',
+  'unauthenticated',
+  'not-found',
+  'conflict',
+  'unsupported',
+  'exhausted',
+  'unavailable',
+  'failed',
+] as const;
+export type ErrorKind = (typeof ERROR_KINDS)[number];
+
+/**
+ * A failure whose message is written for the user: one sentence, with the remedy where there is one. The kind picks
+ * the HTTP status and survives the trip through Temporal. Only `unavailable` is worth retrying.
+ */
+export class AenvError extends Error {
+  override readonly name = 'AenvError';
+  readonly kind: ErrorKind;
+
+  constructor(kind: ErrorKind, message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.kind = kind;
+  }
+}
+
+export const isErrorKind = (value: unknown): value is ErrorKind => ERROR_KINDS.some((kind) => kind === value);
+
+export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
+
+/** Whether `error` is a system error with one of these codes, such as `ENOENT`. */
+export const hasCode = (error: unknown, ...codes: string[]): boolean =>
+  error instanceof Error && 'code' in error && codes.some((code) => code === error.code);
+
+/** The value of a file system call, or undefined if the file does not exist. */
+export async function unlessMissing<T>(call: Promise<T>): Promise<T | undefined> {
+  try {
+    return await call;
+  } catch (error) {
+    if (hasCode(error, 'ENOENT')) return undefined;
+    throw error;
+  }
+}

@@ -1,0 +1,8 @@
+import { z } from 'zod';
+
+export const LayerId = z.uuid();
+export type LayerId = z.infer<typeof LayerId>;
+
+/** One sealed overlaybd layer. It never changes, and it means something only above the layers it was made on. */
+export const Layer = z.object({ id: LayerId });
+export type Layer = z.infer<typeof Layer>;

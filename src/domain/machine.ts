@@ -1,0 +1,20 @@
+import { z } from 'zod';
+
+export const Resources = z.object({
+  cpuCount: z.int().min(1).max(32),
+  memoryMiB: z.int().min(128).max(262_144),
+  diskMiB: z.int().min(64).max(4_194_304),
+});
+export type Resources = z.infer<typeof Resources>;
+
+export const VmmName = z.enum(['firecracker', 'qemu']);
+export type VmmName = z.infer<typeof VmmName>;
+
+/** What a saved machine needs of the host that restores it. */
+export const Vmm = z.object({
+  name: VmmName,
+  version: z.string(),
+  /** The CPU that the guest saw: QEMU's model string, or the host's vendor and feature flags under KVM. */
+  cpu: z.string(),
+});
+export type Vmm = z.infer<typeof Vmm>;

@@ -1,0 +1,36 @@
+import type { Layer, LayerId } from '../../domain/layer.ts';
+
+/** Layers bottom first, and the size of the disk or memory image that they make. No layers at all read as zeros. */
+export interface Stack {
+  layers: Layer[];
+  bytes: number;
+}
+
+/**
+ * The block daemon's operations. Each is safe to repeat, also after the daemon or this process has died: one that
+ * makes a layer succeeds at once if that layer exists. A layer appears under its name only when it is whole.
+ * Returned paths are for other processes to open; this one never opens them.
+ */
+export interface Blocks {
+  /** The file of a layer that this host holds: `<layers folder>/<id>`, raw, compressed or wrapped. */
+  layerPath(id: LayerId): string;
+  /** Exports `stack` under a new writable layer, and returns the export's path. */
+  openDisk(name: string, stack: Stack): Promise<string>;
+  /** Turns all that was written since the last seal into a layer, without copying it. The disk stays open. */
+  sealDisk(name: string, layerId: LayerId): Promise<void>;
+  /** Ends the export and discards what was not sealed. */
+  closeDisk(name: string): Promise<void>;
+  /** Exports a memory image, and returns its path. One name is one inode, so its users share the page cache. */
+  openMemory(name: string, stack: Stack): Promise<string>;
+  closeMemory(name: string): Promise<void>;
+  /** The names of what is open. */
+  list(): Promise<{ disks: string[]; memories: string[] }>;
+  /** Makes a layer of the pages that a stopped process has written in its private mapping at `address`. */
+  captureMemory(options: { pid: number; address: bigint; bytes: number; layerId: LayerId }): Promise<void>;
+  /** Makes a layer of a sparse file. Holes become gaps; zeros that were written hide the layers below. */
+  importFile(path: string, layerId: LayerId): Promise<void>;
+  /** Writes a layer to `path` in the compressed and checksummed form. */
+  compress(layerId: LayerId, path: string): Promise<void>;
+  /** Writes what `stack` reads as to a plain sparse file. */
+  flatten(stack: Stack, path: string): Promise<void>;
+}

@@ -1,0 +1,70 @@
+import type { LayerId } from '../../domain/layer.ts';
+import type { Vmm } from '../../domain/machine.ts';
+
+export interface MachineOptions {
+  /** An empty folder for this machine's sockets, logs and records. It is all that `adopt` gets. */
+  directory: string;
+  cpuCount: number;
+  memoryMiB: number;
+  /** The writable root disk. The guest sees it as `/dev/vda`. */
+  diskPath: string;
+  /** A file that names the network namespace to run in, which holds the tap device. */
+  namespacePath: string;
+  /** Gives up on starting, and ends the VMM. */
+  signal?: AbortSignal;
+}
+
+export interface RestoreOptions extends MachineOptions {
+  /** The VMM state that a capture wrote. */
+  statePath: string;
+  /** The memory image, which is mapped privately and never changed. */
+  memoryPath: string;
+}
+
+export interface CaptureOptions {
+  /** Where to write the VMM's state. */
+  statePath: string;
+  /** The memory layer to make. */
+  layerId: LayerId;
+  /** The previous capture may have been lost, so this one must not build on it. */
+  previousUncertain: boolean;
+}
+
+/** The memory image that a captured layer is a difference from. */
+export type CaptureBasis = 'nothing' | 'restored-image' | 'previous-capture';
+
+export interface MachineExit {
+  /** For people: the exit status where it is known, and the last lines of the console. */
+  detail: string;
+}
+
+/** A VMM process. It is not our child in any way that matters: it keeps running when this process dies. */
+export interface Machine {
+  readonly pid: number;
+  /** Resolves within a second or two of the VMM's end, whatever the cause. Never rejects. */
+  readonly exited: Promise<MachineExit>;
+  /** Stops the guest's CPUs and waits for its disk requests to finish. Safe to repeat. */
+  pause(): Promise<void>;
+  /** Safe to repeat. */
+  resume(): Promise<void>;
+  /** Saves a paused machine, which stays paused. */
+  capture(options: CaptureOptions): Promise<CaptureBasis>;
+  /** Resolves once the process is gone. Safe to repeat. */
+  kill(): Promise<void>;
+  /** Lets go of sockets and timers, and leaves the VMM as it is. */
+  detach(): void;
+}
+
+export interface MachineDriver {
+  readonly vmm: Vmm;
+  /** Why a snapshot that `saved` wrote cannot be restored here, or undefined if it can. */
+  incompatibility(saved: Vmm): string | undefined;
+  /** Resolves once the CPUs run; the guest agent answers later. A failure leaves no process. */
+  boot(options: MachineOptions): Promise<Machine>;
+  /** Resolves once the CPUs run. A failure leaves no process. */
+  restore(options: RestoreOptions): Promise<Machine>;
+  /** Takes over the machine that another process started in `directory`, running or paused; undefined if it is gone. */
+  adopt(directory: string): Promise<Machine | undefined>;
+  /** Ends whatever VMM was started in `directory`, however far that got. */
+  reclaim(directory: string): Promise<void>;
+}

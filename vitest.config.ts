@@ -1,0 +1,14 @@
+import { defineConfig } from 'vitest/config';
+
+// Two cores run the guests, so tests with machines take turns.
+const withMachines = { fileParallelism: false, testTimeout: 120_000, hookTimeout: 240_000 };
+
+export default defineConfig({
+  test: {
+    projects: [
+      { test: { name: 'unit', include: ['test/unit/**/*.test.ts'], testTimeout: 30_000 } },
+      { test: { name: 'integration', include: ['test/integration/**/*.test.ts'], ...withMachines } },
+      { test: { name: 'e2e', include: ['test/e2e/**/*.test.ts'], ...withMachines } },
+    ],
+  },
+});
