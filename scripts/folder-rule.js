@@ -1,0 +1,56 @@
+// An ESLint rule: imports between the folders of src/ point one way only.
+import { isBuiltin } from 'node:module';
+import { dirname, relative, resolve, sep } from 'node:path';
+
+/** A folder may import those after it. */
+const ORDER = ['cli', 'setup', 'api', 'worker', 'workflows', 'activities', 'host', 'temporal', 'store', 'domain'];
+const NOT_FOR_API = ['worker', 'host'];
+const FREE_OF_IO = ['zod', 'ipaddr.js', 'node:buffer', 'node:crypto', 'node:path', 'node:path/posix', 'node:util'];
+
+const SOURCE = resolve(import.meta.dirname, '../src');
+const folderOf = (path) => relative(SOURCE, path).split(sep)[0];
+
+function folderFault(from, to, typesOnly) {
+  if (from === to) return undefined;
+  if (!ORDER.includes(to)) return `${from}/ may import only the folders of src/.`;
+  if (ORDER.indexOf(to) < ORDER.indexOf(from)) return `${from}/ may not import ${to}/, which is above it.`;
+  if (from === 'api' && NOT_FOR_API.includes(to)) return `api/ may not import ${to}/, which runs on another machine.`;
+  if (from === 'workflows' && to !== 'domain' && !(to === 'activities' && typesOnly)) {
+    return 'workflows/ may import only domain/ and, with `import type`, activities/.';
+  }
+  return undefined;
+}
+
+function packageFault(from, name, typesOnly) {
+  if (from === 'workflows' && isBuiltin(name)) return `workflows/ is replayed, so it may not import ${name}.`;
+  if (from === 'domain' && !typesOnly && !FREE_OF_IO.includes(name)) {
+    return `domain/ does no I/O, so it may not import ${name}.`;
+  }
+  return undefined;
+}
+
+export const folderRule = {
+  meta: { type: 'problem', schema: [] },
+  create(context) {
+    const from = folderOf(context.filename);
+    if (!ORDER.includes(from)) {
+      return { Program: (node) => context.report({ node, message: `Source belongs in one of ${ORDER.join(', ')}.` }) };
+    }
+    const check = (node) => {
+      const name = node.source?.value;
+      if (typeof name !== 'string') return;
+      const typesOnly = node.type === 'TSImportType' || (node.importKind ?? node.exportKind) === 'type';
+      const message = name.startsWith('.')
+        ? folderFault(from, folderOf(resolve(dirname(context.filename), name)), typesOnly)
+        : packageFault(from, name, typesOnly);
+      if (message) context.report({ node, message });
+    };
+    return {
+      ImportDeclaration: check,
+      ImportExpression: check,
+      ExportAllDeclaration: check,
+      ExportNamedDeclaration: check,
+      TSImportType: check,
+    };
+  },
+};
