@@ -1,0 +1,31 @@
+import { z } from 'zod';
+import { AenvError } from './errors.ts';
+
+/** The version of every stored record. A release reads its own and all older ones. */
+export const FORMAT = 1;
+export const Format = z.literal(FORMAT);
+
+const Versioned = z.object({ format: z.int() });
+
+/** One line that names each wrong field. */
+export const describeIssues = (error: z.ZodError): string =>
+  error.issues
+    .slice(0, 5)
+    .map(({ path, message }) => (path.length > 0 ? `${path.map(String).join('.')}: ${message}` : message))
+    .join('; ');
+
+/** Parses a stored JSON record. `name` says where it was found. */
+export function parseRecord<T>(schema: z.ZodType<T>, text: string, name: string): T {
+  let json: unknown;
+  try {
+    json = JSON.parse(text);
+  } catch {
+    throw new AenvError('failed', `${name} is damaged: it is not JSON.`);
+  }
+  if ((Versioned.safeParse(json).data?.format ?? FORMAT) > FORMAT) {
+    throw new AenvError('failed', `${name} was written by a newer aenv; upgrade to read it.`);
+  }
+  const parsed = schema.safeParse(json);
+  if (!parsed.success) throw new AenvError('failed', `${name} is damaged: ${describeIssues(parsed.error)}.`);
+  return parsed.data;
+}

@@ -1,0 +1,25 @@
+import { createHash } from 'node:crypto';
+import { type AddressRange, addressAt } from '../../domain/address-range.ts';
+
+/** Names that belong to one home, so that several can share a machine. */
+export interface NetworkNames {
+  table: string;
+  linkPrefix: string;
+}
+
+export interface NetworkPlan extends NetworkNames {
+  range: AddressRange;
+}
+
+/** The range's first address is unused, and its second is the host's. */
+export const FIRST_SLOT = 2;
+
+export function networkNames(directory: string): NetworkNames {
+  const tag = createHash('sha256').update(directory).digest('hex').slice(0, 5);
+  return { table: `aenv_${tag}`, linkPrefix: `aenv${tag}` };
+}
+
+export const hostAddress = (plan: NetworkPlan): string => addressAt(plan.range, 1);
+
+export const linkName = (plan: NetworkPlan, index: number): string =>
+  `${plan.linkPrefix}${index.toString(16).padStart(6, '0')}`;
