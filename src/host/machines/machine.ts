@@ -24,7 +24,7 @@ export interface RestoreOptions extends MachineOptions {
 export interface CaptureOptions {
   /** Where to write the VMM's state. */
   statePath: string;
-  /** The memory layer to make. */
+  /** The memory layer to make. Every attempt needs a new id, because an earlier one may have left a layer. */
   layerId: LayerId;
   /** The previous capture may have been lost, so this one must not build on it. */
   previousUncertain: boolean;
@@ -41,6 +41,8 @@ export interface MachineExit {
 /** A VMM process. It is not our child in any way that matters: it keeps running when this process dies. */
 export interface Machine {
   readonly pid: number;
+  /** What runs this machine and writes its captures. For an adopted one it may differ from the driver's. */
+  readonly vmm: Vmm;
   /** Resolves within a second or two of the VMM's end, whatever the cause. Never rejects. */
   readonly exited: Promise<MachineExit>;
   /** Stops the guest's CPUs and waits for its disk requests to finish. Safe to repeat. */

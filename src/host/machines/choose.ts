@@ -1,0 +1,49 @@
+import { access, constants } from 'node:fs/promises';
+import type { Logger } from 'pino';
+import { AenvError, messageOf } from '../../domain/errors.ts';
+import type { VmmName } from '../../domain/machine.ts';
+import type { Toolchain } from '../../domain/toolchain.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import { createFirecrackerDriver } from './firecracker.ts';
+import type { MachineDriver } from './machine.ts';
+import { createQemuDriver } from './qemu.ts';
+
+export interface ChooseOptions {
+  toolchain: Pick<Toolchain, 'qemu' | 'firecracker' | 'kernel' | 'initramfs'>;
+  preference: 'auto' | VmmName;
+  blocks: Blocks;
+  /** Boots a guest until its agent answers, and ends it. Rejects if that fails or takes too long. */
+  probe: (driver: MachineDriver) => Promise<void>;
+  logger: Logger;
+}
+
+async function provenFirecracker({ toolchain, blocks, probe, logger }: ChooseOptions): Promise<MachineDriver> {
+  const { firecracker: program, kernel, initramfs } = toolchain;
+  if (!program) throw new Error('the CPU offers no virtualisation, and AENV_FIRECRACKER names no program');
+  const driver = await createFirecrackerDriver({ program, kernel, initramfs, blocks, logger });
+  await access('/dev/kvm', constants.R_OK | constants.W_OK).catch((cause: unknown) => {
+    throw new Error('/dev/kvm is missing or closed to this user', { cause });
+  });
+  await probe(driver).catch((cause: unknown) => {
+    throw new Error(`a probe guest did not boot on KVM: ${messageOf(cause)}`, { cause });
+  });
+  return driver;
+}
+
+/** Firecracker where a guest really boots on it, because some hosts have a `/dev/kvm` that cannot run one; else QEMU. */
+export async function chooseDriver(options: ChooseOptions): Promise<MachineDriver> {
+  const { toolchain, preference, blocks, logger } = options;
+  if (preference !== 'qemu') {
+    try {
+      return await provenFirecracker(options);
+    } catch (cause) {
+      const problem = `Firecracker cannot run here (${messageOf(cause).replace(/\.$/, '')})`;
+      if (preference === 'firecracker') {
+        throw new AenvError('unsupported', `${problem}; use a host with KVM, or set AENV_VMM to auto.`, { cause });
+      }
+      logger.warn(`${problem}, so sandboxes use QEMU's software emulation, which is much slower.`);
+    }
+  }
+  const { qemu: program, kernel, initramfs } = toolchain;
+  return createQemuDriver({ program, kernel, initramfs, blocks, logger });
+}

@@ -1,0 +1,37 @@
+import type { Blocks } from '../layers/blocks.ts';
+import type { ConsoleLog } from './console-log.ts';
+import type { MachineRecord } from './folder.ts';
+import type { CaptureBasis, CaptureOptions, MachineOptions, RestoreOptions } from './machine.ts';
+
+export interface ControlContext {
+  directory: string;
+  pid: number;
+  blocks: Blocks;
+  log: ConsoleLog;
+  /** Aborts once the VMM has ended or been let go. */
+  signal: AbortSignal;
+  /** Wraps every wait for the VMM, to bound it. */
+  answer: <T>(pending: Promise<T>) => Promise<T>;
+}
+
+export interface CaptureRequest extends Pick<CaptureOptions, 'layerId' | 'previousUncertain'> {
+  /** The machine as it was before this capture. */
+  record: MachineRecord;
+  /** Names in the machine's folder: where the state goes, and one that is free for the memory. */
+  stateFile: string;
+  scratchFile: string;
+}
+
+/** How one kind of VMM is spoken to. Requests reach the VMM in order, even those that a caller has given up on. */
+export interface VmmControl {
+  boot(options: MachineOptions): Promise<void>;
+  restore(options: RestoreOptions): Promise<void>;
+  pause(): Promise<void>;
+  resume(): Promise<void>;
+  isPaused(): Promise<boolean>;
+  capture(request: CaptureRequest): Promise<CaptureBasis>;
+}
+
+/** The memory that a machine began with. */
+export const initialBasis = (record: MachineRecord): CaptureBasis =>
+  record.origin === 'boot' ? 'nothing' : 'restored-image';

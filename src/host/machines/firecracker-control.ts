@@ -1,0 +1,89 @@
+import { join } from 'node:path';
+import { z } from 'zod';
+import { GUEST_NETWORK } from '../../domain/guest.ts';
+import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl } from './control.ts';
+import { FirecrackerApi, type Method } from './firecracker-api.ts';
+import { FILES } from './folder.ts';
+import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
+import type { CaptureBasis, MachineOptions } from './machine.ts';
+
+const InstanceInfo = z.object({ state: z.string() });
+
+/** Firecracker writes the console to the log itself, also while no process of ours is there to trim it. */
+const CONSOLE_LIMIT = { rate_limiter: { size: 256 * 1024, refill_time: 24 * 60 * 60 * 1000 } };
+
+/** Firecracker ends when the guest resets through the keyboard controller. */
+const BOOT_ARGUMENTS = [...KERNEL_ARGUMENTS, 'reboot=k'].join(' ');
+
+export class FirecrackerControl implements VmmControl {
+  readonly #context: ControlContext;
+  readonly #api: FirecrackerApi;
+
+  constructor(context: ControlContext) {
+    this.#context = context;
+    this.#api = new FirecrackerApi(join(context.directory, FILES.controlSocket), context.signal);
+  }
+
+  async boot({ cpuCount, memoryMiB }: MachineOptions): Promise<void> {
+    const configuration = {
+      '/serial': CONSOLE_LIMIT,
+      '/machine-config': { vcpu_count: cpuCount, mem_size_mib: memoryMiB, track_dirty_pages: true },
+      '/boot-source': { kernel_image_path: FILES.kernel, initrd_path: FILES.initramfs, boot_args: BOOT_ARGUMENTS },
+      '/drives/disk': {
+        drive_id: 'disk',
+        path_on_host: FILES.disk,
+        is_root_device: false, // The agent mounts it, not the kernel.
+        is_read_only: false,
+        cache_type: 'Writeback', // The default ignores the guest's flushes.
+        io_engine: 'Sync', // No request is in flight once a pause has been answered.
+      },
+      '/network-interfaces/net': { iface_id: 'net', host_dev_name: GUEST_NETWORK.tap, guest_mac: GUEST_NETWORK.mac },
+      '/balloon': { amount_mib: 0, deflate_on_oom: true, free_page_reporting: true },
+    };
+    for (const [path, body] of Object.entries(configuration)) await this.#call('PUT', path, body);
+    await this.#call('PUT', '/actions', { action_type: 'InstanceStart' });
+  }
+
+  /** A snapshot carries neither the console's limit nor the tracking of dirty pages. */
+  async restore(): Promise<void> {
+    await this.#call('PUT', '/serial', CONSOLE_LIMIT);
+    await this.#call('PUT', '/snapshot/load', {
+      snapshot_path: FILES.state,
+      mem_backend: { backend_type: 'File', backend_path: FILES.memory },
+      track_dirty_pages: true,
+      resume_vm: true,
+    });
+  }
+
+  async pause(): Promise<void> {
+    await this.#call('PATCH', '/vm', { state: 'Paused' });
+  }
+
+  async resume(): Promise<void> {
+    await this.#call('PATCH', '/vm', { state: 'Resumed' });
+  }
+
+  async isPaused(): Promise<boolean> {
+    return InstanceInfo.parse(await this.#call('GET', '/')).state === 'Paused';
+  }
+
+  /**
+   * Each snapshot clears the dirty bitmap, whether or not its pages reach a layer. After one that may be lost, only a
+   * full snapshot is right.
+   */
+  async capture({ record, layerId, previousUncertain, stateFile, scratchFile }: CaptureRequest): Promise<CaptureBasis> {
+    const full = previousUncertain || record.lastCapture?.finished === false;
+    await this.#call('PUT', '/snapshot/create', {
+      snapshot_type: full ? 'Full' : 'Diff',
+      snapshot_path: stateFile,
+      mem_file_path: scratchFile, // It must be new: a difference is merged into a file that exists.
+    });
+    await this.#context.blocks.importFile(join(this.#context.directory, scratchFile), layerId);
+    if (full) return 'nothing';
+    return record.lastCapture ? 'previous-capture' : initialBasis(record);
+  }
+
+  #call(method: Method, path: string, body?: object): Promise<unknown> {
+    return this.#context.answer(this.#api.call(method, path, body));
+  }
+}

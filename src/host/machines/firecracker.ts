@@ -1,0 +1,27 @@
+import type { Vmm } from '../../domain/machine.ts';
+import { createDriver, type DriverOptions } from './driver.ts';
+import { FILES } from './folder.ts';
+import { type HostCpu, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import type { MachineDriver } from './machine.ts';
+
+/** `cpu` is the model and then the flags, with spaces between. Firecracker does not move a guest between models. */
+function cpuMismatch(saved: Vmm, host: HostCpu): string | undefined {
+  const [model = '', ...flags] = saved.cpu.split(' ');
+  if (model !== host.model) return `its guest saw the CPU ${model}, and this host has ${host.model}`;
+  const missing = flags.filter((flag) => !host.flags.includes(flag));
+  return missing.length === 0 ? undefined : `its guest saw CPU features that this host lacks: ${missing.join(', ')}`;
+}
+
+/** Firecracker on KVM. Only a guest that boots proves that it works; see `chooseDriver`. */
+export async function createFirecrackerDriver(options: DriverOptions): Promise<MachineDriver> {
+  const [version, host] = await Promise.all([readVersion('firecracker', options.program), readHostCpu()]);
+  const vmm: Vmm = { name: 'firecracker', version, cpu: [host.model, ...host.flags].join(' ') };
+  return createDriver(
+    {
+      vmm,
+      incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, host),
+      commandLine: () => ['--api-sock', FILES.controlSocket, '--level', 'Error'],
+    },
+    options,
+  );
+}

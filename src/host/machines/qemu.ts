@@ -1,0 +1,79 @@
+import { GUEST_NETWORK } from '../../domain/guest.ts';
+import type { Vmm } from '../../domain/machine.ts';
+import { createDriver, type DriverOptions } from './driver.ts';
+import { FILES } from './folder.ts';
+import { readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
+import type { MachineDriver, MachineOptions } from './machine.ts';
+
+/** x86-64-v3, without the features that emulation lacks. */
+const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
+
+/** Hosts of one model measure their counters a little differently. */
+const TSC_TOLERANCE = 0.01;
+
+/** A saved state fits only this set of devices, in this order. Changing them breaks every stored snapshot. */
+const hardware = ({ cpuCount, memoryMiB }: MachineOptions): string[] =>
+  [
+    ['-nodefaults', '-no-user-config', '-no-reboot', '-S'],
+    ['-display', 'none'],
+    ['-machine', 'microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on,memory-backend=ram'],
+    ['-accel', 'tcg,tb-size=32'],
+    ['-cpu', CPU_MODEL],
+    ['-smp', String(cpuCount)],
+    ['-m', `${memoryMiB}M`],
+    ['-global', 'virtio-mmio.force-legacy=false'],
+    // A state that was saved without memory has no configuration section.
+    ['-global', 'migration.send-configuration=off'],
+    ['-global', 'migration.announce-rounds=0'],
+    ['-qmp', `unix:${FILES.controlSocket},server=on,wait=off`],
+    ['-serial', `unix:${FILES.consoleSocket},server=on,wait=off`],
+    // By default a full disk would pause the machine, and nobody would know.
+    ['-drive', `if=none,id=disk,format=raw,file=${FILES.disk},file.locking=off,discard=unmap,werror=report`],
+    ['-device', 'virtio-blk-device,drive=disk'],
+    ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`],
+    ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
+    ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
+  ].flat();
+
+function bootArguments({ memoryMiB }: MachineOptions, tscKHz: number): string[] {
+  // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
+  const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
+  return [
+    ['-object', `memory-backend-ram,id=ram,size=${memoryMiB}M,merge=off,dump=off`],
+    ['-kernel', FILES.kernel],
+    ['-initrd', FILES.initramfs],
+    ['-append', append.join(' ')],
+  ].flat();
+}
+
+const restoreArguments = ({ memoryMiB }: MachineOptions): string[] =>
+  [
+    ['-object', `memory-backend-file,id=ram,size=${memoryMiB}M,merge=off,dump=off,share=off,mem-path=${FILES.memory}`],
+    ['-incoming', `unix:${FILES.incomingSocket}`],
+  ].flat();
+
+/** `cpu` is the model, then `@` and the counter's rate in kHz. */
+function cpuMismatch(saved: Vmm, tscKHz: number): string | undefined {
+  const [model, savedKHz] = saved.cpu.split('@');
+  if (model !== CPU_MODEL) return `its guest saw the CPU ${model ?? ''}, and this host emulates ${CPU_MODEL}`;
+  if (Math.abs(Number(savedKHz) / tscKHz - 1) <= TSC_TOLERANCE) return undefined;
+  return `its guest's clock counts at ${savedKHz ?? 'an unknown number of'} kHz, and this host's CPU at ${tscKHz} kHz`;
+}
+
+/** QEMU's `microvm` under software emulation, which runs anywhere. */
+export async function createQemuDriver(options: DriverOptions): Promise<MachineDriver> {
+  const [version, { tscKHz }] = await Promise.all([readVersion('qemu', options.program), readHostCpu()]);
+  const vmm: Vmm = { name: 'qemu', version, cpu: `${CPU_MODEL}@${tscKHz}` };
+  return createDriver(
+    {
+      vmm,
+      incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, tscKHz),
+      commandLine: (machine, origin) => [
+        ...hardware(machine),
+        ...(origin === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine)),
+      ],
+    },
+    options,
+  );
+}
