@@ -1,0 +1,55 @@
+// What `npm test` has set up before vitest starts. With that done, none of these needs the network.
+import { readdir, rename } from 'node:fs/promises';
+import { join } from 'node:path';
+import { execa } from 'execa';
+import type { Toolchain } from '../../src/domain/toolchain.ts';
+import { defaultCacheDir, ensurePackages, ensureStep, ensureToolchain } from '../../src/setup/index.ts';
+import { findProgram } from '../../src/setup/programs.ts';
+import { withPackageLists } from '../../src/setup/system-packages.ts';
+
+const PYTHON_SDK = 'e2b==2.68.0';
+
+/** For the single steps of src/setup, such as `ensureNative(setupOptions, 'blockd')`. */
+export const setupOptions = { cacheDir: defaultCacheDir() };
+
+export const toolchain = (): Promise<Toolchain> =>
+  ensureToolchain({ ...setupOptions, firecracker: process.env.AENV_FIRECRACKER || undefined });
+
+async function pythonWithVenv(): Promise<string> {
+  const check = 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))';
+  const onPath = findProgram('python3');
+  if (onPath && !(await execa(onPath, ['-c', check], { reject: false })).failed) return onPath;
+  await ensurePackages(setupOptions, { 'python3-venv': ['/usr/share/doc/python3-venv'] });
+  return '/usr/bin/python3';
+}
+
+/** A Python interpreter that can import E2B's SDK. */
+export async function pythonWithSdk(): Promise<string> {
+  const folder = await ensureStep(setupOptions, {
+    name: 'python-sdk',
+    title: "Installing E2B's Python SDK",
+    inputs: PYTHON_SDK,
+    needs: pythonWithVenv,
+    async build({ draft, run }, python) {
+      await run(python, ['-m', 'venv', draft]);
+      await run(join(draft, 'bin/python'), ['-m', 'pip', 'install', PYTHON_SDK]);
+    },
+  });
+  return join(folder, 'bin/python');
+}
+
+/** A container registry's server. It is only unpacked, because its package starts a service on every interface. */
+export async function registryProgram(): Promise<string> {
+  const folder = await ensureStep(setupOptions, {
+    name: 'registry',
+    title: 'Fetching a container registry',
+    inputs: 'docker-registry',
+    async build({ draft, scratch, run }) {
+      await withPackageLists(run, () => run('apt-get', ['download', 'docker-registry'], { cwd: scratch }));
+      const [archive = ''] = await readdir(scratch);
+      await run('dpkg', ['--extract', archive, 'files'], { cwd: scratch });
+      await rename(join(scratch, 'files/usr/bin/docker-registry'), join(draft, 'docker-registry'));
+    },
+  });
+  return join(folder, 'docker-registry');
+}
