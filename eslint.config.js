@@ -5,6 +5,13 @@ import { folderRule } from './scripts/folder-rule.js';
 
 const nodeGlobals = Object.fromEntries(Object.getOwnPropertyNames(globalThis).map((name) => [name, 'readonly']));
 
+const NEWER_THAN_NODE_12 = [
+  'ChainExpression',
+  '[operator=/^(\\?\\?=?|\\|\\|=|&&=)$/]',
+  'AwaitExpression:not(:function AwaitExpression)',
+  'ImportDeclaration[source.value=/promises$/]',
+];
+
 export default defineConfig(
   globalIgnores(['dist/', 'native/']),
   js.configs.recommended,
@@ -33,6 +40,15 @@ export default defineConfig(
       '@typescript-eslint/no-unused-vars': [
         'error',
         { argsIgnorePattern: '^_', varsIgnorePattern: '^_', ignoreRestSiblings: true },
+      ],
+    },
+  },
+  {
+    files: ['bin/**'],
+    rules: {
+      'no-restricted-syntax': [
+        'error',
+        { selector: NEWER_THAN_NODE_12.join(', '), message: 'bin/ has to run on Node 12, which lacks this.' },
       ],
     },
   },

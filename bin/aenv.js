@@ -1,0 +1,4 @@
+#!/usr/bin/env node
+import { isCheckout, launch } from './lib/launch.js';
+
+launch(isCheckout ? 'src/cli/main.ts' : 'dist/cli/main.js');

@@ -1,0 +1,75 @@
+import { mkdtemp, readFile, rm, writeFile } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { unlessMissing } from '../src/domain/errors.ts';
+import { NATIVE_WORKSPACE } from '../src/setup/native.ts';
+import { ensureRust } from '../src/setup/rust.ts';
+import { exclusively, type SetupOptions } from '../src/setup/step.ts';
+import { command, packageProgram, type CommandOptions } from './commands.ts';
+import { cargoTally, NOTHING, withStatus, type Tally } from './tally.ts';
+
+export interface Check {
+  name: string;
+  run: () => Promise<Tally>;
+}
+
+/** Runs `work` with what cargo needs to check this checkout, in a target folder that all checkouts share. */
+async function withCargo<T>(options: SetupOptions, work: (cargo: CommandOptions) => Promise<T>): Promise<T> {
+  const rust = await ensureRust({ ...options, linters: true });
+  const cargo = { cwd: NATIVE_WORKSPACE, env: { ...rust, CARGO_TARGET_DIR: join(options.cacheDir, 'cargo-checks') } };
+  return exclusively(options, 'cargo-checks', async () => {
+    // Cargo goes by file times, so it would take another checkout's builds for this one's.
+    const owner = join(options.cacheDir, 'cargo-checks.owner');
+    if ((await unlessMissing(readFile(owner, 'utf8'))) !== NATIVE_WORKSPACE) {
+      await rm(owner, { force: true });
+      const status = await command(['cargo', 'clean', '--quiet', '--locked', '--workspace'], cargo);
+      if (status === 0) await writeFile(owner, NATIVE_WORKSPACE);
+    }
+    return work(cargo);
+  });
+}
+
+export function staticChecks(options: SetupOptions): Check[] {
+  const cargo = (line: string) => () => withCargo(options, (cargo) => command(['cargo', ...line.split(' ')], cargo));
+  const checks = {
+    Prettier: () => command([...packageProgram('prettier'), '--check', '--log-level=warn', '.']),
+    ESLint: () => command([...packageProgram('eslint'), '--max-warnings=0', '.']),
+    tsc: () => command([...packageProgram('tsc'), '--noEmit']),
+    rustfmt: cargo('fmt --all --check'),
+    clippy: cargo('clippy --quiet --locked --workspace --all-targets -- -D warnings'),
+  };
+  return Object.entries(checks).map(([name, run]) => ({ name, run: async () => withStatus(NOTHING, await run()) }));
+}
+
+export const cargoTests = (options: SetupOptions): Check => ({
+  name: 'cargo test',
+  run: () =>
+    withCargo(options, async (cargo) => {
+      const test = ['cargo', 'test', '--quiet', '--locked', '--workspace'];
+      // Building may have to fetch crates; the tests themselves get no network.
+      if ((await command([...test, '--no-run'], cargo)) !== 0) return withStatus(NOTHING, 1);
+      let output = '';
+      const onOutput = (text: string): void => {
+        output += text;
+        process.stdout.write(text);
+      };
+      const status = await command([...test, '--offline', '--no-fail-fast'], { ...cargo, isolated: true, onOutput });
+      return withStatus(cargoTally(output), status);
+    }),
+});
+
+export const vitest = (args: string[], options: CommandOptions = {}): Check => ({
+  name: 'vitest',
+  async run() {
+    const folder = await mkdtemp(join(tmpdir(), 'aenv-tally-'));
+    const file = join(folder, 'tally.json');
+    const reporters = ['--reporter=default', '--reporter=./scripts/tally-reporter.ts'];
+    const status = await command([...packageProgram('vitest'), 'run', ...reporters, ...args], {
+      ...options,
+      env: { AENV_TALLY: file },
+    });
+    const counts = await unlessMissing(readFile(file, 'utf8'));
+    await rm(folder, { recursive: true });
+    return withStatus(counts ? (JSON.parse(counts) as Tally) : NOTHING, status);
+  },
+});

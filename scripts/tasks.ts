@@ -1,0 +1,70 @@
+import { rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { root } from '../bin/lib/launch.js';
+import { AenvError } from '../src/domain/errors.ts';
+import { pythonWithSdk, registryProgram, setupOptions, toolchain } from '../test/support/toolchain.ts';
+import { cargoTests, staticChecks, vitest, type Check } from './checks.ts';
+import { command, packageProgram } from './commands.ts';
+import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
+
+/** Runs every check, even after one has failed, so that one run shows all that is wrong. */
+async function runChecks(checks: Check[]): Promise<Tally> {
+  const results: { name: string; tally: Tally; seconds: number }[] = [];
+  for (const { name, run } of checks) {
+    console.log(`== ${name}`);
+    const start = performance.now();
+    results.push({ name, tally: await run(), seconds: Math.round((performance.now() - start) / 1000) });
+  }
+  console.log();
+  for (const { name, tally, seconds } of results) {
+    console.log(`${tally.failed > 0 ? 'FAILED' : 'ok    '} ${name} (${seconds} s)`);
+  }
+  return sum(results.map(({ tally }) => tally));
+}
+
+function conclude(tally: Tally): number {
+  console.log(formatTally(tally));
+  return tally.failed > 0 ? 1 : 0;
+}
+
+/** Each gives an exit status. */
+const TASKS: Record<string, (args: string[]) => Promise<number>> = {
+  async test(args) {
+    await toolchain();
+    await pythonWithSdk();
+    await registryProgram();
+    const others = args.length > 0 ? [] : [...staticChecks(setupOptions), cargoTests(setupOptions)];
+    return conclude(await runChecks([...others, vitest(args, { isolated: true })]));
+  },
+
+  'test:unit': async (args) => conclude(await vitest(['--project=unit', ...args]).run()),
+
+  async 'test:lab'(args) {
+    if (!process.env.AENV_FIRECRACKER) {
+      console.log('Skipped: the lab needs a Firecracker program; set AENV_FIRECRACKER to the path of one.');
+      return conclude({ ...NOTHING, skipped: 1 });
+    }
+    await toolchain();
+    return command([process.execPath, 'test/lab/run.ts', ...args]);
+  },
+
+  lint: async () => ((await runChecks(staticChecks(setupOptions))).failed > 0 ? 1 : 0),
+
+  async bench(args) {
+    await toolchain();
+    return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
+  },
+
+  /** Node does not run TypeScript from node_modules, so the package holds JavaScript. */
+  async prepare() {
+    await rm(join(root, 'dist'), { recursive: true, force: true });
+    return command(packageProgram('tsc'));
+  },
+};
+
+export async function main([name = '', ...args]: string[]): Promise<void> {
+  if (!Object.hasOwn(TASKS, name)) {
+    throw new AenvError('invalid', `There is no task "${name}": choose one of ${Object.keys(TASKS).join(', ')}.`);
+  }
+  process.exitCode = await TASKS[name](args);
+}
