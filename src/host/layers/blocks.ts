@@ -9,7 +9,8 @@ export interface Stack {
 /**
  * The block daemon's operations. Each is safe to repeat, also after the daemon or this process has died: one that
  * makes a layer succeeds at once if that layer exists. A layer appears under its name only when it is whole.
- * Returned paths are for other processes to open; this one never opens them.
+ * Returned paths are for other processes to open; this one never opens them. Opening a name that is open on other
+ * layers is a `conflict`. Nothing is synced: a file survives the death of any process, but not yet that of the host.
  */
 export interface Blocks {
   /** The file of a layer that this host holds: `<layers folder>/<id>`, raw, compressed or wrapped. */
@@ -22,6 +23,7 @@ export interface Blocks {
   closeDisk(name: string): Promise<void>;
   /** Exports a memory image, and returns its path. One name is one inode, so its users share the page cache. */
   openMemory(name: string, stack: Stack): Promise<string>;
+  /** Ends the export. Pages that are not cached can no longer be read, so its machines must have ended. */
   closeMemory(name: string): Promise<void>;
   /** The names of what is open. */
   list(): Promise<{ disks: string[]; memories: string[] }>;
@@ -29,8 +31,10 @@ export interface Blocks {
   captureMemory(options: { pid: number; address: bigint; bytes: number; layerId: LayerId }): Promise<void>;
   /** Makes a layer of a sparse file. Holes become gaps; zeros that were written hide the layers below. */
   importFile(path: string, layerId: LayerId): Promise<void>;
-  /** Writes a layer to `path` in the compressed and checksummed form. */
-  compress(layerId: LayerId, path: string): Promise<void>;
+  /** Writes a layer to `path` in the compressed and checksummed form. An id alone must be on this host. */
+  compress(layer: LayerId | Layer, path: string): Promise<void>;
+  /** Makes one layer that equals all of `stack`'s. `bottom` says that nothing will ever lie below it. */
+  merge(stack: Stack, layerId: LayerId, options: { bottom: boolean }): Promise<void>;
   /** Writes what `stack` reads as to a plain sparse file. */
   flatten(stack: Stack, path: string): Promise<void>;
 }

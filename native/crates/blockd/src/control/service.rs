@@ -1,0 +1,165 @@
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process;
+use std::sync::Arc;
+
+use aenv_layers::Uuid;
+use nix::libc;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::catalog::{Catalog, LayerSpec, StackSpec};
+use crate::draft::Draft;
+use crate::errors::{Context, invalid, not_found};
+use crate::exports::{Exports, Frontend, Kind};
+use crate::remote::Chunks;
+use crate::{capture, convert};
+
+/// Raised when a worker could no longer use a daemon that an older release started.
+const PROTOCOL_VERSION: u32 = 1;
+
+const BACKGROUND_NICENESS: i32 = 10;
+
+#[derive(Deserialize)]
+#[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Request {
+    Hello {
+        cache_bytes: Option<u64>,
+    },
+    Open {
+        kind: Kind,
+        name: String,
+        stack: StackSpec,
+    },
+    Close {
+        kind: Kind,
+        name: String,
+    },
+    List,
+    Seal {
+        name: String,
+        layer_id: Uuid,
+    },
+    /// The address is a decimal string, since JSON's numbers may not hold it.
+    Capture {
+        pid: i32,
+        address: String,
+        bytes: u64,
+        layer_id: Uuid,
+    },
+    Import {
+        path: PathBuf,
+        layer_id: Uuid,
+    },
+    Merge {
+        stack: StackSpec,
+        layer_id: Uuid,
+        bottom: bool,
+    },
+    Compress {
+        layer: LayerSpec,
+        path: PathBuf,
+    },
+    Flatten {
+        stack: StackSpec,
+        path: PathBuf,
+    },
+}
+
+pub struct Service {
+    pub catalog: Arc<Catalog>,
+    pub chunks: Arc<Chunks>,
+    pub exports: Arc<Exports>,
+    pub frontend: Box<dyn Frontend>,
+    pub keeper_pid: u32,
+    pub resend: bool,
+}
+
+impl Service {
+    /// Runs on a thread of its own.
+    pub fn handle(&self, request: Request) -> io::Result<Value> {
+        match request {
+            Request::Hello { cache_bytes } => return self.hello(cache_bytes),
+            Request::Open { kind, name, stack } => {
+                let export = self.exports.open(kind, &name, &stack);
+                let export = export.context(format_args!("cannot open {} {name}", kind.as_str()))?;
+                return Ok(json!(self.frontend.attach(&export)?));
+            }
+            Request::List => {
+                return Ok(json!({
+                    "disks": self.exports.names(Kind::Disk),
+                    "memories": self.exports.names(Kind::Memory),
+                }));
+            }
+            Request::Close { kind, name } => {
+                self.exports.close(kind, &name)?.inspect(|export| self.frontend.detach(export));
+            }
+            Request::Seal { name, layer_id } => {
+                self.seal(&name, layer_id).context(format_args!("cannot seal disk {name}"))?;
+            }
+            Request::Capture { pid, address, bytes, layer_id } => {
+                let address = address.parse().map_err(|_| invalid(format!("{address} is not an address")))?;
+                self.make_layer(layer_id, |file| capture::capture(pid, address, bytes, layer_id, file))
+                    .context(format_args!("cannot capture the memory of process {pid}"))?;
+            }
+            Request::Import { path, layer_id } => {
+                self.make_layer(layer_id, |file| convert::import(self.plain(&path)?, layer_id, file))?;
+            }
+            Request::Merge { stack, layer_id, bottom } => self.make_layer(layer_id, |file| {
+                stack.check()?;
+                let layers = self.catalog.open(&stack.layers, None)?;
+                yield_to_guests();
+                convert::merge(&layers, stack.bytes, bottom, layer_id, file)
+            })?,
+            Request::Compress { layer, path } => {
+                let layer = self.catalog.open(&[layer], None)?;
+                yield_to_guests();
+                convert::compress(&layer, self.plain(&path)?)?.replace()?;
+            }
+            Request::Flatten { stack, path } => {
+                stack.check()?;
+                let layers = self.catalog.open(&stack.layers, None)?;
+                convert::flatten(&layers, stack.bytes, self.plain(&path)?)?.replace()?;
+            }
+        }
+        Ok(Value::Null)
+    }
+
+    fn hello(&self, cache_bytes: Option<u64>) -> io::Result<Value> {
+        if let Some(bytes) = cache_bytes {
+            self.chunks.set_cache_bytes(bytes);
+        }
+        Ok(json!({
+            "protocol": PROTOCOL_VERSION,
+            "keeperPid": self.keeper_pid,
+            "serverPid": process::id(),
+            "resend": self.resend,
+        }))
+    }
+
+    fn seal(&self, name: &str, id: Uuid) -> io::Result<()> {
+        if self.catalog.path(id).try_exists()? {
+            return Ok(());
+        }
+        self.exports.by_name(Kind::Disk, name).ok_or_else(|| not_found("it is not open"))?.seal(id)
+    }
+
+    fn make_layer(&self, id: Uuid, make: impl FnOnce(&Path) -> io::Result<Draft>) -> io::Result<()> {
+        let file = self.catalog.path(id);
+        if file.try_exists()? { Ok(()) } else { make(&file)?.publish() }
+    }
+
+    /// Refuses an export's path: a process that is killed while it waits for its own answer never ends.
+    fn plain<'a>(&self, path: &'a Path) -> io::Result<&'a Path> {
+        if !path.is_absolute() || self.frontend.serves(path) {
+            return Err(invalid(format!("{} must be an absolute path outside the exports", path.display())));
+        }
+        Ok(path)
+    }
+}
+
+/// Lowers the priority of the calling thread, for good.
+fn yield_to_guests() {
+    // SAFETY: the call takes no pointers. On Linux it affects only this thread.
+    unsafe { libc::nice(BACKGROUND_NICENESS) };
+}

@@ -1,0 +1,31 @@
+//! A read waits for a stalled store for as long as anyone wants its answer. Who wants it is known where the request
+//! arrives, and the wait is far below, behind the layer formats; so the thread carries the question.
+
+use std::cell::RefCell;
+use std::io;
+use std::time::Duration;
+
+/// How often a waiting thread asks.
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+type Question = Box<dyn Fn() -> bool>;
+
+thread_local! {
+    static IS_ABANDONED: RefCell<Option<Question>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, whose waits end in an error once `is_abandoned` says so.
+pub fn until<T>(is_abandoned: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
+    let outer = IS_ABANDONED.replace(Some(Box::new(is_abandoned)));
+    let outcome = work();
+    IS_ABANDONED.set(outer);
+    outcome
+}
+
+/// Fails if this thread's work is no longer wanted.
+pub fn check() -> io::Result<()> {
+    if IS_ABANDONED.with_borrow(|question| question.as_ref().is_some_and(|is_abandoned| is_abandoned())) {
+        return Err(io::Error::other("the request was abandoned while it waited for the store"));
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! Layers that this host does not hold. They are read in chunks, through a cache, from the worker.
+
+mod cache;
+mod worker;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+
+use aenv_layers::{Source, Uuid};
+
+use self::cache::Cache;
+use crate::patience;
+
+const CHUNK_BYTES: u64 = 256 * 1024;
+
+/// A layer as it is stored.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Blob {
+    pub id: Uuid,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Chunk {
+    blob: Blob,
+    offset: u64,
+}
+
+impl Chunk {
+    fn length(&self) -> usize {
+        (self.blob.bytes - self.offset).min(CHUNK_BYTES) as usize
+    }
+}
+
+/// A fetch that others can wait for. It ends with no bytes if it failed or was abandoned.
+#[derive(Default)]
+struct Fetch {
+    outcome: Mutex<Option<Option<Arc<Vec<u8>>>>>,
+    ended: Condvar,
+}
+
+impl Fetch {
+    fn wait(&self) -> io::Result<Option<Arc<Vec<u8>>>> {
+        loop {
+            let outcome = self.outcome.lock().unwrap();
+            let waited = self.ended.wait_timeout_while(outcome, patience::CHECK_INTERVAL, |outcome| outcome.is_none());
+            if let Some(bytes) = waited.unwrap().0.clone() {
+                return Ok(bytes);
+            }
+            patience::check()?;
+        }
+    }
+}
+
+pub struct Chunks {
+    cache: Arc<Cache>,
+    fetches: Mutex<HashMap<Chunk, Arc<Fetch>>>,
+}
+
+impl Chunks {
+    pub fn new() -> Self {
+        Self { cache: Arc::new(Cache::new()), fetches: Mutex::default() }
+    }
+
+    pub fn set_cache_bytes(&self, bytes: u64) {
+        self.cache.set_limit(bytes);
+    }
+
+    /// Fills `buffer` from `skip` bytes into the chunk.
+    fn read(&self, chunk: Chunk, skip: usize, buffer: &mut [u8]) -> io::Result<()> {
+        while !self.cache.read(chunk, skip, buffer) {
+            if let Some(bytes) = self.fetch(chunk)? {
+                buffer.copy_from_slice(&bytes[skip..skip + buffer.len()]);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fetches a chunk, or joins the fetch under way. None means that the caller should look again.
+    fn fetch(&self, chunk: Chunk) -> io::Result<Option<Arc<Vec<u8>>>> {
+        let mut fetches = self.fetches.lock().unwrap();
+        if let Some(fetch) = fetches.get(&chunk).cloned() {
+            drop(fetches);
+            return fetch.wait();
+        }
+        // A fetch may have ended since the caller looked.
+        if self.cache.contains(chunk) {
+            return Ok(None);
+        }
+        let fetch = fetches.entry(chunk).or_default().clone();
+        drop(fetches);
+
+        let bytes = worker::fetch(chunk).map(Arc::new).inspect(|bytes| self.cache.insert(chunk, bytes));
+        self.fetches.lock().unwrap().remove(&chunk);
+        *fetch.outcome.lock().unwrap() = Some(bytes.as_ref().ok().cloned());
+        fetch.ended.notify_all();
+        bytes.map(Some)
+    }
+}
+
+pub struct RemoteSource {
+    blob: Blob,
+    chunks: Arc<Chunks>,
+}
+
+impl RemoteSource {
+    pub fn new(blob: Blob, chunks: Arc<Chunks>) -> Self {
+        Self { blob, chunks }
+    }
+}
+
+impl Source for RemoteSource {
+    fn size(&self) -> u64 {
+        self.blob.bytes
+    }
+
+    fn read_at(&self, mut buffer: &mut [u8], mut offset: u64) -> io::Result<()> {
+        self.check_range(offset, buffer.len())?;
+        while !buffer.is_empty() {
+            let skip = offset % CHUNK_BYTES;
+            let part;
+            (part, buffer) = buffer.split_at_mut(buffer.len().min((CHUNK_BYTES - skip) as usize));
+            self.chunks.read(Chunk { blob: self.blob, offset: offset - skip }, skip as usize, part)?;
+            offset += part.len() as u64;
+        }
+        Ok(())
+    }
+
+    fn distrust(&self, offset: u64, length: u64) -> bool {
+        let starts = offset - offset % CHUNK_BYTES..offset + length;
+        self.chunks.cache.remove_where(|chunk| chunk.blob == self.blob && starts.contains(&chunk.offset));
+        true
+    }
+}

@@ -1,0 +1,70 @@
+//! The serving process. It may be killed at any moment: all that it has acknowledged is in files.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Catalog;
+use crate::control::{self, Service};
+use crate::errors::Context;
+use crate::exports::Exports;
+use crate::fuse::FuseFrontend;
+use crate::remote::Chunks;
+
+const WANTED_OPEN_FILES: u64 = 1 << 20;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+
+/// What the keeper gives each serving process.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    /// Counts this keeper's serving processes, from 1.
+    pub run: u32,
+    pub keeper_pid: u32,
+    pub connection_fd: RawFd,
+    pub control_fd: RawFd,
+    /// Whether the kernel can send again the requests that a dead process took.
+    pub resend: bool,
+    pub mount_point: PathBuf,
+    pub layers: PathBuf,
+}
+
+pub fn run(handover: Handover) -> io::Result<ExitCode> {
+    prctl::set_name(c"aenv-blockd")?;
+    raise_open_file_limit()?;
+    // SAFETY: the keeper left these two descriptors open for this process, and nothing else here owns them.
+    let (connection, listener) =
+        unsafe { (File::from_raw_fd(handover.connection_fd), UnixListener::from_raw_fd(handover.control_fd)) };
+
+    let chunks = Arc::new(Chunks::new());
+    let catalog = Arc::new(Catalog::new(handover.layers, chunks.clone()));
+    let exports = Arc::new(Exports::recover(catalog.clone(), handover.run).context("cannot recover the exports")?);
+    let root = PathBuf::from(format!("/proc/{}/root{}", handover.keeper_pid, handover.mount_point.display()));
+    let frontend = Box::new(FuseFrontend::start(connection, handover.resend, root, exports.clone())?);
+
+    let swept = catalog.clone();
+    thread::spawn(move || {
+        loop {
+            thread::sleep(SWEEP_INTERVAL);
+            swept.sweep();
+        }
+    });
+    let (keeper_pid, resend) = (handover.keeper_pid, handover.resend);
+    control::serve(&listener, Arc::new(Service { catalog, chunks, exports, frontend, keeper_pid, resend }))
+}
+
+/// Every open layer is an open file.
+fn raise_open_file_limit() -> nix::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let wanted = hard.max(WANTED_OPEN_FILES);
+    setrlimit(Resource::RLIMIT_NOFILE, wanted, wanted).or_else(|_| setrlimit(Resource::RLIMIT_NOFILE, hard, hard))
+}

@@ -1,0 +1,126 @@
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, RwLock};
+
+use uuid::Uuid;
+
+use crate::lsmt::format::PADDING_OFFSET;
+use crate::seal_log::{self, writable_paths};
+use crate::writable::Writable;
+use crate::{Identity, SECTOR, Stack, invalid};
+
+/// A stack under a writable layer, addressed in bytes. Its folder holds all that is needed to recover it.
+pub struct Disk {
+    folder: PathBuf,
+    size: u64,
+    /// Never held while the layers below are read, since those may be far away.
+    state: RwLock<State>,
+    /// Keeps other writes out while a sector is read, changed in part and written back.
+    write_turn: Mutex<()>,
+}
+
+struct State {
+    below: Arc<Stack>,
+    top: Writable,
+    seals: usize,
+}
+
+impl Disk {
+    /// `folder` must exist and hold no other disk.
+    pub fn create(folder: &Path, below: Arc<Stack>, size: u64) -> io::Result<Self> {
+        if !size.is_multiple_of(SECTOR) || size / SECTOR > PADDING_OFFSET {
+            return Err(invalid(format!("{size} bytes is not a possible size for a disk")));
+        }
+        let top = Writable::create(writable_paths(folder, 0), size)?;
+        Ok(Self::assemble(folder, size, State { below, top, seals: 0 }))
+    }
+
+    /// The layers that the disk in `folder` has sealed, oldest first.
+    pub fn sealed_layers(folder: &Path) -> io::Result<Vec<Uuid>> {
+        seal_log::sealed(folder)
+    }
+
+    /// Takes up a disk whose process died. `below` is the stack it was created on, and then its `sealed_layers`.
+    pub fn recover(folder: &Path, below: Arc<Stack>, size: u64) -> io::Result<Self> {
+        let seals = seal_log::sealed(folder)?.len();
+        let top = Writable::recover(writable_paths(folder, seals))?;
+        Ok(Self::assemble(folder, size, State { below, top, seals }))
+    }
+
+    fn assemble(folder: &Path, size: u64, state: State) -> Self {
+        Self { folder: folder.to_owned(), size, state: RwLock::new(state), write_turn: Mutex::new(()) }
+    }
+
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.check_range(offset, buffer.len() as u64)?;
+        let (gaps, below) = {
+            let state = self.state.read().unwrap();
+            (state.top.read_at(buffer, offset)?, state.below.clone())
+        };
+        gaps.into_iter().try_for_each(|gap| below.read_at(&mut buffer[gap.clone()], offset + gap.start as u64))
+    }
+
+    pub fn write_at(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        self.check_range(offset, data.len() as u64)?;
+        let _turn = self.write_turn.lock().unwrap();
+        let (head, body) = split_at_sectors(offset, data.len() as u64);
+        let (head_data, rest) = data.split_at(head as usize);
+        let (body_data, tail_data) = rest.split_at(body as usize);
+        self.patch_sector(head_data, offset)?;
+        self.state.write().unwrap().top.write_at(body_data, offset + head)?;
+        self.patch_sector(tail_data, offset + head + body)
+    }
+
+    /// Makes a range read as zeros, and frees the space that it took.
+    pub fn zero(&self, offset: u64, length: u64) -> io::Result<()> {
+        self.check_range(offset, length)?;
+        let _turn = self.write_turn.lock().unwrap();
+        let zeros = [0; SECTOR as usize];
+        let (head, body) = split_at_sectors(offset, length);
+        self.patch_sector(&zeros[..head as usize], offset)?;
+        self.state.write().unwrap().top.zero((offset + head) / SECTOR..(offset + head + body) / SECTOR)?;
+        self.patch_sector(&zeros[..(length - head - body) as usize], offset + head + body)
+    }
+
+    /// Turns all that was written since the last seal into a layer, and copies none of it. `publish` gets the finished
+    /// file and must rename it out of the disk's folder, or fail. The seal takes effect with that rename.
+    pub fn seal(&self, uuid: Uuid, publish: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let mut state = self.state.write().unwrap();
+        let parent = state.below.layers().last().map(|layer| layer.identity().uuid).unwrap_or_default();
+        let paths = writable_paths(&self.folder, state.seals);
+        let top = Writable::create(writable_paths(&self.folder, state.seals + 1), self.size)?;
+        let layer = state.top.seal(Identity { uuid, parent, virtual_size: self.size })?;
+        seal_log::announce(&self.folder, state.seals, uuid)?;
+        publish(&paths.data)?;
+        *state = State { below: Arc::new(state.below.under(Arc::new(layer))), top, seals: state.seals + 1 };
+        // The seal has happened. A journal that stays goes with the folder.
+        let _ = fs::remove_file(paths.journal);
+        Ok(())
+    }
+
+    /// Writes bytes that lie within one sector.
+    fn patch_sector(&self, data: &[u8], offset: u64) -> io::Result<()> {
+        if data.is_empty() {
+            return Ok(());
+        }
+        let mut sector = [0; SECTOR as usize];
+        let skip = offset % SECTOR;
+        self.read_at(&mut sector, offset - skip)?;
+        crate::put(&mut sector, skip as usize, data);
+        self.state.write().unwrap().top.write_at(&sector, offset - skip)
+    }
+
+    fn check_range(&self, offset: u64, length: u64) -> io::Result<()> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.size => Ok(()),
+            _ => Err(invalid("the range lies beyond the end of the disk")),
+        }
+    }
+}
+
+/// The bytes of a range before its first whole sector, and those in whole sectors.
+fn split_at_sectors(offset: u64, length: u64) -> (u64, u64) {
+    let head = (offset.next_multiple_of(SECTOR) - offset).min(length);
+    (head, (length - head) / SECTOR * SECTOR)
+}

@@ -1,0 +1,107 @@
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use crate::extent::{Extent, Piece, for_each_piece};
+use crate::{COPY_BYTES, Layer, LayerWriter, SECTOR};
+
+/// Sealed layers behind one merged index, so that a read costs the same at any depth. It has no size of its own:
+/// whatever no layer maps reads as zeros.
+#[derive(Default)]
+pub struct Stack {
+    layers: Vec<Arc<Layer>>,
+    extents: Vec<Extent>,
+}
+
+impl Stack {
+    /// `layers` are bottom first.
+    pub fn new(layers: impl IntoIterator<Item = Arc<Layer>>) -> Self {
+        layers.into_iter().fold(Self::default(), |stack, layer| stack.under(layer))
+    }
+
+    /// This stack with one more layer on top.
+    pub fn under(&self, top: Arc<Layer>) -> Self {
+        let mut extents = Vec::with_capacity(self.extents.len() + top.extents.len());
+        let mut below = &self.extents[..];
+        let mut show_through = |extents: &mut Vec<Extent>, from: u64, to: u64| {
+            while let Some((first, rest)) = below.split_first() {
+                extents.extend(first.clip(from..to));
+                if first.end() > to {
+                    break;
+                }
+                below = rest;
+            }
+        };
+        let mut covered = 0;
+        for extent in &top.extents {
+            show_through(&mut extents, covered, extent.start);
+            extents.push(Extent { layer: self.layers.len() as u32, ..*extent });
+            covered = extent.end();
+        }
+        show_through(&mut extents, covered, u64::MAX);
+        extents.shrink_to_fit();
+        Self { layers: self.layers.iter().cloned().chain([top]).collect(), extents }
+    }
+
+    /// Bottom first.
+    pub fn layers(&self) -> &[Arc<Layer>] {
+        &self.layers
+    }
+
+    pub fn extent_count(&self) -> usize {
+        self.extents.len()
+    }
+
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let first = self.extents.partition_point(|extent| extent.end() * SECTOR <= offset);
+        for_each_piece(self.extents[first..].iter(), offset, buffer.len(), |range, piece| match piece {
+            Piece::Data { layer, position } => self.read_layer(layer, &mut buffer[range], position),
+            Piece::Gap | Piece::Zeros => {
+                buffer[range].fill(0);
+                Ok(())
+            }
+        })
+    }
+
+    /// Writes one layer that equals this stack: in disk order, and without data that is hidden or was discarded.
+    /// Zeroed ranges are left out of a `bottom` layer, where they have nothing to hide.
+    pub fn merge_into(&self, writer: &mut LayerWriter<impl Write>, bottom: bool) -> io::Result<()> {
+        let mut buffer = vec![0; COPY_BYTES];
+        for extent in &self.extents {
+            if extent.data.is_some() {
+                self.copy_extent(extent, &mut buffer, |offset, data| writer.data(offset, data))?;
+            } else if !bottom {
+                writer.zeros(extent.start * SECTOR, u64::from(extent.length) * SECTOR)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits the stored data in disk order, with its offset on the disk.
+    pub(crate) fn for_each_data(&self, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        let mut buffer = vec![0; COPY_BYTES];
+        self.extents.iter().try_for_each(|extent| self.copy_extent(extent, &mut buffer, &mut visit))
+    }
+
+    fn copy_extent(
+        &self,
+        extent: &Extent,
+        buffer: &mut [u8],
+        mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let Some(data) = extent.data else { return Ok(()) };
+        let bytes = u64::from(extent.length) * SECTOR;
+        for done in (0..bytes).step_by(buffer.len()) {
+            let length = buffer.len().min((bytes - done) as usize);
+            self.read_layer(extent.layer as usize, &mut buffer[..length], data.get() * SECTOR + done)?;
+            visit(extent.start * SECTOR + done, &buffer[..length])?;
+        }
+        Ok(())
+    }
+
+    fn read_layer(&self, layer: usize, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        let Layer { source, identity, .. } = &*self.layers[layer];
+        source
+            .read_at(buffer, position)
+            .map_err(|error| io::Error::new(error.kind(), format!("layer {}: {error}", identity.uuid)))
+    }
+}

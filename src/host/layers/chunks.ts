@@ -1,0 +1,97 @@
+import { once } from 'node:events';
+import { chmod, mkdir, open, rm } from 'node:fs/promises';
+import { createServer, type Socket } from 'node:net';
+import { join } from 'node:path';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import { AenvError, messageOf } from '../../domain/errors.ts';
+import { LayerId } from '../../domain/layer.ts';
+
+export interface ChunkServerOptions {
+  /** The block daemon's folder. */
+  directory: string;
+  /**
+   * Exactly this range of a stored layer. A `not-found` error is final, and fails the guest's read; after any other
+   * the daemon asks again. `signal` aborts when the daemon no longer waits for this attempt.
+   */
+  read: (layerId: LayerId, offset: number, length: number, signal: AbortSignal) => Promise<Buffer>;
+  logger: Logger;
+}
+
+export interface ChunkServer {
+  /** Reads that are under way wait for the next server. */
+  close(): Promise<void>;
+}
+
+const SOCKET = 'chunks.sock';
+const MAX_REQUEST_LENGTH = 1024;
+const MAX_MESSAGE_LENGTH = 1024;
+
+const ChunkRequest = z.object({ layerId: LayerId, offset: z.int().nonnegative(), length: z.int().positive() });
+
+/** Gives the block daemon the chunks of layers that this host does not hold. It may start before or after the daemon. */
+export async function serveChunks(options: ChunkServerOptions): Promise<ChunkServer> {
+  const { directory, logger } = options;
+  const sockets = new Set<Socket>();
+  const server = createServer((socket) => {
+    sockets.add(socket);
+    socket.on('close', () => sockets.delete(socket)).on('error', () => socket.destroy());
+    onFirstLine(socket, (line) => void answer(socket, line, options));
+  });
+
+  await mkdir(directory, { recursive: true, mode: 0o700 });
+  await rm(join(directory, SOCKET), { force: true });
+  // A socket's address holds only 107 bytes. The alias must stay valid, because closing the server unlinks it.
+  const folder = await open(directory, 'r');
+  try {
+    await once(server.listen({ path: `/proc/self/fd/${folder.fd}/${SOCKET}`, backlog: 4096 }), 'listening');
+    await chmod(join(directory, SOCKET), 0o600);
+  } catch (error) {
+    server.close();
+    await folder.close();
+    throw error;
+  }
+  server.on('error', (err) => logger.error({ err }, 'cannot accept a chunk request'));
+
+  return {
+    async close() {
+      const closed = new Promise((resolve) => server.close(resolve));
+      for (const socket of sockets) socket.destroy();
+      await closed;
+      await folder.close();
+    },
+  };
+}
+
+function onFirstLine(socket: Socket, receive: (line: string) => void): void {
+  let text = '';
+  socket.setEncoding('utf8').on('data', function collect(data: string) {
+    text += data;
+    if (text.length > MAX_REQUEST_LENGTH) socket.destroy();
+    else if (text.endsWith('\n')) {
+      socket.off('data', collect);
+      receive(text);
+    }
+  });
+}
+
+async function answer(socket: Socket, line: string, { read, logger }: ChunkServerOptions): Promise<void> {
+  const abandoned = new AbortController();
+  const abandon = (): void => abandoned.abort();
+  socket.once('close', abandon);
+  try {
+    const { layerId, offset, length } = ChunkRequest.parse(JSON.parse(line));
+    const bytes = await read(layerId, offset, length, abandoned.signal);
+    if (bytes.length !== length) throw new Error(`the store gave ${bytes.length} bytes instead of ${length}`);
+    socket.write(`${JSON.stringify({ status: 'ok' })}\n`);
+    socket.end(bytes);
+  } catch (error) {
+    if (abandoned.signal.aborted) return;
+    const status = error instanceof AenvError && error.kind === 'not-found' ? 'refused' : 'retry';
+    const message = messageOf(error).slice(0, MAX_MESSAGE_LENGTH);
+    logger.warn({ request: line.trimEnd(), status, reason: message }, 'cannot read a chunk of a layer');
+    socket.end(`${JSON.stringify({ status, message })}\n`);
+  } finally {
+    socket.off('close', abandon);
+  }
+}

@@ -1,0 +1,195 @@
+import type { Socket } from 'node:net';
+import { join, resolve } from 'node:path';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import { AenvError } from '../../domain/errors.ts';
+import type { Layer, LayerId } from '../../domain/layer.ts';
+import { endProcess, identifyProcess, type ProcessId } from '../process.ts';
+import type { Blocks, Stack } from './blocks.ts';
+import { ConnectionLost, ControlConnection, type ControlRequest } from './control.ts';
+import { connectToKeeper, daemonLogPath, ensureKeeper, type KeeperOptions } from './keeper.ts';
+
+export interface BlockDaemonOptions extends KeeperOptions {
+  /** Bounds the chunks of remote layers kept in `<directory>/cache`. @default the last value given, or 10 GiB */
+  cacheBytes?: number;
+  logger: Logger;
+}
+
+export interface DaemonProcesses {
+  /** Export paths lead through this process. Its death ends every export, and so every machine's I/O. */
+  keeper: ProcessId;
+  server: ProcessId;
+}
+
+const PROTOCOL_VERSION = 1;
+const GREETING_TIMEOUT_MS = 30_000;
+/** A request that itself kills the serving process must not do so for ever. */
+const MAX_ATTEMPTS = 20;
+
+const Greeting = z.object({ protocol: z.int(), keeperPid: z.int(), serverPid: z.int(), resend: z.boolean() });
+const OpenExports = z.object({ disks: z.array(z.string()), memories: z.array(z.string()) });
+
+/** The client of `aenv-blockd`. Calls wait and repeat themselves while the daemon restarts. */
+export class BlockDaemon implements Blocks {
+  readonly #options: BlockDaemonOptions;
+  readonly #released = new AbortController();
+  #connection: ControlConnection | undefined;
+  #connecting: Promise<ControlConnection> | undefined;
+  #processes: DaemonProcesses | undefined;
+
+  private constructor(options: BlockDaemonOptions) {
+    const { directory, layersDirectory } = options;
+    this.#options = { ...options, directory: resolve(directory), layersDirectory: resolve(layersDirectory) };
+  }
+
+  /** Adopts the daemon that runs for `directory`, or starts one that outlives this process. */
+  static async start(options: BlockDaemonOptions): Promise<BlockDaemon> {
+    const daemon = new BlockDaemon(options);
+    await daemon.processes();
+    return daemon;
+  }
+
+  layerPath(id: LayerId): string {
+    return join(this.#options.layersDirectory, id.toLowerCase());
+  }
+
+  async openDisk(name: string, stack: Stack): Promise<string> {
+    return z.string().parse(await this.#call({ op: 'open', kind: 'disk', name, stack }));
+  }
+
+  async sealDisk(name: string, layerId: LayerId): Promise<void> {
+    await this.#call({ op: 'seal', name, layerId });
+  }
+
+  async closeDisk(name: string): Promise<void> {
+    await this.#call({ op: 'close', kind: 'disk', name });
+  }
+
+  async openMemory(name: string, stack: Stack): Promise<string> {
+    return z.string().parse(await this.#call({ op: 'open', kind: 'memory', name, stack }));
+  }
+
+  async closeMemory(name: string): Promise<void> {
+    await this.#call({ op: 'close', kind: 'memory', name });
+  }
+
+  async list(): Promise<{ disks: string[]; memories: string[] }> {
+    return OpenExports.parse(await this.#call({ op: 'list' }));
+  }
+
+  async captureMemory(options: { pid: number; address: bigint; bytes: number; layerId: LayerId }): Promise<void> {
+    const { pid, address, bytes, layerId } = options;
+    await this.#call({ op: 'capture', pid, address: address.toString(), bytes, layerId });
+  }
+
+  async importFile(path: string, layerId: LayerId): Promise<void> {
+    await this.#call({ op: 'import', path: resolve(path), layerId });
+  }
+
+  async compress(layer: LayerId | Layer, path: string): Promise<void> {
+    await this.#call({ op: 'compress', layer: typeof layer === 'string' ? { id: layer } : layer, path: resolve(path) });
+  }
+
+  async merge(stack: Stack, layerId: LayerId, { bottom }: { bottom: boolean }): Promise<void> {
+    await this.#call({ op: 'merge', stack, layerId, bottom });
+  }
+
+  async flatten(stack: Stack, path: string): Promise<void> {
+    await this.#call({ op: 'flatten', stack, path: resolve(path) });
+  }
+
+  /** The processes that serve now. Like any call, this starts a daemon if none runs. */
+  async processes(): Promise<DaemonProcesses> {
+    await this.list();
+    if (!this.#processes) throw this.#unavailable('did not name its processes');
+    return this.#processes;
+  }
+
+  /** Ends the daemon and every export, and resolves when its processes are gone. Safe to repeat. */
+  async stop(): Promise<void> {
+    this.detach();
+    await this.#connecting?.catch(() => undefined);
+    // Since our last call the processes may have been replaced.
+    const socket = await connectToKeeper(this.#options.directory);
+    if (socket) {
+      await this.#greet(socket, AbortSignal.timeout(GREETING_TIMEOUT_MS)).catch(() => undefined);
+      socket.destroy();
+    }
+    if (!this.#processes) return;
+    await endProcess(this.#processes.keeper, 'SIGTERM');
+    await endProcess(this.#processes.server);
+  }
+
+  /** Leaves the daemon running. Calls that are under way, and later ones, fail as `unavailable`. */
+  detach(): void {
+    this.#released.abort(new AenvError('unavailable', 'This host is shutting down: try again shortly.'));
+    this.#connection?.close();
+  }
+
+  async #call(request: ControlRequest): Promise<unknown> {
+    for (let attempt = 0; attempt < MAX_ATTEMPTS; attempt++) {
+      this.#released.signal.throwIfAborted();
+      try {
+        const connection = this.#connection?.isOpen ? this.#connection : await this.#reconnect();
+        return await connection.request(request);
+      } catch (error) {
+        if (!(error instanceof ConnectionLost)) throw error;
+      }
+    }
+    throw this.#unavailable('keeps restarting');
+  }
+
+  #reconnect(): Promise<ControlConnection> {
+    return (this.#connecting ??= this.#connect().finally(() => (this.#connecting = undefined)));
+  }
+
+  async #connect(): Promise<ControlConnection> {
+    // Not cut short by `detach`: `stop` must learn of a keeper that is being started.
+    const deadline = AbortSignal.timeout(GREETING_TIMEOUT_MS);
+    try {
+      this.#connection = await this.#greet(await ensureKeeper(this.#options, deadline), deadline);
+    } catch (error) {
+      throw deadline.aborted ? this.#unavailable('does not answer') : error;
+    }
+    if (this.#released.signal.aborted) this.#connection.close();
+    return this.#connection;
+  }
+
+  async #greet(socket: Socket, deadline: AbortSignal): Promise<ControlConnection> {
+    const connection = new ControlConnection(socket);
+    const giveUp = (): void => connection.close();
+    deadline.addEventListener('abort', giveUp);
+    try {
+      this.#note(Greeting.parse(await connection.request({ op: 'hello', cacheBytes: this.#options.cacheBytes })));
+      return connection;
+    } catch (error) {
+      connection.close();
+      throw error;
+    } finally {
+      deadline.removeEventListener('abort', giveUp);
+    }
+  }
+
+  #note({ protocol, keeperPid, serverPid, resend }: z.infer<typeof Greeting>): void {
+    const [keeper, server] = [identifyProcess(keeperPid), identifyProcess(serverPid)];
+    if (!keeper || !server) throw new ConnectionLost();
+    if (protocol !== PROTOCOL_VERSION) {
+      const remedy = `pause this host's sandboxes, then end process ${keeperPid}`;
+      throw new AenvError('unsupported', `The running block daemon is from an incompatible release: ${remedy}.`);
+    }
+    const { logger } = this.#options;
+    const before = this.#processes;
+    this.#processes = { keeper, server };
+    if (!before && !resend) {
+      logger.warn('before Linux 6.9, a crash of the block daemon fails the disk and memory requests it was serving');
+    } else if (before && before.keeper.pid !== keeperPid) {
+      logger.error({ keeperPid }, 'the block daemon was replaced, and its exports are lost');
+    } else if (before && before.server.pid !== serverPid) {
+      logger.warn({ serverPid }, 'the block daemon restarted, and kept its exports');
+    }
+  }
+
+  #unavailable(problem: string): AenvError {
+    return new AenvError('unavailable', `The block daemon ${problem}: see ${daemonLogPath(this.#options.directory)}.`);
+  }
+}
