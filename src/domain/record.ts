@@ -2,7 +2,7 @@ import { z } from 'zod';
 import { AenvError } from './errors.ts';
 
 /** The version of every stored record. A release reads its own and all older ones. */
-export const FORMAT = 1;
+export const FORMAT = 1 as const;
 export const Format = z.literal(FORMAT);
 
 const Versioned = z.object({ format: z.int() });

@@ -21,7 +21,11 @@ export async function syncPath(path: string): Promise<void> {
 }
 
 /** Replaces a file in one step. That survives the death of a process; with `durable`, a power cut too. */
-export async function replaceFile(path: string, content: string, options: { durable?: boolean } = {}): Promise<void> {
+export async function replaceFile(
+  path: string,
+  content: string | Buffer,
+  options: { durable?: boolean } = {},
+): Promise<void> {
   const draft = draftOf(path);
   try {
     await writeFile(draft, content, { mode: 0o600, flush: options.durable });

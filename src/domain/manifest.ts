@@ -1,0 +1,40 @@
+import { z } from 'zod';
+import { Layer } from './layer.ts';
+import { Resources, Vmm } from './machine.ts';
+import { HostName, SnapshotId } from './names.ts';
+import { Format } from './record.ts';
+
+export const MIB = 1024 * 1024;
+
+export const Environment = z.record(z.string(), z.string());
+export type Environment = z.infer<typeof Environment>;
+
+/** What a command gets unless it asks otherwise. */
+export const GuestConfig = z.object({
+  user: z.string(),
+  workdir: z.string().optional(),
+  /** The image's variables. */
+  env: Environment,
+  /** The variables given at create, encrypted. They win over the image's. */
+  sealedEnv: z.string().optional(),
+});
+export type GuestConfig = z.infer<typeof GuestConfig>;
+
+/** A template, a snapshot, a paused sandbox or a fork point. Layers are listed bottom first. */
+export const Manifest = z.object({
+  format: Format,
+  id: SnapshotId,
+  createdAt: z.iso.datetime(),
+  resources: Resources,
+  guest: GuestConfig,
+  disk: z.array(Layer),
+  /** Without it, starting is a boot. With it, the VMM's state is stored beside the manifest. */
+  memory: z.object({ layers: z.array(Layer), vmm: Vmm, stateSha256: z.hex().length(64) }).optional(),
+});
+export type Manifest = z.infer<typeof Manifest>;
+
+export const layersOf = (manifest: Manifest): Layer[] => [...manifest.disk, ...(manifest.memory?.layers ?? [])];
+
+/** A snapshot, and the host that made it. Until it is durable, only that host can start it. */
+export const SnapshotRef = z.object({ id: SnapshotId, host: HostName });
+export type SnapshotRef = z.infer<typeof SnapshotRef>;

@@ -1,0 +1,69 @@
+import { z } from 'zod';
+import { Resources } from './machine.ts';
+import { SnapshotRef } from './manifest.ts';
+import { HostName, Id } from './names.ts';
+
+export const DEFAULT_TIMEOUT_SECONDS = 300;
+export const TimeoutSeconds = z
+  .int()
+  .min(0)
+  .max(365 * 24 * 3600);
+export const MAX_FORKS = 100;
+
+/** `suspended` has no machine, as `paused`, but the platform chose that: clients see it running, and its TTL counts. */
+export const SandboxState = z.enum(['starting', 'running', 'suspended', 'paused', 'ended']);
+export type SandboxState = z.infer<typeof SandboxState>;
+
+export const ClientState = z.enum(['running', 'paused']);
+export type ClientState = z.infer<typeof ClientState>;
+
+/** What clients are told of each state. Undefined means that the sandbox does not exist for them. */
+export const CLIENT_STATE: Record<SandboxState, ClientState | undefined> = {
+  starting: undefined,
+  running: 'running',
+  suspended: 'running',
+  paused: 'paused',
+  ended: undefined,
+};
+
+export const EndReason = z.enum(['killed', 'timeout', 'out-of-memory', 'machine-failed', 'host-lost', 'start-failed']);
+export type EndReason = z.infer<typeof EndReason>;
+
+export const SandboxEnd = z.object({ reason: EndReason, detail: z.string().optional() });
+export type SandboxEnd = z.infer<typeof SandboxEnd>;
+
+/** What never changes about a sandbox. */
+export const SandboxFacts = z.object({
+  id: Id,
+  templateId: Id,
+  templateName: z.string().optional(),
+  /** The sandbox that this one was forked from. */
+  parent: Id.optional(),
+  startedAt: z.iso.datetime(),
+  resources: Resources,
+  metadata: z.record(z.string(), z.string()),
+  onTimeout: z.enum(['kill', 'pause', 'pause-disk']),
+  /** Commands and files need no access token, as `secure: false` asks. */
+  unsecured: z.boolean().optional(),
+  /** Identifies the body of a request that had an idempotency key. */
+  requestDigest: z.string().optional(),
+});
+export type SandboxFacts = z.infer<typeof SandboxFacts>;
+
+export const SandboxStatus = z.object({
+  /** Rises with each change, so that a reader can tell which of two copies is newer. */
+  revision: z.int(),
+  state: SandboxState,
+  endAt: z.iso.datetime(),
+  host: HostName,
+  /** What the current machine started from, or the next one will. */
+  snapshot: SnapshotRef,
+  /** Present while paused: whether memory was kept. */
+  keptMemory: z.boolean().optional(),
+  end: SandboxEnd.optional(),
+});
+export type SandboxStatus = z.infer<typeof SandboxStatus>;
+
+/** The memo of a sandbox's workflow, which is what `get` and `list` read. */
+export const Sandbox = z.object({ facts: SandboxFacts, status: SandboxStatus });
+export type Sandbox = z.infer<typeof Sandbox>;

@@ -1,0 +1,51 @@
+import { z } from 'zod';
+import { parseRange } from './address-range.ts';
+import { AenvError } from './errors.ts';
+import { VmmName } from './machine.ts';
+import { describeIssues } from './record.ts';
+
+const PORT_MESSAGE = 'must be a port from 1 to 65535';
+const Port = z.coerce.number(PORT_MESSAGE).int(PORT_MESSAGE).min(1, PORT_MESSAGE).max(65_535, PORT_MESSAGE);
+
+const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
+
+const commaSeparated = <T>(item: z.ZodType<T, string>): z.ZodType<T[], string> =>
+  z
+    .string()
+    .transform((text) => text.split(',').map((part) => part.trim()))
+    .pipe(z.array(item));
+
+/** Each is read from the environment variable of its name: `temporalPort` from `AENV_TEMPORAL_PORT`. */
+const Settings = z.object({
+  home: z.string().default('/var/lib/aenv'),
+  cacheDir: z.string().default('/var/cache/aenv'),
+  port: Port.default(8000),
+  temporalPort: Port.default(7233),
+  temporalUiPort: Port.default(8233),
+  apiKey: z
+    .string()
+    .regex(/^[\x21-\x7e]+$/, 'must be printable ASCII without spaces')
+    .optional(),
+  domain: z
+    .string()
+    .regex(/^[a-z0-9.-]+(:\d+)?$/, 'must be a lower-case host name, with a port if needed')
+    .optional(),
+  vmm: z.enum(['auto', ...VmmName.options]).default('auto'),
+  firecracker: z.string().optional(),
+  kernel: z.string().optional(),
+  networkRange: Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28').optional(),
+  allowedRanges: commaSeparated(Range).default([]),
+  logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
+});
+export type Settings = z.infer<typeof Settings>;
+
+const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
+
+/** An empty variable counts as unset. */
+export function parseSettings(environment: Record<string, string | undefined>): Settings {
+  const given = Object.keys(Settings.shape).map((key) => [key, environment[variableOf(key)] || undefined]);
+  const parsed = Settings.safeParse(Object.fromEntries(given));
+  if (parsed.success) return parsed.data;
+  const issues = parsed.error.issues.map((issue) => ({ ...issue, path: issue.path.slice(0, 1).map(variableOf) }));
+  throw new AenvError('invalid', `${describeIssues(new z.ZodError(issues))}.`);
+}

@@ -1,0 +1,63 @@
+import { z } from 'zod';
+import { Resources } from './machine.ts';
+import { SnapshotRef } from './manifest.ts';
+import { Id } from './names.ts';
+import { Format } from './record.ts';
+
+export const BASE_TEMPLATE = 'base';
+export const DEFAULT_TAG = 'default';
+
+/** The namespace of a name that gives none. */
+const DEFAULT_NAMESPACE = 'default';
+
+const REFERENCE = /^(?:([a-z0-9_-]{1,128})\/)?([a-z0-9_-]{1,128})(?::([a-z0-9_.-]{1,128}))?$/;
+
+export interface TemplateReference {
+  /** A name or an id. */
+  name: string;
+  tag: string;
+}
+
+/** Parses `[namespace/]name[:tag]` or `id[:tag]`, in any case. */
+export function parseTemplateReference(text: string): TemplateReference | undefined {
+  const [, namespace = DEFAULT_NAMESPACE, name, tag = DEFAULT_TAG] = REFERENCE.exec(text.toLowerCase()) ?? [];
+  if (name === undefined) return undefined;
+  return { name: namespace === DEFAULT_NAMESPACE ? name : `${namespace}/${name}`, tag };
+}
+
+export const qualifiedName = (name: string): string => (name.includes('/') ? name : `${DEFAULT_NAMESPACE}/${name}`);
+
+/** One version of a template. */
+export const Build = z.object({
+  id: z.uuid(),
+  snapshot: SnapshotRef,
+  resources: Resources,
+  createdAt: z.iso.datetime(),
+  /** Identifies what it was built from, so that an equal build can be skipped. */
+  recipe: z.string().optional(),
+  /** The sandbox that it is a snapshot of. */
+  sandboxId: Id.optional(),
+});
+export type Build = z.infer<typeof Build>;
+
+/** A catalog entry. Users' snapshots are templates too. */
+export const Template = z.object({
+  format: Format,
+  id: Id,
+  name: z.string().optional(),
+  public: z.boolean(),
+  createdAt: z.iso.datetime(),
+  updatedAt: z.iso.datetime(),
+  buildCount: z.int(),
+  /** The latest last. */
+  tags: z.array(z.object({ tag: z.string(), build: Build })),
+});
+export type Template = z.infer<typeof Template>;
+
+/** Points `tags` of a template at a build, and makes the template if it is new. */
+export interface Publication {
+  templateId: string;
+  name?: string;
+  tags: string[];
+  build: Build;
+}

@@ -1,0 +1,98 @@
+import { derivedId } from '../domain/ids.ts';
+import { isId } from '../domain/names.ts';
+import { FORMAT } from '../domain/record.ts';
+import { type Build, type Publication, Template, type TemplateReference } from '../domain/template.ts';
+import { keys } from './keys.ts';
+import type { ObjectStore } from './object-store.ts';
+import { getRecord, updateRecord } from './records.ts';
+
+/** A name's id follows from the name, so a look-up is one read and racing builders of a name meet in one record. */
+export const templateIdOf = (name: string): string => derivedId('template', name);
+
+/** Built templates, all users' snapshots, or those of one sandbox. */
+export type TemplateKind = 'built' | 'snapshots' | { sandboxId: string };
+
+export interface TemplatePage {
+  templates: Template[];
+  /** Present while more may follow. */
+  after?: string;
+}
+
+function indexOf(kind: TemplateKind): string {
+  if (kind === 'built') return keys.builtIndex;
+  return kind === 'snapshots' ? keys.snapshotIndex : keys.sandboxSnapshotIndex(kind.sandboxId);
+}
+
+const indexesOf = ({ sandboxId }: Build): string[] =>
+  sandboxId === undefined ? [indexOf('built')] : [indexOf('snapshots'), indexOf({ sandboxId })];
+
+const unlessDeleted = (template: Template | undefined): Template | undefined =>
+  template?.tags.length ? template : undefined;
+
+export const isOfKind = (build: Build, kind: TemplateKind): boolean => indexesOf(build).includes(indexOf(kind));
+
+/** The names of templates and snapshots. */
+export class Catalog {
+  readonly #store: ObjectStore;
+
+  constructor(store: ObjectStore) {
+    this.#store = store;
+  }
+
+  async find(nameOrId: string): Promise<Template | undefined> {
+    return (isId(nameOrId) ? await this.#get(nameOrId) : undefined) ?? this.#get(templateIdOf(nameOrId));
+  }
+
+  async resolve({ name, tag }: TemplateReference): Promise<{ template: Template; build: Build } | undefined> {
+    const template = await this.find(name);
+    const build = template?.tags.find((entry) => entry.tag === tag || entry.build.id === tag)?.build;
+    return template && build && { template, build };
+  }
+
+  /** Safe to repeat. */
+  async publish({ templateId, name, tags, build }: Publication): Promise<void> {
+    // The index first, so that a crash cannot leave a template that no list shows.
+    await Promise.all(indexesOf(build).map((index) => this.#store.put(keys.indexEntry(index, templateId), '', null)));
+    const now = new Date().toISOString();
+    await updateRecord(this.#store, keys.template(templateId), Template, (stored) => {
+      const current = unlessDeleted(stored);
+      const known = current?.tags.some((entry) => entry.build.id === build.id) ?? false;
+      const others = current?.tags.filter((entry) => !tags.includes(entry.tag)) ?? [];
+      return {
+        ...(current ?? { format: FORMAT, id: templateId, name, public: false, createdAt: now }),
+        updatedAt: now,
+        buildCount: (current?.buildCount ?? 0) + (known ? 0 : 1),
+        tags: [...others, ...tags.map((tag) => ({ tag, build }))],
+      };
+    });
+  }
+
+  /**
+   * Removes one tag or all of them, and says whether there was any. Sandboxes and snapshots made from the template name
+   * their own layers, so they are not affected.
+   */
+  async delete({ id }: Template, tag?: string): Promise<boolean> {
+    // An entry with no tags stands for no template. Deleting the object could take a racing build with it.
+    const changed = await updateRecord(this.#store, keys.template(id), Template, (current) => {
+      const tags = current?.tags.filter((entry) => entry.tag !== (tag ?? entry.tag)) ?? [];
+      return current && tags.length < current.tags.length ? { ...current, tags } : undefined;
+    });
+    return changed !== undefined;
+  }
+
+  async list(kind: TemplateKind, page: { limit: number; after?: string }): Promise<TemplatePage> {
+    const index = indexOf(kind);
+    const templates: Template[] = [];
+    for await (const key of this.#store.list(index, page.after && keys.indexEntry(index, page.after))) {
+      const template = await this.#get(key.slice(key.lastIndexOf('/') + 1));
+      if (!template?.tags.some(({ build }) => isOfKind(build, kind))) continue;
+      if (templates.length === page.limit) return { templates, after: templates.at(-1)?.id };
+      templates.push(template);
+    }
+    return { templates };
+  }
+
+  async #get(id: string): Promise<Template | undefined> {
+    return unlessDeleted(await getRecord(this.#store, keys.template(id), Template));
+  }
+}

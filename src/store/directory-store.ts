@@ -1,0 +1,130 @@
+import { createHash } from 'node:crypto';
+import { link, mkdir, open, readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
+import { basename, dirname, join } from 'node:path';
+import type { Readable } from 'node:stream';
+import { lock } from 'proper-lockfile';
+import { AenvError, hasCode, unlessMissing } from '../domain/errors.ts';
+import { draftOf, isDraft, syncPath } from './files.ts';
+import type { ExpectedVersion, ObjectStore, StoredObject } from './object-store.ts';
+
+const KEY = /^[\w-][\w.-]*(\/[\w-][\w.-]*)*\/?$/;
+
+/** A lock that a dead process left is taken over after `stale`, so waiting must last longer than that. */
+const LOCKING = {
+  realpath: false,
+  stale: 10_000,
+  retries: { retries: 200, minTimeout: 2, maxTimeout: 200, randomize: true },
+  // The default throws from a timer. The holder checks the version just before its one rename.
+  onCompromised: (): void => undefined,
+};
+
+/** An object store in a folder, which several processes may share. */
+export class DirectoryStore implements ObjectStore {
+  readonly #root: string;
+
+  constructor(root: string) {
+    this.#root = root;
+  }
+
+  async get(key: string): Promise<StoredObject | undefined> {
+    const body = await unlessMissing(readFile(this.#path(key)));
+    return body && { body, version: createHash('sha256').update(body).digest('hex') };
+  }
+
+  async size(key: string): Promise<number | undefined> {
+    return (await unlessMissing(stat(this.#path(key))))?.size;
+  }
+
+  async readRange(key: string, offset: number, length: number): Promise<Buffer> {
+    const file = await unlessMissing(open(this.#path(key)));
+    if (!file) throw new AenvError('not-found', `The store has no object ${key}.`);
+    try {
+      const { buffer, bytesRead } = await file.read(Buffer.allocUnsafe(length), 0, length, offset);
+      return buffer.subarray(0, bytesRead);
+    } finally {
+      await file.close();
+    }
+  }
+
+  put(key: string, body: Buffer | string, expected?: ExpectedVersion): Promise<boolean> {
+    return this.#write(key, body, expected);
+  }
+
+  async upload(key: string, body: Readable): Promise<void> {
+    await this.#write(key, body, null);
+  }
+
+  async delete(key: string): Promise<void> {
+    const path = this.#path(key);
+    if ((await this.size(key)) === undefined) return;
+    await this.#locked(path, () => rm(path, { force: true }));
+    await syncPath(dirname(path));
+  }
+
+  async *list(folder: string, after = ''): AsyncIterable<string> {
+    const entries = (await unlessMissing(readdir(this.#path(folder), { withFileTypes: true }))) ?? [];
+    const keys = entries
+      .filter((entry) => !isDraft(entry.name))
+      .map((entry) => `${folder}${entry.name}${entry.isDirectory() ? '/' : ''}`)
+      .sort();
+    for (const key of keys) {
+      if (!key.endsWith('/')) {
+        if (key > after) yield key;
+      } else if (key > after || after.startsWith(key)) {
+        yield* this.list(key, after);
+      }
+    }
+  }
+
+  #path(key: string): string {
+    if (!KEY.test(key)) throw new Error(`not a store key: ${JSON.stringify(key)}`);
+    return join(this.#root, key);
+  }
+
+  async #write(key: string, body: Buffer | string | Readable, expected?: ExpectedVersion): Promise<boolean> {
+    const path = this.#path(key);
+    const draft = draftOf(path);
+    await this.#makeFolder(dirname(path));
+    try {
+      await writeFile(draft, body, { mode: 0o600, flush: true });
+      const written = await this.#publish(key, draft, expected);
+      if (written) await syncPath(dirname(path));
+      return written;
+    } finally {
+      await rm(draft, { force: true });
+    }
+  }
+
+  async #publish(key: string, draft: string, expected?: ExpectedVersion): Promise<boolean> {
+    const path = this.#path(key);
+    if (expected === null) {
+      try {
+        await link(draft, path);
+        return true;
+      } catch (error) {
+        if (hasCode(error, 'EEXIST')) return false;
+        throw error;
+      }
+    }
+    return this.#locked(path, async () => {
+      if (expected !== undefined && (await this.get(key))?.version !== expected) return false;
+      await rename(draft, path);
+      return true;
+    });
+  }
+
+  async #makeFolder(folder: string): Promise<void> {
+    const first = await mkdir(folder, { recursive: true, mode: 0o700 });
+    if (first === undefined) return;
+    for (let made = folder; made.length >= first.length; made = dirname(made)) await syncPath(dirname(made));
+  }
+
+  async #locked<T>(path: string, work: () => Promise<T>): Promise<T> {
+    const release = await lock(path, { ...LOCKING, lockfilePath: join(dirname(path), `.${basename(path)}.lock`) });
+    try {
+      return await work();
+    } finally {
+      await release();
+    }
+  }
+}
