@@ -1,0 +1,118 @@
+import { randomBytes } from 'node:crypto';
+import { rm } from 'node:fs/promises';
+import { hostname } from 'node:os';
+import { join } from 'node:path';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import type { Cleanup } from '../domain/cleanup.ts';
+import { randomId } from '../domain/ids.ts';
+import type { Vmm } from '../domain/machine.ts';
+import { HostName } from '../domain/names.ts';
+import { FORMAT, Format } from '../domain/record.ts';
+import type { ClusterSecret } from '../domain/secrets.ts';
+import type { Settings } from '../domain/settings.ts';
+import type { Toolchain } from '../domain/toolchain.ts';
+import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
+import type { ObjectStore } from '../store/object-store.ts';
+import type { Blocks } from './layers/blocks.ts';
+import { BlockDaemon } from './layers/daemon.ts';
+import { chooseDriver } from './machines/choose.ts';
+import type { MachineDriver } from './machines/machine.ts';
+import { HostNetwork } from './network/index.ts';
+import { Launcher } from './sandboxes/launcher.ts';
+import { Ledger } from './sandboxes/ledger.ts';
+import { Supervisor } from './sandboxes/supervisor.ts';
+import { saveBaseDisk } from './snapshots/base.ts';
+import { LocalSnapshots } from './snapshots/local.ts';
+import { Persister } from './snapshots/persister.ts';
+
+const SPARE_SLOTS = 8;
+const PROBE_TIMEOUT_MS = 30_000;
+
+const Identity = z.object({ format: Format, name: HostName });
+
+export interface HostOptions {
+  settings: Settings;
+  toolchain: Toolchain;
+  store: ObjectStore;
+  secret: ClusterSecret;
+  logger: Logger;
+}
+
+export interface Host {
+  name: string;
+  vmm: Vmm;
+  blocks: Blocks;
+  snapshots: LocalSnapshots;
+  persister: Persister;
+  supervisor: Supervisor;
+}
+
+/** The name belongs to the home, because it stands for the snapshots that only this home holds. */
+async function hostNameOf(directory: string): Promise<string> {
+  const path = join(directory, 'identity.json');
+  const known = await readRecord(path, Identity);
+  if (known) return known.name;
+  const machine = /[a-z0-9][a-z0-9-]{0,40}/.exec(hostname().toLowerCase())?.[0] ?? 'host';
+  const name = `${machine}-${randomBytes(3).toString('hex')}`;
+  await replaceFile(path, JSON.stringify({ format: FORMAT, name }), { durable: true });
+  return name;
+}
+
+/** Starts this host's parts, or takes over those that still run. `cleanup` gets what stops them. */
+export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<Host> {
+  const { settings, toolchain, store, secret, logger } = options;
+  const directory = await privateFolder(settings.home, 'host');
+  const folder = (name: string): string => join(directory, name);
+  const name = await hostNameOf(directory);
+  const ledger = await Ledger.open(folder('ledger'), logger);
+  // The daemon and the network stay for as long as any machine may need them.
+  const machinesRemain = (): boolean => ledger.all().some(({ machine }) => machine);
+
+  const blocks = await BlockDaemon.start({
+    program: join(toolchain.nativeDir, 'aenv-blockd'),
+    directory: folder('blockd'),
+    layersDirectory: await privateFolder(folder('layers')),
+    logger,
+  });
+  cleanup.add(() => (machinesRemain() ? blocks.detach() : blocks.stop()));
+
+  const network = await HostNetwork.start({
+    directory: folder('network'),
+    range: settings.networkRange,
+    allowedRanges: settings.allowedRanges,
+    spareSlots: SPARE_SLOTS,
+    logger,
+  });
+  cleanup.add(() => (machinesRemain() ? network.detach() : network.stop()));
+
+  const snapshots = await LocalSnapshots.open({ directory: folder('snapshots'), blocks, store });
+  cleanup.add(() => snapshots.syncAll());
+
+  const launcherOf = (driver: MachineDriver): Launcher =>
+    new Launcher({ directory: folder('machines'), driver, blocks, network, snapshots, logger });
+  const probe = async (candidate: MachineDriver): Promise<void> => {
+    await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
+    const launcher = launcherOf(candidate);
+    const manifest = await snapshots.load('probe');
+    const signal = AbortSignal.timeout(PROBE_TIMEOUT_MS);
+    await launcher.destroy(await launcher.launch({ id: randomId(), epoch: 1 }, manifest, signal));
+  };
+  const driver = await chooseDriver({ toolchain, preference: settings.vmm, blocks, probe, logger });
+
+  const { vmm } = driver;
+  const supervisor = new Supervisor({ launcher: launcherOf(driver), ledger, blocks, snapshots, vmm, secret, logger });
+  cleanup.add(() => supervisor.detach());
+  await supervisor.recover();
+  await ledger.forgetLongEnded();
+  void network.refill();
+
+  await rm(folder('scratch'), { recursive: true, force: true });
+  const persister = new Persister({
+    snapshots,
+    blocks,
+    store,
+    scratchDirectory: await privateFolder(folder('scratch')),
+  });
+  return { name, vmm, blocks, snapshots, persister, supervisor };
+}

@@ -1,0 +1,97 @@
+import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { Logger } from 'pino';
+import { AenvError } from '../../domain/errors.ts';
+import type { CaptureRequest } from '../../domain/host-requests.ts';
+import type { Vmm } from '../../domain/machine.ts';
+import type { Manifest } from '../../domain/manifest.ts';
+import { FORMAT } from '../../domain/record.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import type { LocalSnapshots } from '../snapshots/local.ts';
+import type { Guest } from './launcher.ts';
+import type { MachineRecord } from './ledger.ts';
+
+const FREEZE_TIMEOUT_MS = 120_000;
+
+export interface CaptureTools {
+  blocks: Blocks;
+  snapshots: LocalSnapshots;
+  vmm: Vmm;
+  logger: Logger;
+}
+
+export interface CaptureSubject {
+  guest: Guest;
+  record: MachineRecord;
+  saveRecord(record: MachineRecord): Promise<void>;
+}
+
+/** The guest is not trusted to answer. */
+async function freeze({ agent }: Guest): Promise<void> {
+  const answered = new AbortController();
+  const timeout = sleep(FREEZE_TIMEOUT_MS, undefined, { signal: answered.signal }).then(() => {
+    throw new AenvError('failed', 'The guest did not flush its file system in time.');
+  });
+  await Promise.race([agent.freeze(), timeout]).finally(() => answered.abort());
+}
+
+/** Lets a machine go on from wherever a capture left it. */
+export async function continueAfterCapture(guest: Guest, logger: Logger): Promise<void> {
+  await guest.machine.resume();
+  // Not awaited, so that a guest that has hung cannot hold up its own kill or the host's start.
+  for (const call of [guest.agent.thaw(), guest.agent.setClock()]) {
+    call.catch((error: unknown) => logger.debug({ err: error, machine: guest.name }, 'the agent did not answer'));
+  }
+}
+
+async function captureMemory(
+  { snapshots, vmm }: CaptureTools,
+  { guest, record }: CaptureSubject,
+  snapshotId: string,
+): Promise<Manifest['memory']> {
+  const layerId = randomUUID();
+  const basis = await guest.machine.capture({
+    statePath: snapshots.statePath(snapshotId),
+    layerId,
+    previousUncertain: record.captured === undefined,
+  });
+  const below = { nothing: [], 'restored-image': record.restored?.layers, 'previous-capture': record.captured }[basis];
+  if (!below) throw new Error(`the VMM captured a difference from its ${basis}, which this machine does not have`);
+  return { layers: [...below, { id: layerId }], vmm, stateSha256: await snapshots.stateDigest(snapshotId) };
+}
+
+/**
+ * Saves a machine as a local snapshot. The intent is recorded first and the manifest last, so a process that takes over
+ * can tell how far this got. The machine is left stopped only by a capture with `stop` that has worked.
+ */
+export async function capture(tools: CaptureTools, subject: CaptureSubject, request: CaptureRequest): Promise<void> {
+  const { blocks, snapshots, logger } = tools;
+  const { guest, record } = subject;
+  const { snapshotId, stop } = request;
+
+  const unsure = record.capturing && record.disk.at(-1);
+  if (unsure) await blocks.sealDisk(guest.name, unsure.id);
+
+  const diskLayer = { id: randomUUID() };
+  const disk = [...record.disk, diskLayer];
+  const captured = request.memory ? undefined : record.captured;
+  await subject.saveRecord({ ...record, disk, captured, capturing: { snapshotId, stop } });
+
+  let memory: Manifest['memory'];
+  try {
+    if (!request.memory) await freeze(guest);
+    await guest.machine.pause();
+    await blocks.sealDisk(guest.name, diskLayer.id);
+    if (request.memory) memory = await captureMemory(tools, subject, snapshotId);
+    const { resources, guest: config } = record;
+    const createdAt = new Date().toISOString();
+    await snapshots.save({ format: FORMAT, id: snapshotId, createdAt, resources, guest: config, disk, memory });
+  } catch (error) {
+    // If the machine cannot go on either, its end tells the owner so.
+    await continueAfterCapture(guest, logger).catch(() => guest.machine.kill());
+    throw error;
+  }
+  if (stop) return;
+  await continueAfterCapture(guest, logger).catch(() => guest.machine.kill());
+  await subject.saveRecord({ ...record, disk, captured: memory?.layers ?? captured, capturing: undefined });
+}

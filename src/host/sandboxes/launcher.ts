@@ -1,0 +1,139 @@
+import { readdir, rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import type { Logger } from 'pino';
+import { AenvError } from '../../domain/errors.ts';
+import { AGENT_PORT } from '../../domain/guest.ts';
+import type { MachineRef } from '../../domain/host-requests.ts';
+import { type Manifest, MIB } from '../../domain/manifest.ts';
+import { privateFolder } from '../../store/files.ts';
+import { AgentClient } from '../agent/client.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import type { Machine, MachineDriver } from '../machines/machine.ts';
+import type { HostNetwork, Slot } from '../network/index.ts';
+import type { LocalSnapshots } from '../snapshots/local.ts';
+import type { MachineRecord } from './ledger.ts';
+import { MemoryImages } from './memory-images.ts';
+
+export interface LauncherOptions {
+  directory: string;
+  driver: MachineDriver;
+  blocks: Blocks;
+  network: HostNetwork;
+  snapshots: LocalSnapshots;
+  logger: Logger;
+}
+
+/** What a machine holds on the host. `name` is that of its folder and of its disk export. */
+interface Holdings {
+  name: string;
+  slot?: Slot;
+  memoryImage?: string;
+}
+
+/** A VMM whose guest answers. */
+export interface Guest extends Holdings {
+  slot: Slot;
+  machine: Machine;
+  agent: AgentClient;
+}
+
+const nameOf = ({ id, epoch }: MachineRef): string => `${id}-${epoch}`;
+
+const agentAt = (slot: Slot): AgentClient => new AgentClient({ host: slot.address, port: AGENT_PORT });
+
+/** Puts together the disk, memory, network and VMM of a machine, and takes them apart again. */
+export class Launcher {
+  readonly #options: LauncherOptions;
+  readonly #memory: MemoryImages;
+
+  constructor(options: LauncherOptions) {
+    this.#options = options;
+    this.#memory = new MemoryImages(options.blocks);
+  }
+
+  /** Restores `manifest`, or boots it if it has no memory. A failure leaves nothing behind. */
+  async launch(ref: MachineRef, manifest: Manifest, signal: AbortSignal): Promise<Guest> {
+    const { driver, blocks, network, snapshots } = this.#options;
+    const { resources, memory } = manifest;
+    const problem = memory && driver.incompatibility(memory.vmm);
+    if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
+
+    const held: Holdings = { name: nameOf(ref), memoryImage: memory && manifest.id };
+    if (held.memoryImage) this.#memory.retain(held.memoryImage);
+    const parts = [
+      privateFolder(this.#directoryOf(held.name)),
+      network.acquire().then((slot) => (held.slot = slot)),
+      blocks.openDisk(held.name, { layers: manifest.disk, bytes: resources.diskMiB * MIB }),
+      memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
+    ] as const;
+    let machine: Machine | undefined;
+    let agent: AgentClient | undefined;
+    try {
+      const [directory, slot, diskPath, memoryPath] = await Promise.all(parts);
+      const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
+      machine = await (memoryPath
+        ? driver.restore({ ...options, memoryPath, statePath: snapshots.statePath(manifest.id) })
+        : driver.boot(options));
+      agent = agentAt(slot);
+      const died = machine.exited.then(({ detail }) => {
+        throw new AenvError('failed', `The machine ended while it was starting: ${detail}`);
+      });
+      await Promise.race([agent.initialize({ hostname: ref.id }, signal), died]);
+      return { ...held, slot, machine, agent };
+    } catch (error) {
+      agent?.close();
+      await machine?.kill();
+      await Promise.allSettled(parts);
+      await this.#release(held);
+      throw error;
+    }
+  }
+
+  /** Takes over the machine of `record`, if it still runs. */
+  async adopt(id: string, record: MachineRecord): Promise<Guest | undefined> {
+    const name = nameOf({ id, epoch: record.epoch });
+    const machine = await this.#options.driver.adopt(this.#directoryOf(name));
+    if (!machine) return undefined;
+    const slot = this.#options.network.adopt(record.slot, machine.pid);
+    const memoryImage = record.restored?.snapshotId;
+    if (memoryImage) this.#memory.retain(memoryImage);
+    return { name, slot, machine, memoryImage, agent: agentAt(slot) };
+  }
+
+  async destroy(guest: Guest): Promise<void> {
+    guest.agent.close();
+    await guest.machine.kill();
+    await this.#release(guest);
+  }
+
+  /** Removes what an earlier process left half made or half destroyed. */
+  async reclaimAllBut(guests: Guest[]): Promise<void> {
+    const { blocks, driver, directory } = this.#options;
+    const owned = new Set(guests.map(({ name }) => name));
+    const { disks, memories } = await blocks.list();
+    for (const name of new Set([...(await readdir(await privateFolder(directory))), ...disks])) {
+      if (owned.has(name)) continue;
+      await driver.reclaim(this.#directoryOf(name));
+      await this.#release({ name });
+    }
+    for (const name of memories) await this.#memory.closeIfUnused(name);
+  }
+
+  /** Never fails: what is left here, the next start reclaims. */
+  async #release({ name, slot, memoryImage }: Holdings): Promise<void> {
+    const { blocks, network, logger } = this.#options;
+    if (slot) network.release(slot);
+    const results = await Promise.allSettled([
+      blocks.closeDisk(name),
+      rm(this.#directoryOf(name), { recursive: true, force: true }),
+      memoryImage === undefined ? Promise.resolve() : this.#memory.release(memoryImage),
+    ]);
+    for (const result of results) {
+      if (result.status === 'rejected') logger.warn({ err: result.reason, machine: name }, 'clean-up failed');
+    }
+  }
+
+  #directoryOf(name: string): string {
+    return join(this.#options.directory, name);
+  }
+}

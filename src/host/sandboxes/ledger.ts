@@ -1,0 +1,116 @@
+import { existsSync } from 'node:fs';
+import { readdir, rm, stat, writeFile } from 'node:fs/promises';
+import { join } from 'node:path';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import { Layer } from '../../domain/layer.ts';
+import { Resources } from '../../domain/machine.ts';
+import { GuestConfig } from '../../domain/manifest.ts';
+import { Id, SnapshotId } from '../../domain/names.ts';
+import { FORMAT, Format } from '../../domain/record.ts';
+import { SandboxEnd } from '../../domain/sandbox.ts';
+import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/files.ts';
+
+/** As long as Temporal keeps a closed history, after which nothing can ask for that sandbox again. */
+const ENDED_RETENTION_MS = 30 * 24 * 3600 * 1000;
+
+/** All that a later process needs to take over a running machine. */
+export const MachineRecord = z.object({
+  epoch: z.int(),
+  templateId: z.string(),
+  unsecured: z.boolean().optional(),
+  slot: z.int(),
+  resources: Resources,
+  guest: GuestConfig,
+  disk: z.array(Layer),
+  /** The memory image that the VMM maps. A machine that booted has none. */
+  restored: z.object({ snapshotId: SnapshotId, layers: z.array(Layer) }).optional(),
+  /** The memory at the last capture. Absent from the start of a capture until it is known to have worked. */
+  captured: z.array(Layer).optional(),
+  /** A capture that began and is not known to have finished. The top layer of `disk` may still need sealing. */
+  capturing: z.object({ snapshotId: SnapshotId, stop: z.boolean() }).optional(),
+});
+export type MachineRecord = z.infer<typeof MachineRecord>;
+
+const Entry = z.object({
+  format: Format,
+  id: Id,
+  /** The workflow that decides about this sandbox. */
+  owner: z.string(),
+  /** No machine of this epoch or an earlier one may start. */
+  endedEpoch: z.int(),
+  /** The last capture that failed. It stays failed, since the workflow has been told so. */
+  failedOperation: z.int(),
+  machine: MachineRecord.optional(),
+  /** The death of `endedEpoch`'s machine, until the owner has been told. */
+  death: SandboxEnd.optional(),
+  /** This host asked for a suspension when it stopped, and asks for a wake when it starts. */
+  wakeAtStart: z.boolean().optional(),
+});
+export type Entry = z.infer<typeof Entry>;
+
+export const newEntry = (id: string, owner: string): Entry => ({
+  format: FORMAT,
+  id,
+  owner,
+  endedEpoch: 0,
+  failedOperation: 0,
+});
+
+/** What this host remembers of each sandbox, on disk, in order to repeat nothing and to refuse what is stale. */
+export class Ledger {
+  readonly #open: string;
+  readonly #ended: string;
+  readonly #entries = new Map<string, Entry>();
+
+  private constructor(open: string, ended: string) {
+    this.#open = open;
+    this.#ended = ended;
+  }
+
+  static async open(directory: string, logger: Logger): Promise<Ledger> {
+    const ledger = new Ledger(await privateFolder(directory, 'open'), await privateFolder(directory, 'ended'));
+    for (const name of await readdir(ledger.#open)) {
+      const path = join(ledger.#open, name);
+      // Only a power cut leaves an empty file, and that has ended the machine too.
+      if (isDraft(name) || (await stat(path)).size === 0) {
+        logger.debug({ path }, 'removing an unfinished ledger entry');
+        await rm(path);
+        continue;
+      }
+      const entry = await readRecord(path, Entry);
+      if (entry) ledger.#entries.set(entry.id, entry);
+    }
+    return ledger;
+  }
+
+  get(id: string): Entry | undefined {
+    return this.#entries.get(id);
+  }
+
+  all(): Entry[] {
+    return [...this.#entries.values()];
+  }
+
+  async put(entry: Entry): Promise<void> {
+    await replaceFile(join(this.#open, `${entry.id}.json`), JSON.stringify(entry));
+    this.#entries.set(entry.id, entry);
+  }
+
+  hasEnded(id: string): boolean {
+    return existsSync(join(this.#ended, id));
+  }
+
+  async end(id: string): Promise<void> {
+    await writeFile(join(this.#ended, id), '');
+    await rm(join(this.#open, `${id}.json`), { force: true });
+    this.#entries.delete(id);
+  }
+
+  async forgetLongEnded(): Promise<void> {
+    for (const name of await readdir(this.#ended)) {
+      const path = join(this.#ended, name);
+      if ((await stat(path)).mtimeMs < Date.now() - ENDED_RETENTION_MS) await rm(path);
+    }
+  }
+}

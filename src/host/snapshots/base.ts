@@ -1,0 +1,45 @@
+import { constants } from 'node:fs';
+import { copyFile, link, rename } from 'node:fs/promises';
+import { hasCode } from '../../domain/errors.ts';
+import type { Resources } from '../../domain/machine.ts';
+import { FORMAT } from '../../domain/record.ts';
+import type { Toolchain } from '../../domain/toolchain.ts';
+import { draftOf } from '../../store/files.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import type { LocalSnapshots } from './local.ts';
+
+export interface BaseDiskOptions {
+  base: Toolchain['base'];
+  blocks: Blocks;
+  snapshots: LocalSnapshots;
+}
+
+async function linkOrCopy(source: string, target: string): Promise<void> {
+  try {
+    await link(source, target);
+  } catch (error) {
+    if (hasCode(error, 'EEXIST')) return;
+    const draft = draftOf(target);
+    await copyFile(source, draft, constants.COPYFILE_FICLONE);
+    await rename(draft, target);
+  }
+}
+
+/** Makes a disk-only snapshot of the file system that set-up built. */
+export async function saveBaseDisk(
+  { base, blocks, snapshots }: BaseDiskOptions,
+  snapshotId: string,
+  size: Omit<Resources, 'diskMiB'>,
+): Promise<Resources> {
+  await linkOrCopy(base.path, blocks.layerPath(base.layerId));
+  const resources = { ...size, diskMiB: base.diskMiB };
+  await snapshots.save({
+    format: FORMAT,
+    id: snapshotId,
+    createdAt: new Date().toISOString(),
+    resources,
+    guest: { user: 'user', env: {} },
+    disk: [{ id: base.layerId }],
+  });
+  return resources;
+}

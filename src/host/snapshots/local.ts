@@ -1,0 +1,109 @@
+import { createHash } from 'node:crypto';
+import { readdir, readFile, rename, rm } from 'node:fs/promises';
+import { dirname, join } from 'node:path';
+import { AenvError, unlessMissing } from '../../domain/errors.ts';
+import { layersOf, Manifest } from '../../domain/manifest.ts';
+import { isDraft, privateFolder, readRecord, replaceFile, syncPath } from '../../store/files.ts';
+import { keys } from '../../store/keys.ts';
+import type { ObjectStore } from '../../store/object-store.ts';
+import { getRecord } from '../../store/records.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import { currentBootId } from '../process.ts';
+
+const UNSYNCED = '.unsynced';
+
+const sha256 = (bytes: Buffer): string => createHash('sha256').update(bytes).digest('hex');
+
+export interface LocalSnapshotsOptions {
+  directory: string;
+  blocks: Blocks;
+  store: ObjectStore;
+}
+
+/**
+ * The manifests and VMM states on this host. Saving one waits for no disk, so after a power cut its layers may be
+ * torn. Its name therefore holds the boot id until `sync` has flushed them, and a later boot ignores it.
+ */
+export class LocalSnapshots {
+  readonly #options: LocalSnapshotsOptions;
+  readonly #unsyncedSuffix = `.${currentBootId()}${UNSYNCED}`;
+
+  private constructor(options: LocalSnapshotsOptions) {
+    this.#options = options;
+  }
+
+  static async open(options: LocalSnapshotsOptions): Promise<LocalSnapshots> {
+    const snapshots = new LocalSnapshots(options);
+    for (const name of await readdir(await privateFolder(options.directory))) {
+      const torn = name.endsWith(UNSYNCED) && !name.endsWith(snapshots.#unsyncedSuffix);
+      if (torn || isDraft(name)) await rm(join(options.directory, name));
+    }
+    return snapshots;
+  }
+
+  /** Where a capture writes the VMM's state, before it saves the manifest. */
+  statePath(id: string): string {
+    return this.#path(id, '.state');
+  }
+
+  async stateDigest(id: string): Promise<string> {
+    return sha256(await readFile(this.statePath(id)));
+  }
+
+  /** The snapshot exists once this returns, whichever process dies. */
+  save(manifest: Manifest): Promise<void> {
+    return replaceFile(this.#path(manifest.id, this.#unsyncedSuffix), JSON.stringify(manifest));
+  }
+
+  /** A snapshot that this host made. */
+  async find(id: string): Promise<Manifest | undefined> {
+    // In the order of `sync`'s rename, so that one of the two reads sees it.
+    return (
+      (await readRecord(this.#path(id, this.#unsyncedSuffix), Manifest)) ??
+      readRecord(this.#path(id, '.json'), Manifest)
+    );
+  }
+
+  /** A snapshot from this host or from the store, with its VMM state in place. */
+  async load(id: string): Promise<Manifest> {
+    const local = await this.find(id);
+    if (local) return local;
+    const manifest = await getRecord(this.#options.store, keys.manifest(id), Manifest);
+    if (!manifest) throw new AenvError('failed', `Snapshot ${id} is neither on this host nor in the store.`);
+    if (manifest.memory) await this.#fetchState(id, manifest.memory.stateSha256);
+    return manifest;
+  }
+
+  /** Makes a snapshot survive a power cut. */
+  async sync(manifest: Manifest): Promise<void> {
+    const layers = layersOf(manifest).map(({ id }) => this.#options.blocks.layerPath(id));
+    const unsynced = this.#path(manifest.id, this.#unsyncedSuffix);
+    // A file that is missing is in the store, or was flushed by an earlier call.
+    for (const path of [...layers, ...new Set(layers.map(dirname)), this.statePath(manifest.id), unsynced]) {
+      await unlessMissing(syncPath(path));
+    }
+    await unlessMissing(rename(unsynced, this.#path(manifest.id, '.json')));
+    await syncPath(this.#options.directory);
+  }
+
+  async syncAll(): Promise<void> {
+    for (const name of await readdir(this.#options.directory)) {
+      if (!name.endsWith(this.#unsyncedSuffix)) continue;
+      const manifest = await this.find(name.slice(0, -this.#unsyncedSuffix.length));
+      if (manifest) await this.sync(manifest);
+    }
+  }
+
+  async #fetchState(id: string, digest: string): Promise<void> {
+    if ((await unlessMissing(this.stateDigest(id))) === digest) return;
+    const state = await this.#options.store.get(keys.vmmState(id));
+    if (!state || sha256(state.body) !== digest) {
+      throw new AenvError('failed', `The VMM state of snapshot ${id} is missing from the store or damaged.`);
+    }
+    await replaceFile(this.statePath(id), state.body);
+  }
+
+  #path(id: string, suffix: string): string {
+    return join(this.#options.directory, id + suffix);
+  }
+}
