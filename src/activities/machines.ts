@@ -1,0 +1,16 @@
+import type { CaptureRequest, StartRequest } from '../domain/host-requests.ts';
+import type { Supervisor } from '../host/sandboxes/supervisor.ts';
+import { activity, workflowIdOf } from './define.ts';
+
+export interface MachineActivities {
+  startMachine(request: StartRequest): Promise<void>;
+  captureMachine(request: CaptureRequest): Promise<void>;
+  endSandbox(request: { id: string }): Promise<void>;
+}
+
+/** None of these stops when its activity is cancelled: only `endSandbox` interrupts the others. */
+export const createMachineActivities = (supervisor: Supervisor): MachineActivities => ({
+  startMachine: activity((request, context) => supervisor.start(workflowIdOf(context), request)),
+  captureMachine: activity((request) => supervisor.capture(request)),
+  endSandbox: activity(({ id }) => supervisor.end(id)),
+});

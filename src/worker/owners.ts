@@ -1,0 +1,148 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+import pLimit from 'p-limit';
+import type { Logger } from 'pino';
+import { AenvError } from '../domain/errors.ts';
+import { sandboxWorkflowId } from '../domain/names.ts';
+import type { Entry } from '../host/sandboxes/ledger.ts';
+import type { Supervisor } from '../host/sandboxes/supervisor.ts';
+import { failureOf } from '../temporal/failures.ts';
+import { machineDiedSignal, suspendUpdate, wakeUpdate } from '../workflows/sandbox/messages.ts';
+
+const RETRY_MS = 1_000;
+const ORPHAN_CHECK_MS = 30_000;
+const ORPHAN_CHECK_PACE_MS = 20;
+const CALL_TIMEOUT_MS = 10_000;
+const SUSPEND_TIMEOUT_MS = 120_000;
+const PARALLEL_CALLS = 4;
+
+export interface OwnersOptions {
+  client: Client;
+  supervisor: Supervisor;
+  logger: Logger;
+}
+
+/** What a host says to the workflows that own its machines. */
+export class Owners {
+  readonly #client: Client;
+  readonly #supervisor: Supervisor;
+  readonly #logger: Logger;
+  readonly #stopped = new AbortController();
+  #reporting = false;
+
+  constructor({ client, supervisor, logger }: OwnersOptions) {
+    this.#client = client;
+    this.#supervisor = supervisor;
+    this.#logger = logger;
+  }
+
+  /** Reports deaths and looks for orphans until `stop`. */
+  watch(): void {
+    this.#supervisor.on('death', () => void this.#reportDeaths());
+    void this.#reportDeaths();
+    void this.#reclaimOrphans();
+  }
+
+  stop(): void {
+    this.#stopped.abort();
+  }
+
+  /** Has every running sandbox suspended, and returns how many still run. */
+  async suspendAll(): Promise<number> {
+    const running = this.#supervisor.entries().filter(({ machine }) => machine);
+    await this.#forEach(running, 'suspend', async ({ id, owner }) => {
+      // A build starts its step again.
+      if (owner !== sandboxWorkflowId(id)) return this.#supervisor.abandon(id);
+      await this.#supervisor.setWakeAtStart(id, true);
+      const handle = this.#client.workflow.getHandle(owner);
+      await this.#within(SUSPEND_TIMEOUT_MS, () =>
+        handle.executeUpdate(suspendUpdate, { args: [{ reason: 'the server is stopping' }] }),
+      );
+    });
+    return this.#supervisor.running().length;
+  }
+
+  /** Wakes what `suspendAll` suspended in an earlier run. */
+  async wakeAll(): Promise<void> {
+    const suspended = this.#supervisor.entries().filter(({ wakeAtStart }) => wakeAtStart);
+    if (suspended.length > 0) this.#logger.info(`Resuming ${suspended.length} sandboxes.`);
+    await this.#forEach(suspended, 'resume', async ({ id, owner }) => {
+      await this.#within(SUSPEND_TIMEOUT_MS, () => this.#client.workflow.getHandle(owner).executeUpdate(wakeUpdate));
+      await this.#supervisor.setWakeAtStart(id, false);
+    });
+  }
+
+  async #forEach(entries: Entry[], action: string, work: (entry: Entry) => Promise<void>): Promise<void> {
+    await pLimit(PARALLEL_CALLS).map(entries, async (entry) => {
+      try {
+        await work(entry);
+      } catch (error) {
+        const reason = failureOf(error);
+        const ended = reason instanceof AenvError && reason.kind === 'not-found';
+        if (ended || error instanceof WorkflowNotFoundError) await this.#supervisor.end(entry.id);
+        else this.#logger.warn({ err: reason, sandbox: entry.id }, `could not ${action} a sandbox`);
+      }
+    });
+  }
+
+  /** Empties the outbox. It is on disk, so a death that is not reported now is reported after the next start. */
+  async #reportDeaths(): Promise<void> {
+    if (this.#reporting) return;
+    this.#reporting = true;
+    while (this.#supervisor.deaths().length > 0 && !this.#stopped.signal.aborted) {
+      for (const { owner, ...death } of this.#supervisor.deaths()) {
+        try {
+          const handle = this.#client.workflow.getHandle(owner);
+          await this.#within(CALL_TIMEOUT_MS, () => handle.signal(machineDiedSignal, death)).catch((error: unknown) => {
+            if (!(error instanceof WorkflowNotFoundError)) throw error;
+          });
+          await this.#supervisor.reported(death);
+        } catch (error) {
+          this.#logger.debug({ err: error, sandbox: death.id }, 'could not report a death yet');
+          await this.#rest(RETRY_MS);
+        }
+      }
+    }
+    this.#reporting = false;
+  }
+
+  /** A workflow that an operator has terminated or reset never ends its machine. Only Temporal's word counts as proof. */
+  async #reclaimOrphans(): Promise<void> {
+    for (let all = true; !this.#stopped.signal.aborted; all = false) {
+      for (const { id, owner, machine } of this.#supervisor.entries()) {
+        if (this.#stopped.signal.aborted) return;
+        if (!machine && !all) continue;
+        try {
+          if (!(await this.#isOpen(owner))) {
+            this.#logger.warn({ sandbox: id }, 'ending a sandbox whose workflow has closed');
+            await this.#supervisor.end(id);
+          }
+        } catch (error) {
+          this.#logger.debug({ err: error, sandbox: id }, 'could not check an owner');
+        }
+        await this.#rest(ORPHAN_CHECK_PACE_MS);
+      }
+      await this.#rest(ORPHAN_CHECK_MS);
+    }
+  }
+
+  async #isOpen(workflowId: string): Promise<boolean> {
+    try {
+      const { status } = await this.#within(CALL_TIMEOUT_MS, () =>
+        this.#client.workflow.getHandle(workflowId).describe(),
+      );
+      return status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' || status.name === 'PAUSED';
+    } catch (error) {
+      if (error instanceof WorkflowNotFoundError) return false;
+      throw error;
+    }
+  }
+
+  #within<T>(milliseconds: number, call: () => Promise<T>): Promise<T> {
+    return this.#client.withDeadline(Date.now() + milliseconds, call);
+  }
+
+  async #rest(milliseconds: number): Promise<void> {
+    await sleep(milliseconds, undefined, { signal: this.#stopped.signal }).catch(() => undefined);
+  }
+}

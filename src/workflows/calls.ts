@@ -1,0 +1,66 @@
+import {
+  ActivityFailure,
+  ApplicationFailure,
+  isCancellation,
+  proxyActivities,
+  TemporalFailure,
+} from '@temporalio/workflow';
+import type { BaseActivities } from '../activities/base.ts';
+import type { CatalogActivities } from '../activities/catalog.ts';
+import type { MachineActivities } from '../activities/machines.ts';
+import { type ErrorKind, isErrorKind, messageOf } from '../domain/errors.ts';
+import { hostQueue } from '../domain/names.ts';
+
+type HostActivities = MachineActivities & BaseActivities;
+
+export const HEARTBEAT_TIMEOUT = '10s';
+
+export const refusal = (kind: ErrorKind, message: string): ApplicationFailure =>
+  ApplicationFailure.nonRetryable(message, kind);
+
+/** The reason inside Temporal's wrappers, as a failure that a handler can throw without wedging the workflow. */
+export function reasonFor(error: unknown): ApplicationFailure {
+  let cause = error;
+  while (cause instanceof TemporalFailure && !(cause instanceof ApplicationFailure) && cause.cause) cause = cause.cause;
+  const kind = cause instanceof ApplicationFailure && isErrorKind(cause.type) ? cause.type : 'failed';
+  return refusal(kind, messageOf(cause));
+}
+
+const isAnswer = (error: unknown): boolean =>
+  !(error instanceof ActivityFailure) ||
+  isCancellation(error) ||
+  (error.cause instanceof ApplicationFailure && error.cause.nonRetryable === true);
+
+/**
+ * Calls a host until it answers, with a result or a final failure. A timeout is no answer: the host may have done the
+ * work, or may yet do it, so only asking again can tell.
+ */
+export async function askHost<T>(
+  host: string,
+  summary: string,
+  call: (host: HostActivities) => Promise<T>,
+): Promise<T> {
+  const activities = proxyActivities<HostActivities>({
+    taskQueue: hostQueue(host),
+    summary,
+    scheduleToCloseTimeout: '15m',
+    heartbeatTimeout: HEARTBEAT_TIMEOUT,
+    retry: { initialInterval: '200ms', maximumInterval: '3s' },
+    cancellationType: 'TRY_CANCEL',
+  });
+  for (;;) {
+    try {
+      return await call(activities);
+    } catch (error) {
+      if (isAnswer(error)) throw error;
+    }
+  }
+}
+
+export const catalog = (summary: string): CatalogActivities =>
+  proxyActivities<CatalogActivities>({
+    summary,
+    scheduleToCloseTimeout: '45s',
+    heartbeatTimeout: HEARTBEAT_TIMEOUT,
+    retry: { initialInterval: '200ms', maximumInterval: '3s' },
+  });

@@ -1,0 +1,113 @@
+import type { SearchAttributePair } from '@temporalio/common';
+import { defineSignal, defineUpdate } from '@temporalio/workflow';
+import type { MachineDeath } from '../../domain/host-requests.ts';
+import { sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
+import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
+
+export const SANDBOX_WORKFLOW = 'sandbox';
+
+/** What a workflow carries over when it continues as new. */
+export interface Progress {
+  epoch: number;
+  operation: number;
+  /** The latest requests that succeeded, so that a retry which arrives in the next run is not done twice. */
+  answered: { requestId: string; changed: boolean }[];
+}
+
+export interface SandboxInput extends Sandbox {
+  metadataHashes: string[];
+  /** For a new sandbox. Its TTL counts from when it runs. */
+  start?: { timeoutSeconds: number; sealedEnv?: string };
+  progress?: Progress;
+}
+
+export interface Reply {
+  /** False if the sandbox already was as the request wanted it. */
+  changed: boolean;
+  facts: Omit<SandboxFacts, 'metadata'>;
+  status: SandboxStatus;
+}
+
+export interface PauseRequest {
+  /** False keeps only the disk. @default true */
+  memory?: boolean;
+}
+
+export interface TimeoutRequest {
+  timeoutSeconds: number;
+}
+
+export interface ResumeRequest extends TimeoutRequest {
+  /** False boots from the disk. @default true */
+  memory?: boolean;
+}
+
+export interface SnapshotRequest extends PauseRequest {
+  templateId: string;
+  name?: string;
+  tag: string;
+  buildId: string;
+}
+
+export interface ForkRequest extends TimeoutRequest {
+  children: string[];
+}
+
+/** Answers once the sandbox runs for the first time. */
+export const startedUpdate = defineUpdate<Reply>('started');
+export const pauseUpdate = defineUpdate<Reply, [PauseRequest]>('pause');
+/** Resumes a paused sandbox, and gives a running one at least that long. */
+export const resumeUpdate = defineUpdate<Reply, [ResumeRequest]>('resume');
+export const setTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('setTimeout');
+export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extendTimeout');
+export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
+export const forkUpdate = defineUpdate<Reply, [ForkRequest]>('fork');
+export const suspendUpdate = defineUpdate<Reply, [{ reason: string }]>('suspend');
+export const wakeUpdate = defineUpdate<Reply>('wake');
+
+// Operators type these into Temporal UI, so their arguments are checked.
+export const pauseSignal = defineSignal<[unknown?]>('pause');
+export const resumeSignal = defineSignal<[unknown?]>('resume');
+export const setTimeoutSignal = defineSignal<[unknown?]>('setTimeout');
+export const killSignal = defineSignal('kill');
+export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
+
+export interface SandboxIndex {
+  memo: { facts: SandboxFacts; status: SandboxStatus };
+  typedSearchAttributes: SearchAttributePair[];
+}
+
+export function indexOf({ facts, status, metadataHashes }: SandboxInput): SandboxIndex {
+  const { state, template, host, parent, startedAt, metadata } = SEARCH_ATTRIBUTES;
+  const attributes: SearchAttributePair[] = [
+    { key: state, value: status.state },
+    { key: template, value: facts.templateId },
+    { key: host, value: status.host },
+    { key: startedAt, value: Date.parse(facts.startedAt) },
+  ];
+  if (facts.parent) attributes.push({ key: parent, value: facts.parent });
+  if (metadataHashes.length > 0) attributes.push({ key: metadata, value: metadataHashes });
+  return { memo: { facts, status }, typedSearchAttributes: attributes };
+}
+
+export interface SandboxStartOptions extends SandboxIndex {
+  workflowId: string;
+  taskQueue: string;
+  args: [SandboxInput];
+  workflowIdReusePolicy: 'REJECT_DUPLICATE';
+  staticSummary: string;
+}
+
+/** How a sandbox's workflow is started, by a front door or by the sandbox that it is forked from. */
+export function startOptions(input: SandboxInput): SandboxStartOptions {
+  const { id, parent, templateName, templateId } = input.facts;
+  return {
+    ...indexOf(input),
+    workflowId: sandboxWorkflowId(id),
+    taskQueue: SHARED_QUEUE,
+    args: [input],
+    workflowIdReusePolicy: 'REJECT_DUPLICATE',
+    staticSummary: parent ? `Fork of ${parent}` : `Sandbox of ${templateName ?? templateId}`,
+  };
+}
