@@ -1,0 +1,51 @@
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import { AenvError, hasCode } from '../domain/errors.ts';
+import { SERVER_OPTIONS } from '../domain/http.ts';
+import { createApp } from './app.ts';
+import { sendError } from './errors.ts';
+import { SandboxProxy, targetOf } from './proxy.ts';
+import { createServices, type ServiceOptions } from './services.ts';
+
+export interface FrontDoorOptions extends ServiceOptions {
+  port: number;
+  apiKey: string;
+}
+
+export interface FrontDoor {
+  url: string;
+  /** Until this is called, and again after `refuse`, every request gets a 503. */
+  admit(): void;
+  refuse(reason: string): void;
+  close(): void;
+}
+
+export async function startFrontDoor(options: FrontDoorOptions): Promise<FrontDoor> {
+  const { port, apiKey, logger } = options;
+  const services = createServices(options);
+  const app = createApp(services, apiKey);
+  const proxy = new SandboxProxy(services.hosts);
+  let refusal: string | undefined = 'The server is starting; try again shortly.';
+
+  const server = createServer(SERVER_OPTIONS, (req, res) => {
+    if (refusal !== undefined) return sendError(res, new AenvError('unavailable', refusal), logger);
+    // Sandbox traffic comes before Express, whose body parser and key check are not for it.
+    const target = targetOf(req);
+    if (target) proxy.handle(req, res, target).catch((error: unknown) => sendError(res, error, logger));
+    else app(req, res);
+  });
+  await once(server.listen({ port, host: '127.0.0.1', backlog: 4096 }), 'listening').catch((error: unknown) => {
+    if (!hasCode(error, 'EADDRINUSE')) throw error;
+    throw new AenvError('conflict', `Port ${port} is in use; stop what listens there, or set AENV_PORT.`);
+  });
+
+  return {
+    url: `http://127.0.0.1:${port}`,
+    admit: () => void (refusal = undefined),
+    refuse: (reason) => void (refusal = reason),
+    close() {
+      server.close().closeAllConnections();
+      proxy.close();
+    },
+  };
+}

@@ -1,0 +1,112 @@
+import { type Request, type Response, Router } from 'express';
+import { AenvError } from '../../domain/errors.ts';
+import { derivedId, randomId } from '../../domain/ids.ts';
+import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
+import { type Build, parseTemplateReference, type Template } from '../../domain/template.ts';
+import { forkUpdate } from '../../workflows/sandbox/messages.ts';
+import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
+import { metadataHashes } from '../listing.ts';
+import type { Services } from '../services.ts';
+import { CreateBody, ForkBody, IdempotencyHeaders } from './sandbox-schemas.ts';
+
+/** E2B's default on the routes from before `/v2`. */
+export const LEGACY_TIMEOUT_SECONDS = 15;
+
+const isSet = (value: unknown): boolean =>
+  value !== undefined && value !== null && (typeof value !== 'object' || Object.values(value).some(isSet));
+
+function refuseUnsupported(body: CreateBody): void {
+  const { allowPublicTraffic, ...network } = body.network ?? {};
+  const asked = {
+    autoResume: body.autoResume?.enabled,
+    'allow_internet_access: false': body.allow_internet_access === false,
+    'network.allowPublicTraffic: false': allowPublicTraffic === false,
+    ...Object.fromEntries(Object.entries(network).map(([name, value]) => [`network.${name}`, isSet(value)])),
+    volumeMounts: isSet(body.volumeMounts),
+    iam: isSet(body.iam),
+    mcp: body.mcp !== undefined && body.mcp !== null,
+  };
+  const option = Object.entries(asked).find(([, wanted]) => wanted)?.[0];
+  if (option) throw unsupported(option);
+}
+
+function onTimeoutOf({ autoPause, autoPauseMemory }: CreateBody): SandboxFacts['onTimeout'] {
+  if (autoPause) return autoPauseMemory === false ? 'pause-disk' : 'pause';
+  if (autoPauseMemory === false) throw new AenvError('invalid', 'autoPauseMemory: needs autoPause');
+  return 'kill';
+}
+
+/** The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox. */
+function idempotencyKeyOf(req: Request, res: Response): string | undefined {
+  const key = parse(IdempotencyHeaders, req.headers)['idempotency-key'];
+  if (key === undefined) res.locals.unsafeToRetry = true;
+  return key;
+}
+
+/** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
+export function createRoutes({ catalog, hosts, sandboxes, secret, views, logger }: Services): Router {
+  async function findTemplate(text: string): Promise<{ template: Template; build: Build }> {
+    const reference = parseTemplateReference(text);
+    const found = reference && (await catalog.resolve(reference));
+    if (!found) throw new AenvError('not-found', `Template '${text}' was not found.`);
+    return found;
+  }
+
+  const create = (defaultTimeout: number) => async (req: Request, res: Response) => {
+    const body = parse(CreateBody, req.body);
+    refuseUnsupported(body);
+    const onTimeout = onTimeoutOf(body);
+    const key = idempotencyKeyOf(req, res);
+    const { template, build } = await findTemplate(body.templateID);
+    const timeoutSeconds = body.timeout ?? defaultTimeout;
+    const facts: SandboxFacts = {
+      id: key === undefined ? randomId() : derivedId(secret.token('create', key)),
+      templateId: template.id,
+      templateName: template.name,
+      startedAt: new Date().toISOString(),
+      resources: build.resources,
+      metadata: body.metadata ?? {},
+      onTimeout,
+      unsecured: body.secure === false || undefined,
+      // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
+      requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
+    };
+    const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
+    const reply = await sandboxes.create({
+      facts,
+      status: {
+        revision: 0,
+        state: 'starting',
+        endAt,
+        host: await hosts.place(build.snapshot),
+        snapshot: build.snapshot,
+      },
+      metadataHashes: metadataHashes(facts.metadata),
+      start: { timeoutSeconds, sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined },
+    });
+    if (reply.facts.requestDigest !== facts.requestDigest) {
+      throw new CodedError('conflict', 'idempotency_request_mismatch', 'That Idempotency-Key had another body before.');
+    }
+    res.status(201).json(views.connection(reply));
+  };
+
+  return Router()
+    .post('/v2/sandboxes', create(DEFAULT_TIMEOUT_SECONDS))
+    .post('/sandboxes', create(LEGACY_TIMEOUT_SECONDS))
+    .post('/sandboxes/:id/fork', async (req, res) => {
+      const { id } = req.params;
+      const { count, timeout } = parse(ForkBody, req.body);
+      const key = idempotencyKeyOf(req, res);
+      const requestId =
+        key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
+      const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));
+      await sandboxes.send(id, forkUpdate, { children, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS }, requestId);
+      const results = children.map((child) =>
+        sandboxes.started(child).then(
+          (reply) => ({ sandbox: views.connection(reply) }),
+          (error: unknown) => ({ error: errorBody(error, logger) }),
+        ),
+      );
+      res.status(201).json(await Promise.all(results));
+    });
+}

@@ -1,0 +1,49 @@
+import { Router } from 'express';
+import { ClientState, type Sandbox } from '../../domain/sandbox.ts';
+import { isId } from '../../domain/names.ts';
+import { parseTemplateReference } from '../../domain/template.ts';
+import { templateIdOf } from '../../store/catalog.ts';
+import { parse } from '../errors.ts';
+import type { Cursor } from '../listing.ts';
+import { sandboxNotFound } from '../sandboxes.ts';
+import type { Services } from '../services.ts';
+import { MAX_PAGE, sendPage } from './paging.ts';
+import { ListQuery } from './sandbox-schemas.ts';
+
+/** The routes that read sandboxes. */
+export function queryRoutes({ catalog, listing, sandboxes, views }: Services): Router {
+  /** A deleted template's sandboxes live on, so a name or id that the catalog lacks is still worth a search. */
+  async function templateIdIn(text: string): Promise<string> {
+    const name = parseTemplateReference(text)?.name ?? text;
+    return (await catalog.find(name))?.id ?? (isId(name) ? name : templateIdOf(name));
+  }
+
+  return Router()
+    .get('/v2/sandboxes', async (req, res) => {
+      const { state, template, nextToken, ...query } = parse(ListQuery, req.query);
+      const { sandboxes: page, next } = await listing.page({
+        ...query,
+        states: state?.length ? state : ClientState.options,
+        templateId: template ? await templateIdIn(template) : undefined,
+        after: nextToken,
+      });
+      const listed = page.map((sandbox) => views.listed(sandbox));
+      sendPage(res, listed, next && `${next.time}-${next.id}`);
+    })
+    .get('/sandboxes', async (req, res) => {
+      const { metadata } = parse(ListQuery.pick({ metadata: true }), req.query);
+      const running: Sandbox[] = [];
+      let after: Cursor | undefined;
+      do {
+        const page = await listing.page({ states: ['running'], metadata, order: 'desc', limit: 10 * MAX_PAGE, after });
+        running.push(...page.sandboxes);
+        after = page.next;
+      } while (after);
+      res.json(running.map((sandbox) => views.listed(sandbox)));
+    })
+    .get('/sandboxes/:id', async (req, res) => {
+      const sandbox = await sandboxes.find(req.params.id);
+      if (!sandbox) throw sandboxNotFound(req.params.id);
+      res.json(views.detail(sandbox));
+    });
+}

@@ -1,0 +1,57 @@
+import { ENVD_VERSION } from '../../domain/guest.ts';
+import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import type { Reply } from '../../workflows/sandbox/messages.ts';
+
+type Described = Pick<Reply, 'facts' | 'status'>;
+
+const identity = ({ facts, status }: Described): object => ({
+  sandboxID: facts.id,
+  templateID: facts.templateId,
+  alias: facts.templateName,
+  clientID: status.host,
+  envdVersion: ENVD_VERSION,
+});
+
+/** A sandbox in the shapes that E2B's clients read. */
+export class SandboxViews {
+  readonly #secret: ClusterSecret;
+  readonly #domain: string;
+
+  constructor(secret: ClusterSecret, domain: string) {
+    this.#secret = secret;
+    this.#domain = domain;
+  }
+
+  /** Without `domain`, a client would send its token to E2B's own. */
+  connection(sandbox: Described): object {
+    const { id, unsecured } = sandbox.facts;
+    const envdAccessToken = unsecured ? undefined : this.#secret.accessToken(id);
+    return { ...identity(sandbox), domain: this.#domain, envdAccessToken };
+  }
+
+  listed(sandbox: Sandbox): object {
+    const { facts, status } = sandbox;
+    return {
+      ...identity(sandbox),
+      state: CLIENT_STATE[status.state],
+      startedAt: facts.startedAt,
+      endAt: status.endAt,
+      cpuCount: facts.resources.cpuCount,
+      memoryMB: facts.resources.memoryMiB,
+      diskSizeMB: facts.resources.diskMiB,
+      metadata: facts.metadata,
+    };
+  }
+
+  detail(sandbox: Sandbox): object {
+    const { facts, status } = sandbox;
+    return {
+      ...this.listed(sandbox),
+      ...this.connection(sandbox),
+      allowInternetAccess: null,
+      lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume: false },
+      ...(status.state === 'paused' && { pauseMode: status.keptMemory ? 'full' : 'filesystem' }),
+    };
+  }
+}

@@ -1,0 +1,21 @@
+import { Router } from 'express';
+import { sendJson } from '../../domain/http.ts';
+
+const NOT_BUILT: Record<string, string[]> = {
+  'Network policy is': ['/sandboxes/:id/network'],
+  'Metrics are': ['/sandboxes/metrics', '/sandboxes/:id/metrics'],
+  'Sandbox logs are': ['{/v2}/sandboxes/:id/logs'],
+  'Template builds are': ['/v3/templates', '/v2/templates{/*rest}', '/templates/tags', '/templates/:id/*rest'],
+  'Volumes are': ['/volumes{/*rest}', '/volumecontent/*rest'],
+  'Secrets are': ['/secrets{/*rest}'],
+};
+
+/** E2B's routes that are not built. A 404 would read as "no such sandbox", and the SDK does not retry a 501. */
+export function unsupportedRoutes(): Router {
+  const router = Router();
+  for (const [subject, paths] of Object.entries(NOT_BUILT)) {
+    const body = { code: 501, error_code: 'unsupported', message: `${subject} not supported yet.` };
+    router.all(paths, (_req, res) => sendJson(res, 501, body));
+  }
+  return router;
+}

@@ -1,0 +1,68 @@
+import { spawn } from 'node:child_process';
+import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
+import { openSync } from 'node:fs';
+import { readFile } from 'node:fs/promises';
+import { dirname, join, resolve } from 'node:path';
+import { z } from 'zod';
+import { AenvError, unlessMissing } from '../../domain/errors.ts';
+import { FORMAT, Format } from '../../domain/record.ts';
+import { parseSettings, type Settings } from '../../domain/settings.ts';
+import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
+
+/** How the server was last started, so that `aenv env` need not be given the same settings. */
+const LastStart = z.object({ format: Format, port: z.int(), temporalPort: z.int(), keyWasGiven: z.boolean() });
+export type LastStart = z.infer<typeof LastStart>;
+
+export type SecretName = 'api-key' | 'cluster-secret';
+
+export function loadSettings(): Settings {
+  const settings = parseSettings(process.env);
+  // npm runs a script in the package's folder, but a relative path means the user's.
+  const from = process.env.INIT_CWD ?? process.cwd();
+  const absolute = (path: string): string => resolve(from, path);
+  const { home, cacheDir, firecracker, kernel } = settings;
+  return {
+    ...settings,
+    home: absolute(home),
+    cacheDir: absolute(cacheDir),
+    firecracker: firecracker && absolute(firecracker),
+    kernel: kernel && absolute(kernel),
+  };
+}
+
+/** Holds the home until this process ends, however it ends. */
+export async function lockHome(home: string): Promise<void> {
+  const descriptor = openSync(join(await privateFolder(home), 'lock'), 'a', 0o600);
+  // The lock belongs to the open file, which stays open here after `flock` has exited.
+  const flock = spawn('flock', ['--timeout', '2', '3'], { stdio: ['ignore', 'ignore', 'inherit', descriptor] });
+  const [status] = (await once(flock, 'exit')) as [number];
+  if (status !== 0) throw new AenvError('conflict', `Another aenv is using ${home}; stop it, or set AENV_HOME.`);
+}
+
+export const secretPath = (home: string, name: SecretName): string => join(home, 'secrets', name);
+
+export async function readSecret(home: string, name: SecretName): Promise<string | undefined> {
+  const secret = (await unlessMissing(readFile(secretPath(home, name), 'utf8')))?.trim();
+  if (secret === '') throw new AenvError('invalid', `${secretPath(home, name)} is empty; restore it, or delete it.`);
+  return secret;
+}
+
+export async function ensureSecret(home: string, name: SecretName): Promise<string> {
+  const known = await readSecret(home, name);
+  if (known !== undefined) return known;
+  // Older E2B SDKs refuse a key of any other form.
+  const secret = (name === 'api-key' ? 'e2b_' : '') + randomBytes(name === 'api-key' ? 20 : 32).toString('hex');
+  const path = secretPath(home, name);
+  await privateFolder(dirname(path));
+  await replaceFile(path, `${secret}\n`, { durable: true });
+  return secret;
+}
+
+export const readLastStart = (home: string): Promise<LastStart | undefined> =>
+  readRecord(join(home, 'serve.json'), LastStart);
+
+export function recordStart({ home, port, temporalPort, apiKey }: Settings): Promise<void> {
+  const record: LastStart = { format: FORMAT, port, temporalPort, keyWasGiven: apiKey !== undefined };
+  return replaceFile(join(home, 'serve.json'), JSON.stringify(record), { durable: true });
+}

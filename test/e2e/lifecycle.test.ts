@@ -1,0 +1,204 @@
+import { randomUUID } from 'node:crypto';
+import { renameSync } from 'node:fs';
+import { join } from 'node:path';
+import { Sandbox } from 'e2b';
+import { afterAll, beforeAll, expect, test } from 'vitest';
+import { eventually, output, TestServer } from '../support/server.ts';
+
+let server;
+beforeAll(async () => void (server = await TestServer.start()));
+afterAll(() => server?.destroy());
+
+const stateOf = async ({ sandboxId }) => (await server.api('GET', `/sandboxes/${sandboxId}`)).body.state ?? 'gone';
+const reaches = (sandbox, state) => eventually(async () => (await stateOf(sandbox)) === state);
+const endAtOf = async (sandbox) => (await sandbox.getInfo()).endAt.getTime();
+const endOf = async ({ sandboxId }) => (await server.workflow(sandboxId).describe()).memo.status.end;
+
+test('the TTL kills a sandbox, and not before its time', async () => {
+  const sbx = await Sandbox.create();
+  await sbx.setTimeout(2000);
+  const endAt = await endAtOf(sbx);
+  expect(await server.workflow(sbx.sandboxId).result()).toEqual({ reason: 'timeout' });
+  expect(Date.now()).toBeGreaterThanOrEqual(endAt);
+  expect(await sbx.isRunning()).toBe(false);
+  expect(await stateOf(sbx)).toBe('gone');
+  expect(server.vmmOf(sbx.sandboxId)).toBeUndefined();
+});
+
+test('a sandbox that pauses at its TTL does so each time, and keeps its files', async () => {
+  const sbx = await Sandbox.create({ lifecycle: { onTimeout: 'pause' } });
+  await sbx.files.write('kept', 'yes');
+  await sbx.setTimeout(1000);
+  for (let round = 0; round < 3; round++) {
+    await reaches(sbx, 'paused');
+    await sbx.connect({ timeoutMs: round < 2 ? 1000 : 60_000 });
+  }
+  expect(await sbx.files.read('kept')).toBe('yes');
+  await sbx.kill();
+});
+
+test('connect and refreshes only extend the deadline, and setTimeout also shortens it', async () => {
+  const sbx = await Sandbox.create({ timeoutMs: 600_000 });
+  const first = await endAtOf(sbx);
+  await sbx.connect({ timeoutMs: 10_000 });
+  await server.api('POST', `/sandboxes/${sbx.sandboxId}/refreshes`, { duration: 10 });
+  expect(await endAtOf(sbx)).toBe(first);
+  await server.api('POST', `/sandboxes/${sbx.sandboxId}/refreshes`, { duration: 1200 });
+  expect(await endAtOf(sbx)).toBeGreaterThan(first + 500_000);
+  await sbx.setTimeout(100_000);
+  expect(await endAtOf(sbx)).toBeLessThan(first);
+  await sbx.kill();
+});
+
+test('twenty different connects during a pause all reach one machine', async () => {
+  const sbx = await Sandbox.create();
+  await sbx.files.write('kept', 'yes');
+  const pause = await server.workflow(sbx.sandboxId).startUpdate('pause', { args: [{}], waitForStage: 'ACCEPTED' });
+  const connect = (_, index) => server.api('POST', `/v2/sandboxes/${sbx.sandboxId}/connect`, { timeout: 100 + index });
+  const statuses = (await Promise.all(Array.from({ length: 20 }, connect))).map(({ status }) => status);
+  await pause.result();
+  expect(statuses.sort()).toEqual([...Array(19).fill(200), 201]);
+  expect(await sbx.files.read('kept')).toBe('yes');
+  await sbx.kill();
+});
+
+test('files written without sync survive ten pauses, also once the caches are dropped', async () => {
+  const sbx = await Sandbox.create();
+  const model = {};
+  for (let round = 0; round < 10; round++) {
+    model[`f${round % 4}`] = randomUUID();
+    await sbx.files.write(`d/f${round % 4}`, model[`f${round % 4}`]);
+    if (round % 3 === 2) {
+      delete model.f0;
+      await sbx.files.remove('d/f0');
+    }
+    await sbx.pause();
+    await sbx.connect();
+  }
+  await sbx.commands.run('sync; echo 3 > /proc/sys/vm/drop_caches', { user: 'root' });
+  const found = {};
+  for (const { name, path } of await sbx.files.list('d')) found[name] = await sbx.files.read(path);
+  expect(found).toEqual(model);
+  await sbx.kill();
+});
+
+test('a disk-only pause keeps the last write, and the next start is a boot', async () => {
+  const sbx = await Sandbox.create();
+  const bootId = () => output(sbx, 'cat /proc/sys/kernel/random/boot_id');
+  const before = await bootId();
+  await sbx.files.write('kept', 'yes');
+  await server.api('POST', `/sandboxes/${sbx.sandboxId}/pause`, { memory: false });
+  expect((await server.api('GET', `/sandboxes/${sbx.sandboxId}`)).body.pauseMode).toBe('filesystem');
+  await sbx.connect();
+  expect(await bootId()).not.toBe(before);
+  expect(await sbx.files.read('kept')).toBe('yes');
+  await sbx.kill();
+});
+
+test('a paused sandbox can be forked, snapshotted and killed without waking it', async () => {
+  const sbx = await Sandbox.create();
+  await sbx.files.write('kept', 'yes');
+  await sbx.pause();
+  const [fork] = await sbx.fork();
+  const { snapshotId } = await sbx.createSnapshot();
+  expect(await stateOf(sbx)).toBe('paused');
+  expect(await sbx.kill()).toBe(true);
+  for (const copy of [fork, await Sandbox.create(snapshotId)]) {
+    expect(await copy.files.read('kept')).toBe('yes');
+    await copy.kill();
+  }
+});
+
+test('a pause that fails leaves the sandbox running, and the next one loses nothing', async () => {
+  const sbx = await Sandbox.create();
+  await sbx.files.write('before', '1');
+  await eventually(async () => {
+    const { count } = await server.temporal.workflow.count(
+      "WorkflowType = 'persistSnapshot' AND ExecutionStatus = 'Running'",
+    );
+    return count === 0;
+  });
+  const snapshots = join(server.home, 'host/snapshots');
+  renameSync(snapshots, `${snapshots}.away`);
+  const { status } = await server.api('POST', `/sandboxes/${sbx.sandboxId}/pause`);
+  renameSync(`${snapshots}.away`, snapshots);
+  expect(status).toBe(500);
+  expect(await stateOf(sbx)).toBe('running');
+  await sbx.files.write('after', '2');
+  await sbx.pause();
+  await sbx.connect();
+  expect(await output(sbx, 'sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >&2; cat before after')).toBe('12');
+  await sbx.kill();
+});
+
+test('a machine that dies fails its command and ends its sandbox with the cause', async () => {
+  const sbx = await Sandbox.create();
+  const command = await sbx.commands.run('sleep 999', { background: true });
+  process.kill(server.vmmOf(sbx.sandboxId), 'SIGKILL');
+  await expect(command.wait()).rejects.toThrow();
+  await reaches(sbx, 'gone');
+  expect(await endOf(sbx)).toMatchObject({ reason: 'machine-failed', detail: expect.stringContaining('SIGKILL') });
+  expect(await sbx.isRunning()).toBe(false);
+});
+
+test('a kill gets through while a pause hangs', async () => {
+  const sbx = await Sandbox.create();
+  process.kill(server.vmmOf(sbx.sandboxId), 'SIGSTOP');
+  const pause = await server.workflow(sbx.sandboxId).startUpdate('pause', { args: [{}], waitForStage: 'ACCEPTED' });
+  expect(await sbx.kill()).toBe(true);
+  await expect(pause.result()).rejects.toMatchObject({ cause: { type: 'not-found' } });
+  expect(server.vmmOf(sbx.sandboxId)).toBeUndefined();
+});
+
+test('an operator can pause, resume and set the timeout by signal, and a wrong input does no harm', async () => {
+  const sbx = await Sandbox.create();
+  const workflow = server.workflow(sbx.sandboxId);
+  await workflow.signal('setTimeout', 'soon');
+  await workflow.signal('pause');
+  await reaches(sbx, 'paused');
+  await workflow.signal('resume');
+  await reaches(sbx, 'running');
+  await workflow.signal('setTimeout', 7200);
+  await eventually(async () => (await endAtOf(sbx)) > Date.now() + 3_600_000);
+  await workflow.cancel();
+  expect(await workflow.result()).toEqual({ reason: 'killed' });
+  expect(server.vmmOf(sbx.sandboxId)).toBeUndefined();
+});
+
+test('a workflow that is reset fails without calling the host, which then reclaims the machine', async () => {
+  const sbx = await Sandbox.create();
+  await sbx.pause();
+  await sbx.connect();
+  const { events } = await server.workflow(sbx.sandboxId).fetchHistory();
+  const resetPoint = events.filter((event) => event.workflowTaskCompletedEventAttributes)[2].eventId;
+  await server.temporal.workflowService.resetWorkflowExecution({
+    namespace: 'default',
+    workflowExecution: { workflowId: `sandbox/${sbx.sandboxId}` },
+    workflowTaskFinishEventId: resetPoint,
+    requestId: randomUUID(),
+  });
+  await expect(server.workflow(sbx.sandboxId).result()).rejects.toMatchObject({ cause: { type: 'reset' } });
+  const after = (await server.workflow(sbx.sandboxId).fetchHistory()).events.slice(Number(resetPoint));
+  expect(after.filter((event) => event.activityTaskStartedEventAttributes)).toEqual([]);
+  await eventually(() => server.vmmOf(sbx.sandboxId) === undefined);
+});
+
+test('a workflow that continues as new keeps its sandbox, its listing and its answered requests', async () => {
+  const sbx = await Sandbox.create({ metadata: { long: 'lived' } });
+  const workflow = server.workflow(sbx.sandboxId);
+  const { runId } = await workflow.describe();
+  let sent = 0;
+  const send = (number) =>
+    workflow.executeUpdate('setTimeout', { args: [{ timeoutSeconds: 900 }], updateId: `u${number}` });
+  while ((await workflow.describe()).runId === runId) await Promise.all(Array.from({ length: 8 }, () => send(sent++)));
+
+  const endAt = await endAtOf(sbx);
+  await send(sent - 12);
+  expect(await endAtOf(sbx)).toBe(endAt);
+  await sbx.pause();
+  await sbx.connect();
+  expect(await output(sbx, 'echo alive')).toBe('alive');
+  const listed = await Sandbox.list({ query: { metadata: { long: 'lived' } } }).nextItems();
+  expect(listed.map(({ sandboxId }) => sandboxId)).toEqual([sbx.sandboxId]);
+  await sbx.kill();
+});

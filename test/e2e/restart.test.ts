@@ -1,0 +1,134 @@
+import { execFileSync } from 'node:child_process';
+import { readdirSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Sandbox } from 'e2b';
+import { execa } from 'execa';
+import { afterAll, beforeAll, expect, test } from 'vitest';
+import { AENV, eventually, output, TestServer } from '../support/server.ts';
+
+const networkState = () =>
+  [
+    ['ip', '-brief', 'address'],
+    ['ip', 'route'],
+    ['nft', 'list', 'ruleset'],
+  ]
+    .map(([file, ...args]) => String(execFileSync(file, args)))
+    .join('');
+
+let server;
+let untouched;
+beforeAll(async () => {
+  untouched = networkState();
+  server = await TestServer.start();
+});
+afterAll(() => server?.destroy());
+
+/** A sandbox with a process and a file that exist only in its memory. */
+async function marked(options) {
+  const sandbox = await Sandbox.create(options);
+  const { pid } = await sandbox.commands.run('sleep 9999', { background: true, timeoutMs: 0 });
+  await sandbox.files.write('/dev/shm/mark', sandbox.sandboxId);
+  const expectIntact = async () =>
+    expect(await output(sandbox, `kill -0 ${pid} && cat /dev/shm/mark`)).toBe(sandbox.sandboxId);
+  return { sandbox, expectIntact };
+}
+
+function expectNothingLeft() {
+  expect(server.processes()).toEqual([]);
+  expect(readFileSync('/proc/mounts', 'utf8')).not.toContain(server.home);
+  expect(networkState()).toBe(untouched);
+  expect(readdirSync(join(server.home, 'host/machines'))).toEqual([]);
+}
+
+test('Ctrl-C leaves nothing behind, and the next start resumes what ran and only that', async () => {
+  const [running, paused] = [await marked(), await marked()];
+  await paused.sandbox.pause();
+  const { endAt } = await running.sandbox.getInfo();
+
+  expect(await server.stop('SIGINT')).toBe(0);
+  expectNothingLeft();
+  await server.start();
+
+  await running.expectIntact();
+  expect(await running.sandbox.getInfo()).toMatchObject({ state: 'running', endAt });
+  expect(await paused.sandbox.getInfo()).toMatchObject({ state: 'paused' });
+  await paused.sandbox.connect();
+  await paused.expectIntact();
+  await Promise.all([running.sandbox.kill(), paused.sandbox.kill()]);
+});
+
+test('after kill -9 the next start adopts what runs, and notices what died or expired meanwhile', async () => {
+  const [running, paused, dying, expiring] = [await marked(), await marked(), await marked(), await marked()];
+  await paused.sandbox.pause();
+  await running.sandbox.createSnapshot();
+  await expiring.sandbox.setTimeout(2000);
+  const vmm = server.vmmOf(running.sandbox.sandboxId);
+
+  await server.stop('SIGKILL');
+  process.kill(server.vmmOf(dying.sandbox.sandboxId), 'SIGKILL');
+  await server.start();
+
+  expect(server.vmmOf(running.sandbox.sandboxId)).toBe(vmm);
+  await running.expectIntact();
+  await running.sandbox.pause();
+  for (const { sandbox, expectIntact } of [running, paused]) {
+    await sandbox.connect();
+    await expectIntact();
+    await sandbox.kill();
+  }
+  await expect(server.workflow(dying.sandbox.sandboxId).result()).rejects.toMatchObject({
+    cause: { type: 'machine-failed' },
+  });
+  expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
+  expect(readdirSync(join(server.home, 'host/machines'))).toEqual([]);
+});
+
+test('a pause that kill -9 interrupts is finished after the next start', async () => {
+  const { sandbox, expectIntact } = await marked();
+  const vmm = server.vmmOf(sandbox.sandboxId);
+  process.kill(vmm, 'SIGSTOP');
+  await server.workflow(sandbox.sandboxId).signal('pause');
+  const ledger = join(server.home, 'host/ledger/open', `${sandbox.sandboxId}.json`);
+  await eventually(() => readFileSync(ledger, 'utf8').includes('capturing'));
+
+  await server.stop('SIGKILL');
+  process.kill(vmm, 'SIGCONT');
+  await server.start();
+
+  await eventually(async () => (await sandbox.getInfo()).state === 'paused');
+  await sandbox.connect();
+  await expectIntact();
+  await sandbox.kill();
+});
+
+test('commands work while Temporal hangs, and it is restarted when it dies', async () => {
+  const { sandbox, expectIntact } = await marked();
+  const { pid } = server.processes().find(({ command }) => command.includes('start-dev'));
+  process.kill(pid, 'SIGSTOP');
+  await expectIntact();
+  expect((await fetch(`${server.url}/health`)).status).toBe(503);
+  process.kill(pid, 'SIGKILL');
+  await eventually(async () => (await fetch(`${server.url}/health`)).status === 204);
+  await sandbox.pause();
+  await sandbox.connect();
+  await expectIntact();
+  await sandbox.kill();
+});
+
+test('a second server on the same home, or on a port in use, stops with one sentence', async () => {
+  const serve = (settings) =>
+    execa(process.execPath, [AENV, 'serve'], { env: { ...server.settings, ...settings }, reject: false });
+  expect(await serve({})).toMatchObject({
+    exitCode: 1,
+    stderr: expect.stringMatching(/^aenv: Another aenv is using .*$/),
+  });
+  expect(await serve({ AENV_HOME: join(server.home, 'second') })).toMatchObject({
+    exitCode: 1,
+    stderr: expect.stringMatching(/^aenv: Port \d+ is in use.*AENV_PORT\.$/),
+  });
+});
+
+test('after all that, a stop still leaves nothing', async () => {
+  expect(await server.stop('SIGTERM')).toBe(0);
+  expectNothingLeft();
+});

@@ -1,0 +1,143 @@
+import { execFileSync, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { appendFileSync, mkdtempSync, readdirSync, readFileSync, readlinkSync, rmSync } from 'node:fs';
+import { createServer } from 'node:net';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { temporalClient } from '../../src/temporal/connection.ts';
+
+export const AENV = join(import.meta.dirname, '../../bin/aenv.js');
+
+export async function freePort() {
+  const server = createServer().listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  const { port } = server.address();
+  await once(server.close(), 'close');
+  return port;
+}
+
+/** Polls until `check` gives something truthy, and returns that. */
+export async function eventually(check, timeoutMs = 60_000) {
+  const deadline = Date.now() + timeoutMs;
+  for (;;) {
+    const value = await check();
+    if (value) return value;
+    if (Date.now() > deadline) throw new Error(`never true: ${check}`);
+    await sleep(50);
+  }
+}
+
+function requireNoRouteOut() {
+  if (execFileSync('ip', ['route', 'show', 'default']).length > 0) {
+    throw new Error('A test server needs a network namespace with no route out; run it with `npm test`.');
+  }
+}
+
+const readOr = (read, fallback) => {
+  try {
+    return read();
+  } catch {
+    return fallback;
+  }
+};
+
+/** `aenv serve` in a home of its own, started as a user would. */
+export class TestServer {
+  home = mkdtempSync(join(tmpdir(), 'aenv-home-'));
+  log = '';
+
+  static async start(settings = {}) {
+    requireNoRouteOut();
+    const server = new TestServer();
+    const ports = { AENV_PORT: await freePort(), AENV_TEMPORAL_PORT: await freePort() };
+    server.settings = { AENV_HOME: server.home, ...ports, AENV_TEMPORAL_UI_PORT: await freePort(), ...settings };
+    server.url = `http://127.0.0.1:${server.settings.AENV_PORT}`;
+    try {
+      await server.start();
+    } catch (error) {
+      await server.destroy();
+      throw error;
+    }
+    return server;
+  }
+
+  async start() {
+    this.process = spawn(process.execPath, [AENV, 'serve'], {
+      env: { ...process.env, ...this.settings },
+      stdio: ['ignore', 'pipe', 'pipe'],
+      detached: true,
+    });
+    for (const output of [this.process.stdout, this.process.stderr]) {
+      output.on('data', (text) => {
+        this.log += text;
+        if (process.env.AENV_TEST_LOG) appendFileSync(process.env.AENV_TEST_LOG, text);
+      });
+    }
+    this.exit = once(this.process, 'exit');
+    await eventually(async () => {
+      if (!this.running) throw new Error(`the server ended:\n${this.log}`);
+      return (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204;
+    }, 200_000);
+
+    const exports = execFileSync(process.execPath, [AENV, 'env'], { env: { ...process.env, ...this.settings } });
+    /** What `aenv env` prints. */
+    this.env = Object.fromEntries([...String(exports).matchAll(/^export (\w+)=(.*)$/gm)].map(([, ...pair]) => pair));
+    this.temporal ??= temporalClient({ address: this.env.TEMPORAL_ADDRESS, namespace: 'default' });
+    // The SDK would otherwise call its public default.
+    Object.assign(process.env, this.env);
+  }
+
+  get running() {
+    return this.process.exitCode === null && this.process.signalCode === null;
+  }
+
+  /** Signals the server's process group, as a terminal does, and returns its exit status. */
+  async stop(signal = 'SIGINT') {
+    if (this.running) process.kill(-this.process.pid, signal);
+    return (await this.exit)[0];
+  }
+
+  /** Calls the API. The answer's `body` is parsed. */
+  async api(method, path, body, headers = {}) {
+    const response = await fetch(this.url + path, {
+      method,
+      headers: { 'x-api-key': this.env.E2B_API_KEY, 'content-type': 'application/json', ...headers },
+      body: body === undefined || typeof body === 'string' ? body : JSON.stringify(body),
+    });
+    const text = await response.text();
+    return { status: response.status, headers: response.headers, body: text ? JSON.parse(text) : undefined };
+  }
+
+  workflow(sandboxId) {
+    return this.temporal.workflow.getHandle(`sandbox/${sandboxId}`);
+  }
+
+  /** The processes that work in this home or name it. */
+  processes() {
+    return readdirSync('/proc')
+      .filter((name) => /^\d+$/.test(name))
+      .map((pid) => ({
+        pid: Number(pid),
+        command: readOr(() => readFileSync(`/proc/${pid}/cmdline`, 'utf8').replaceAll('\0', ' '), ''),
+        cwd: readOr(() => readlinkSync(`/proc/${pid}/cwd`), ''),
+      }))
+      .filter(({ command, cwd }) => cwd.startsWith(this.home) || command.includes(this.home));
+  }
+
+  /** The pid of a sandbox's VMM. */
+  vmmOf(sandboxId) {
+    const isVmm = ({ command, cwd }) => cwd.includes(sandboxId) && /^\S*(qemu-system|firecracker)/.test(command);
+    return this.processes().find(isVmm)?.pid;
+  }
+
+  async destroy() {
+    await this.temporal?.connection.close();
+    await this.stop();
+    for (const { pid } of this.processes()) readOr(() => process.kill(pid, 'SIGKILL'));
+    rmSync(this.home, { recursive: true, force: true, maxRetries: 5 });
+  }
+}
+
+/** The trimmed output of a command. */
+export const output = async (sandbox, command, options) => (await sandbox.commands.run(command, options)).stdout.trim();
