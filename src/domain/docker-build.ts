@@ -1,0 +1,79 @@
+import { z } from 'zod';
+
+/**
+ * A Dockerfile or a pull, as the CLI sends it. The CLI has expanded every variable, so all values are literal. Each
+ * stage starts with its image's `ENV`, `WORKDIR` and `USER`, and gets none of what E2B's builds add to an image.
+ */
+
+const Text = z.string().max(128 * 1024);
+const Variables = z.record(z.string(), Text);
+
+/** Names a tar that was uploaded through `GET /templates/{id}/files/{hash}`. */
+export const FilesHash = z.string().regex(/^[0-9a-f]{64}$/);
+
+/** What logs and errors call the step, such as `Dockerfile:7 RUN make`. It is no part of the step's cache key. */
+const label = z.string().max(512);
+
+export const DockerStep = z.discriminatedUnion('type', [
+  /** `buildArgs` are variables of this command alone, and an `ENV` of the same name wins. */
+  z.object({ type: z.literal('RUN'), label, argv: z.array(Text).min(1), buildArgs: Variables.default({}) }),
+  z.object({ type: z.literal('ENV'), label, variables: Variables }),
+  /** Relative to the one before, and made if missing. */
+  z.object({ type: z.literal('WORKDIR'), label, path: Text }),
+  z.object({ type: z.literal('USER'), label, user: Text }),
+  /**
+   * Docker's rules: a folder's content is copied, and a file goes into `dest` if that ends in `/` or is a folder.
+   * `sources` are paths in the upload (`.` is all of it), or paths or patterns in an earlier stage.
+   */
+  z.object({
+    type: z.literal('COPY'),
+    label,
+    from: z.union([z.object({ filesHash: FilesHash }), z.object({ stage: z.int().min(0) })]),
+    sources: z.array(Text).min(1),
+    dest: Text,
+    /** `user[:group]`. Without it an upload belongs to root, and a stage's files keep their owners. */
+    owner: Text.optional(),
+    mode: z.int().min(0).max(0o7777).optional(),
+  }),
+]);
+export type DockerStep = z.infer<typeof DockerStep>;
+
+export const StageSource = z.union([
+  /** `scratch` is an empty disk. */
+  z.object({ image: z.string().max(512) }),
+  /** An uploaded OCI layout or `docker save` archive. */
+  z.object({ archive: FilesHash }),
+  z.object({ stage: z.int().min(0) }),
+]);
+export type StageSource = z.infer<typeof StageSource>;
+
+export const RegistryLogin = z.object({ username: z.string(), password: z.string() });
+
+/** The body of `POST /v2/templates/{id}/builds/{buildID}` when it has `stages`. The last stage is the template. */
+export const DockerBuild = z.object({
+  stages: z
+    .array(z.object({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(DockerStep).max(500) }))
+    .min(1)
+    .max(64),
+  /** A shell command that is left running in the template. */
+  startCmd: Text.optional(),
+  /** A shell command that is retried until it succeeds. */
+  readyCmd: Text.optional(),
+  /** A port that must accept a connection, for images with no tool that could check it. */
+  readyPort: z.int().min(1).max(65_535).optional(),
+  force: z.boolean().optional(),
+});
+export type DockerBuild = z.infer<typeof DockerBuild>;
+
+/** The body of `POST /images/inspect`. */
+export const InspectRequest = z.object({ image: z.string().max(512), login: RegistryLogin.optional() });
+
+/** Its answer: what the CLI needs in order to expand a Dockerfile's variables. */
+export const InspectedImage = z.object({
+  /** The reference with its digest, so that the build gets the image that was inspected. */
+  image: z.string(),
+  env: z.record(z.string(), z.string()),
+  entrypoint: z.array(z.string()),
+  cmd: z.array(z.string()),
+});
+export type InspectedImage = z.infer<typeof InspectedImage>;
