@@ -1,0 +1,96 @@
+//! Commands and terminals. They outlive the call that starts them, and their output waits for the next reader.
+
+mod cgroup;
+mod child;
+mod launch;
+mod life;
+mod output;
+mod reader;
+mod reaper;
+mod running;
+mod table;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use reaper::block_child_signal;
+pub use table::Table;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Start {
+    /// The first of these that exists is run.
+    programs: Vec<String>,
+    args: Vec<String>,
+    env: BTreeMap<String, String>,
+    user: String,
+    cwd: Option<String>,
+    terminal: Option<Size>,
+    stdin: bool,
+    tag: Option<String>,
+    /// Counts only the time in which the guest runs.
+    timeout_ms: Option<u64>,
+    /// Whatever the host wants to see in a listing.
+    label: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Selector {
+    Pid(i64),
+    Tag(String),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    pub process: Selector,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Scope {
+    Process,
+    Group,
+    /// With SIGKILL, also the descendants that have left the group.
+    All,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SendSignal {
+    pub process: Selector,
+    pub signal: u8,
+    pub scope: Scope,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resize {
+    pub process: Selector,
+    pub size: Size,
+}
+
+/// Why the platform killed a command.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cause {
+    Deadline,
+    OutOfMemory,
+    TooManyProcesses,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Exit {
+    code: Option<i32>,
+    signal: Option<i32>,
+    cause: Option<Cause>,
+}

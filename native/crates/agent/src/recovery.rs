@@ -1,0 +1,44 @@
+//! The kernel panics when PID 1 dies, so a crash replaces the program with a fresh copy. Commands keep running, but
+//! the new agent does not know them.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{null, null_mut};
+
+const RESTARTED: &CStr = c"--restarted";
+
+pub fn is_restart() -> bool {
+    std::env::args_os().any(|argument| argument.as_encoded_bytes() == RESTARTED.to_bytes())
+}
+
+/// Covers panics and failed allocations too: both end in SIGABRT.
+pub fn restart_on_crash() {
+    for signal in [libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+        // SAFETY: all zeros is a valid `sigaction`, and the handler makes only async-signal-safe calls.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = on_crash as *const () as usize;
+            // Without NODEFER the next copy would inherit the signal as blocked.
+            action.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_NODEFER | libc::SA_RESTART;
+            libc::sigaction(signal, &action, null_mut());
+        }
+    }
+}
+
+extern "C" fn on_crash(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
+    // SAFETY: the kernel passes a valid `siginfo_t`, in which a code of zero or less means that the sender is set.
+    let sent_by_a_command = unsafe { (*info).si_code <= 0 && (*info).si_pid() != 1 };
+    if !sent_by_a_command {
+        restart();
+    }
+}
+
+pub fn restart() -> ! {
+    let arguments = [c"/init".as_ptr(), RESTARTED.as_ptr(), null()];
+    loop {
+        // SAFETY: both lists end with a null pointer and point at static strings.
+        unsafe {
+            libc::execve(c"/proc/self/exe".as_ptr(), arguments.as_ptr(), [null()].as_ptr());
+            libc::sleep(1);
+        }
+    }
+}

@@ -1,0 +1,211 @@
+import { randomBytes } from 'node:crypto';
+import { constants } from 'node:os';
+import { type Duplex, Readable } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { z } from 'zod';
+import { ask, type ByteSource, Nothing, type OpenCall } from './call.ts';
+import type { Connection } from './connection.ts';
+import type { AgentAddress } from './dial.ts';
+import { AgentError, isAgentError } from './errors.ts';
+import { Files } from './files.ts';
+import { Link } from './link.ts';
+import { connectPort } from './port.ts';
+import { type OutputHandler, Processes, type ProcessExit, type StartOptions } from './processes.ts';
+import { Watches } from './watches.ts';
+
+const CONNECT_TIMEOUT_MS = 30_000;
+
+const Count = z.int().nonnegative();
+const Sample = z.object({
+  cpuCount: Count,
+  /** Since boot, summed over the CPUs. */
+  cpuBusyMs: Count,
+  cpuTotalMs: Count,
+  memUsed: Count,
+  memTotal: Count,
+  memCache: Count,
+  diskUsed: Count,
+  diskTotal: Count,
+  runningCommands: Count,
+});
+/** Sizes are in bytes. `cpuUsedPct` covers the time since this client's last sample, or since boot. */
+export type GuestMetrics = z.infer<typeof Sample> & { cpuUsedPct: number };
+
+const GuestUser = z.object({
+  name: z.string(),
+  uid: z.uint32(),
+  gid: z.uint32(),
+  groups: z.array(z.uint32()),
+  home: z.string(),
+});
+export type GuestUser = z.infer<typeof GuestUser>;
+
+export interface RunOptions extends Omit<StartOptions, 'stdin' | 'terminal'> {
+  onOutput?: OutputHandler;
+  /** Kills the command and all that it started. */
+  signal?: AbortSignal;
+}
+
+export interface RunResult {
+  /** As a shell reports it: 128 plus the signal's number, if a signal ended it. */
+  exitCode: number;
+  cause?: NonNullable<ProcessExit['cause']>;
+}
+
+export interface ExtractTarOptions {
+  /** The folder to extract into. It is created if it is missing. */
+  path: string;
+  /** An uncompressed tar. */
+  tar: ByteSource;
+  /** Whose home a relative path starts at. @default root */
+  user?: string;
+  /** `user[:group]` for every entry and new parent. @default the archive's numeric owners */
+  owner?: string;
+  /** The permissions of every file and folder. @default the archive's */
+  mode?: number;
+  signal?: AbortSignal;
+}
+
+export interface CreateTarOptions {
+  path: string;
+  /** Whose home a relative path starts at. @default root */
+  user?: string;
+  /** What `path` is called in the archive. @default `.` for a folder, else its own name */
+  name?: string;
+  /** Whether a link at `path` itself is followed. Links below it never are. @default true */
+  follow?: boolean;
+  signal?: AbortSignal;
+}
+
+/**
+ * The host's end of one guest agent. It holds no state but the connection, so a new client can take over at any time.
+ * Calls fail with `AgentError`. They have no deadline once sent, because a guest may be waiting for its disk.
+ */
+export class AgentClient {
+  readonly processes: Processes;
+  readonly files: Files;
+  readonly watches: Watches;
+  readonly #link: Link;
+  readonly #open: OpenCall = async (request, signal) =>
+    (this.#link.current ?? (await this.#connect(signal))).open(request, signal);
+  #lastSample = { cpuBusyMs: 0, cpuTotalMs: 0 };
+
+  constructor(address: AgentAddress) {
+    this.#link = new Link(address);
+    this.processes = new Processes(this.#open);
+    this.files = new Files(this.#open);
+    this.watches = new Watches(this.#open);
+  }
+
+  /**
+   * Waits for the agent, after a boot or a restore. In one round trip it sets the clock and the name, reseeds the
+   * kernel's generator, thaws the disk and drops older connections. Safe to repeat.
+   */
+  async initialize({ hostname }: { hostname: string }, signal = new AbortController().signal): Promise<void> {
+    for (;;) {
+      try {
+        const connection = await this.#link.connect(signal);
+        const initialize = { timeMs: Date.now(), entropy: [...randomBytes(32)], hostname };
+        await connection.open({ initialize }, signal).result(Nothing);
+        return;
+      } catch (error) {
+        if (this.#link.isClosed || !isAgentError(error, 'disconnected')) throw error;
+        await sleep(10);
+      }
+    }
+  }
+
+  async setClock(signal?: AbortSignal): Promise<void> {
+    const connection = await this.#connect(signal);
+    await connection.open({ setClock: { timeMs: Date.now() } }, signal).result(Nothing);
+  }
+
+  /** Makes the disk consistent, and holds every write until `thaw`. Safe to repeat. */
+  async freeze(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { freeze: {} }, Nothing, signal);
+  }
+
+  /** Safe to repeat. */
+  async thaw(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { thaw: {} }, Nothing, signal);
+  }
+
+  async sync(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { sync: { dropCaches: false } }, Nothing, signal);
+  }
+
+  /** Syncs, empties the guest's caches, and gathers its free memory into blocks that the balloon can report. */
+  async dropCaches(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { sync: { dropCaches: true } }, Nothing, signal);
+  }
+
+  /** Grows the root file system to the size of its disk. Safe to repeat. */
+  async growDisk(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { growDisk: {} }, Nothing, signal);
+  }
+
+  async metrics(signal?: AbortSignal): Promise<GuestMetrics> {
+    const sample = await ask(this.#open, { metrics: {} }, Sample, signal);
+    const busy = sample.cpuBusyMs - this.#lastSample.cpuBusyMs;
+    const share = busy / Math.max(sample.cpuTotalMs - this.#lastSample.cpuTotalMs, 1);
+    this.#lastSample = sample;
+    return { ...sample, cpuUsedPct: Math.round(Math.min(Math.max(share, 0), 1) * 10_000) / 100 };
+  }
+
+  /** Fails with the code `unknown-user`. */
+  lookUpUser(user: string, signal?: AbortSignal): Promise<GuestUser> {
+    return ask(this.#open, { lookUpUser: { user } }, GuestUser, signal);
+  }
+
+  /** Reaches a listener on 127.0.0.1, ::1 or the guest's address. Fails with the code `refused` if there is none. */
+  connectPort(port: number, signal?: AbortSignal): Promise<Duplex> {
+    return connectPort(this.#open, port, signal);
+  }
+
+  /** Runs a command to its end. What it leaves in the background stays. */
+  async run({ onOutput, signal, ...options }: RunOptions): Promise<RunResult> {
+    // The tag finds the process even if the abort comes before its pid.
+    const tag = options.tag ?? `run-${randomBytes(8).toString('hex')}`;
+    try {
+      const process = await this.processes.start({ ...options, tag }, signal);
+      const { code, signal: endedBy, cause } = await process.wait(onOutput);
+      return { exitCode: code ?? 128 + (endedBy ?? 0), ...(cause && { cause }) };
+    } catch (error) {
+      if (!(error instanceof AgentError)) {
+        // Not awaited: the abort may be due to a guest that no longer answers.
+        this.processes.kill({ tag }, { signal: constants.signals.SIGKILL, scope: 'all' }).catch(() => undefined);
+      }
+      throw error;
+    }
+  }
+
+  /** Extracts as Docker's COPY does: folders merge, and modes, links and times are kept. */
+  async extractTar({ path, tar, user = 'root', owner, mode, signal }: ExtractTarOptions): Promise<void> {
+    await (await this.#open({ unpack: { at: { path, user }, owner, mode } }, signal)).upload(tar, Nothing);
+  }
+
+  /** An uncompressed tar of a file or a folder. Rejects if the path is missing. */
+  async createTar({ path, user = 'root', name, follow = true, signal }: CreateTarOptions): Promise<Readable> {
+    const call = await this.#open({ pack: { at: { path, user }, name, follow } }, signal);
+    const first = await call.next();
+    const tar = Readable.from(call.data(), { objectMode: false }).once('close', () => {
+      call.cancel();
+    });
+    if (first) tar.unshift(first.payload);
+    return tar;
+  }
+
+  /** For good: calls in progress and later ones fail with the code `disconnected`. Commands keep running. */
+  close(): void {
+    this.#link.close();
+  }
+
+  async #connect(signal?: AbortSignal): Promise<Connection> {
+    const timeout = AbortSignal.timeout(CONNECT_TIMEOUT_MS);
+    try {
+      return await this.#link.connect(signal ? AbortSignal.any([signal, timeout]) : timeout);
+    } catch (error) {
+      throw error === timeout.reason ? new AgentError('disconnected', 'The sandbox does not answer.') : error;
+    }
+  }
+}

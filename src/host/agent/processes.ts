@@ -1,0 +1,164 @@
+import { z } from 'zod';
+import {
+  ask,
+  type ByteSource,
+  type Call,
+  Nothing,
+  type OpenCall,
+  openStream,
+  parsePayload,
+  type Request,
+} from './call.ts';
+import { AgentError, isAgentError, protocolError } from './errors.ts';
+import { Kind } from './frames.ts';
+
+export type ProcessSelector = { pid: number } | { tag: string };
+export type OutputChannel = 'stdout' | 'stderr' | 'pty';
+/** The output counts as received, and more is read, once the returned promise resolves. */
+export type OutputHandler = (data: Buffer, channel: OutputChannel) => unknown;
+
+export interface TerminalSize {
+  cols: number;
+  rows: number;
+}
+
+export interface StartOptions {
+  /** A path, or a name to find in PATH. Where `/bin/bash` or `/bin/sh` is missing, another shell stands in. */
+  command: string;
+  args?: string[];
+  /** Over the user's PATH, HOME, USER and LOGNAME. A PATH given here survives a login shell's /etc/profile. */
+  env?: Record<string, string>;
+  /** A name or a uid, optionally with `:group`. @default root */
+  user?: string;
+  /** Relative to the user's home. @default the home, or `/` if that is missing */
+  cwd?: string;
+  terminal?: TerminalSize;
+  /** @default false, which gives it /dev/null */
+  stdin?: boolean;
+  tag?: string;
+  /** Kills the process and all that it started after this much of the guest's running time. */
+  timeoutMs?: number;
+  /** Returned by `list`. */
+  label?: string;
+}
+
+const Started = z.object({ pid: z.int32().positive(), droppedBytes: z.int().nonnegative() });
+const Listed = z.object({ pid: z.int32().positive(), tag: z.string().nullable(), label: z.string().nullable() });
+const Exit = z.object({
+  code: z.int().min(0).max(255).nullable(),
+  signal: z.int().min(1).max(127).nullable(),
+  /** Why the agent or the kernel killed it. */
+  cause: z.enum(['deadline', 'out-of-memory', 'too-many-processes']).nullable(),
+});
+export type ListedProcess = z.infer<typeof Listed>;
+export type ProcessExit = z.infer<typeof Exit>;
+
+const CHANNELS: Partial<Record<number, OutputChannel>> = { 1: 'stdout', 2: 'stderr', 3: 'pty' };
+const SHELLS = new Map([
+  ['/bin/bash', ['/bin/bash', 'bash', '/bin/sh', 'sh']],
+  ['/bin/sh', ['/bin/sh', 'sh']],
+]);
+const MAX_LISTING_BYTES = 64 << 20;
+
+/** A reader of one process. The process goes on without it, and keeps its output for the next. */
+export class AttachedProcess {
+  readonly pid: number;
+  /** Output that no client received, and that had to make way for newer output. */
+  readonly droppedBytes: number;
+  readonly #call: Call;
+
+  constructor(call: Call, { pid, droppedBytes }: z.infer<typeof Started>) {
+    this.#call = call;
+    this.pid = pid;
+    this.droppedBytes = droppedBytes;
+  }
+
+  /** Hands over the output until the process ends. */
+  async wait(onOutput?: OutputHandler): Promise<ProcessExit> {
+    try {
+      for (let frame = await this.#call.next(); frame; frame = await this.#call.next()) {
+        if (frame.kind === Kind.message) {
+          this.#call.acknowledge();
+          return parsePayload(Exit, frame.payload);
+        }
+        const channel = CHANNELS[frame.channel];
+        if (!channel) throw protocolError('output on an unknown channel');
+        await onOutput?.(frame.payload, channel);
+        this.#call.acknowledge();
+      }
+      throw protocolError('no exit status');
+    } finally {
+      this.detach();
+    }
+  }
+
+  detach(): void {
+    this.#call.cancel();
+  }
+}
+
+const isLoginShell = ({ command, args = [] }: StartOptions): boolean =>
+  /(^|\/)(ba|da|a)?sh$/.test(command) && args.slice(0, 3).some((arg) => /^(-[a-z]*l[a-z]*|--login)$/.test(arg));
+
+export class Processes {
+  readonly #open: OpenCall;
+
+  constructor(open: OpenCall) {
+    this.#open = open;
+  }
+
+  /** An abort only detaches. The caller must `wait` or `detach`, or the process stops once its output backs up. */
+  async start(options: StartOptions, signal?: AbortSignal): Promise<AttachedProcess> {
+    const { command, args = [], user = 'root', stdin = false, cwd, terminal, tag, timeoutMs, label } = options;
+    const env = { ...options.env };
+    // The agent's script in /etc/profile.d puts it back.
+    if (env.PATH && isLoginShell(options)) env.AENV_PATH = env.PATH;
+    const programs = SHELLS.get(command) ?? [command];
+    try {
+      const start = { programs, args, env, user, cwd, terminal, stdin, tag, timeoutMs, label };
+      return await this.#attach({ start }, signal);
+    } catch (error) {
+      if (!SHELLS.has(command) || !isAgentError(error, 'no-program')) throw error;
+      const message = 'This sandbox has no shell to run commands with; use an image that has bash or sh.';
+      throw new AgentError('no-program', message);
+    }
+  }
+
+  /** Begins with the output that no client has received. Also finds a process that has ended. */
+  attach(process: ProcessSelector, signal?: AbortSignal): Promise<AttachedProcess> {
+    return this.#attach({ attach: { process } }, signal);
+  }
+
+  async list(signal?: AbortSignal): Promise<ListedProcess[]> {
+    const call = await this.#open({ listProcesses: {} }, signal);
+    const processes: ListedProcess[] = [];
+    for await (const process of call.messages(Listed, MAX_LISTING_BYTES)) processes.push(process);
+    return processes;
+  }
+
+  /** Resolves once all of it is in the process's pipe or terminal. */
+  async input(process: ProcessSelector, source: ByteSource, signal?: AbortSignal): Promise<void> {
+    await (await this.#open({ input: { process } }, signal)).upload(source, Nothing);
+  }
+
+  async closeInput(process: ProcessSelector, signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { closeInput: { process } }, Nothing, signal);
+  }
+
+  /** With SIGKILL, `all` reaches descendants that have left the group, and the answer waits for the process's end. */
+  async kill(
+    process: ProcessSelector,
+    how: { signal: number; scope: 'process' | 'group' | 'all' },
+    signal?: AbortSignal,
+  ): Promise<void> {
+    await ask(this.#open, { signal: { process, ...how } }, Nothing, signal);
+  }
+
+  async resize(process: ProcessSelector, size: TerminalSize, signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { resize: { process, size } }, Nothing, signal);
+  }
+
+  async #attach(request: Request, signal?: AbortSignal): Promise<AttachedProcess> {
+    return new AttachedProcess(...(await openStream(this.#open, request, Started, signal)));
+  }
+}
