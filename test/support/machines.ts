@@ -1,0 +1,219 @@
+// Real machines for integration tests: `MachineRig.start()` in beforeAll, `rig.boot()` in a test, `rig.stop()` in afterAll.
+import { randomUUID } from 'node:crypto';
+import { mkdir, mkdtemp, readFile, rm, symlink } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { pino } from 'pino';
+import { AGENT_PORT } from '../../src/domain/guest.ts';
+import type { Layer } from '../../src/domain/layer.ts';
+import type { Toolchain } from '../../src/domain/toolchain.ts';
+import { AgentClient } from '../../src/host/agent/client.ts';
+import type { Stack } from '../../src/host/layers/blocks.ts';
+import { BlockDaemon } from '../../src/host/layers/daemon.ts';
+import type { DriverOptions } from '../../src/host/machines/driver.ts';
+import { createFirecrackerDriver } from '../../src/host/machines/firecracker.ts';
+import type { CaptureBasis, Machine, MachineDriver, MachineOptions } from '../../src/host/machines/machine.ts';
+import { createQemuDriver } from '../../src/host/machines/qemu.ts';
+import { HostNetwork, type HostNetworkOptions, type Slot } from '../../src/host/network/index.ts';
+import { toolchain } from './toolchain.ts';
+
+export const MIB = 2 ** 20;
+
+const logger = pino({ level: process.env.AENV_LOG_LEVEL ?? 'silent' });
+
+export interface Shape {
+  cpuCount: number;
+  memoryMiB: number;
+  disk: Stack;
+}
+
+export interface Snapshot extends Shape {
+  id: string;
+  statePath: string;
+  memory: Layer[];
+  basis: CaptureBasis;
+}
+
+/** All that a VMM needs, before it is started. */
+export interface Berth extends Shape {
+  name: string;
+  slot: Slot;
+  options: MachineOptions;
+}
+
+export interface Guest extends Berth {
+  machine: Machine;
+  agent: AgentClient;
+  /** The memory layers that a capture may be a difference from. */
+  bases: Record<CaptureBasis, Layer[] | undefined>;
+  /** Runs a script as root, and returns its trimmed output. Rejects if it fails. */
+  sh(script: string): Promise<string>;
+}
+
+/** The lab has no set-up cache, and is handed its toolchain. */
+export const machineToolchain = async (): Promise<Toolchain> =>
+  process.env.AENV_LAB_TOOLCHAIN ? (JSON.parse(process.env.AENV_LAB_TOOLCHAIN) as Toolchain) : toolchain();
+
+/** Firecracker if AENV_VMM asks for it, else QEMU. */
+function createDriver(tools: Toolchain, blocks: BlockDaemon, changes?: Partial<DriverOptions>): Promise<MachineDriver> {
+  const common = { kernel: tools.kernel, initramfs: tools.initramfs, blocks, logger };
+  if (process.env.AENV_VMM !== 'firecracker') return createQemuDriver({ ...common, program: tools.qemu, ...changes });
+  if (!tools.firecracker) throw new Error('AENV_VMM=firecracker needs AENV_FIRECRACKER.');
+  return createFirecrackerDriver({ ...common, program: tools.firecracker, ...changes });
+}
+
+async function shell(agent: AgentClient, script: string): Promise<string> {
+  const output = { stdout: '', stderr: '', pty: '' };
+  const { exitCode } = await agent.run({
+    command: '/bin/sh',
+    args: ['-ec', script],
+    onOutput: (data, channel) => (output[channel] += data.toString()),
+  });
+  if (exitCode !== 0) throw new Error(`${script}\nended with ${exitCode}: ${output.stdout}${output.stderr}`);
+  return output.stdout.trim();
+}
+
+interface Parts {
+  root: string;
+  directory: string;
+  tools: Toolchain;
+  blocks: BlockDaemon;
+  network: HostNetwork;
+  driver: MachineDriver;
+}
+
+export class MachineRig {
+  /** Removed by `stop`. */
+  readonly directory: string;
+  readonly tools: Toolchain;
+  readonly blocks: BlockDaemon;
+  readonly network: HostNetwork;
+  readonly driver: MachineDriver;
+  readonly #root: string;
+  readonly #held = new Map<string, Berth | Guest>();
+
+  private constructor(parts: Parts) {
+    this.#root = parts.root;
+    this.directory = parts.directory;
+    this.tools = parts.tools;
+    this.blocks = parts.blocks;
+    this.network = parts.network;
+    this.driver = parts.driver;
+  }
+
+  static async start(networkOptions: Partial<HostNetworkOptions> = {}): Promise<MachineRig> {
+    if (/^\S+\t00000000\t/m.test(await readFile('/proc/net/route', 'utf8'))) {
+      throw new Error('Machine tests change the firewall: use `npm test`, or a network namespace with no route out.');
+    }
+    const tools = await machineToolchain();
+    const root = await mkdtemp(join(tmpdir(), 'aenv-machines-'));
+    // Too long for a socket's address, with characters that QEMU's options give a meaning.
+    const directory = join(root, `a home, x=${'long'.repeat(25)}`);
+    const layersDirectory = join(directory, 'layers');
+    let blocks: BlockDaemon | undefined;
+    try {
+      await mkdir(layersDirectory, { recursive: true });
+      await symlink(tools.base.path, join(layersDirectory, tools.base.layerId));
+      const program = join(tools.nativeDir, 'aenv-blockd');
+      blocks = await BlockDaemon.start({ program, directory: join(directory, 'blockd'), layersDirectory, logger });
+      const driver = await createDriver(tools, blocks);
+      const network = await HostNetwork.start({
+        directory: join(directory, 'network'),
+        resolvers: [],
+        logger,
+        ...networkOptions,
+      });
+      return new MachineRig({ root, directory, tools, blocks, network, driver });
+    } catch (error) {
+      await blocks?.stop();
+      await rm(root, { recursive: true, force: true });
+      throw error;
+    }
+  }
+
+  /** Another driver of the same kind, as a new process would make. */
+  newDriver(changes?: Partial<DriverOptions>): Promise<MachineDriver> {
+    return createDriver(this.tools, this.blocks, changes);
+  }
+
+  /** A folder, a disk and a network slot. By default: one CPU, 512 MiB and `base`. */
+  async berth(shape: Partial<Shape> = {}): Promise<Berth> {
+    const { layerId, diskMiB } = this.tools.base;
+    const { cpuCount = 1, memoryMiB = 512, disk = { layers: [{ id: layerId }], bytes: diskMiB * MIB } } = shape;
+    const name = `m${randomUUID().slice(0, 8)}`;
+    const directory = join(this.directory, name);
+    await mkdir(directory);
+    const [slot, diskPath] = await Promise.all([this.network.acquire(), this.blocks.openDisk(name, disk)]);
+    const options = { directory, cpuCount, memoryMiB, diskPath, namespacePath: slot.namespacePath };
+    const berth = { name, slot, options, cpuCount, memoryMiB, disk };
+    this.#held.set(name, berth);
+    return berth;
+  }
+
+  /** Resolves once the agent has answered. */
+  async boot(shape: Partial<Shape> = {}): Promise<Guest> {
+    const berth = await this.berth(shape);
+    return this.#greet(berth, await this.driver.boot(berth.options), undefined);
+  }
+
+  async restore(snapshot: Snapshot): Promise<Guest> {
+    const berth = await this.berth(snapshot);
+    const files = { statePath: snapshot.statePath, memoryPath: await this.openMemory(snapshot) };
+    return this.#greet(berth, await this.driver.restore({ ...berth.options, ...files }), snapshot.memory);
+  }
+
+  openMemory({ id, memory, memoryMiB }: Snapshot): Promise<string> {
+    return this.blocks.openMemory(id, { layers: memory, bytes: memoryMiB * MIB });
+  }
+
+  /** Pauses the guest and saves it. It goes on afterwards, unless `stayPaused`. */
+  async snapshot(guest: Guest, { previousUncertain = false, stayPaused = false } = {}): Promise<Snapshot> {
+    const [id, diskLayerId, layerId] = [randomUUID(), randomUUID(), randomUUID()];
+    const statePath = join(this.directory, `${id}.state`);
+    await guest.machine.pause();
+    await this.blocks.sealDisk(guest.name, diskLayerId);
+    guest.disk = { ...guest.disk, layers: [...guest.disk.layers, { id: diskLayerId }] };
+    const basis = await guest.machine.capture({ statePath, layerId, previousUncertain });
+    const below = guest.bases[basis];
+    if (!below) throw new Error(`The capture builds on its ${basis}, which this machine does not have.`);
+    const memory = [...below, { id: layerId }];
+    guest.bases['previous-capture'] = memory;
+    if (!stayPaused) await guest.machine.resume();
+    return { id, statePath, memory, basis, disk: guest.disk, cpuCount: guest.cpuCount, memoryMiB: guest.memoryMiB };
+  }
+
+  /** Ends the machine, and gives back all that it holds. */
+  async end(held: Berth | Guest): Promise<void> {
+    if (!this.#held.delete(held.name)) return;
+    await this.driver.reclaim(held.options.directory);
+    if ('machine' in held) {
+      held.agent.close();
+      held.machine.detach();
+    }
+    this.network.release(held.slot);
+    await this.blocks.closeDisk(held.name);
+  }
+
+  async endAll(): Promise<void> {
+    await Promise.all([...this.#held.values()].map((held) => this.end(held)));
+  }
+
+  async stop(): Promise<void> {
+    try {
+      await this.endAll();
+    } finally {
+      await Promise.all([this.network.stop(), this.blocks.stop()]);
+      await rm(this.#root, { recursive: true, force: true });
+    }
+  }
+
+  async #greet(berth: Berth, machine: Machine, restored: Layer[] | undefined): Promise<Guest> {
+    const agent = new AgentClient({ host: berth.slot.address, port: AGENT_PORT });
+    const bases = { nothing: [], 'restored-image': restored, 'previous-capture': undefined };
+    const guest: Guest = { ...berth, machine, agent, bases, sh: (script) => shell(agent, script) };
+    this.#held.set(guest.name, guest);
+    const died = machine.exited.then(({ detail }) => Promise.reject(new Error(detail)));
+    await Promise.race([agent.initialize({ hostname: guest.name }), died]);
+    return guest;
+  }
+}
