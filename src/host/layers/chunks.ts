@@ -11,8 +11,8 @@ export interface ChunkServerOptions {
   /** The block daemon's folder. */
   directory: string;
   /**
-   * Exactly this range of a stored layer. A `not-found` error is final, and fails the guest's read; after any other
-   * the daemon asks again. `signal` aborts when the daemon no longer waits for this attempt.
+   * This range of a stored layer. A `not-found` error or a short answer is final, and fails the guest's read; after
+   * any other error the daemon asks again. `signal` aborts when the daemon no longer waits for this attempt.
    */
   read: (layerId: LayerId, offset: number, length: number, signal: AbortSignal) => Promise<Buffer>;
   logger: Logger;
@@ -82,7 +82,9 @@ async function answer(socket: Socket, line: string, { read, logger }: ChunkServe
   try {
     const { layerId, offset, length } = ChunkRequest.parse(JSON.parse(line));
     const bytes = await read(layerId, offset, length, abandoned.signal);
-    if (bytes.length !== length) throw new Error(`the store gave ${bytes.length} bytes instead of ${length}`);
+    if (bytes.length !== length) {
+      throw new AenvError('not-found', `The stored layer ${layerId} does not have the size that its manifest gives.`);
+    }
     socket.write(`${JSON.stringify({ status: 'ok' })}\n`);
     socket.end(bytes);
   } catch (error) {

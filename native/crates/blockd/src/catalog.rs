@@ -1,5 +1,6 @@
 //! Finds layers by their id, and keeps parsed layers and merged indexes so that opening a stack again costs little.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -100,9 +101,12 @@ impl Catalog {
             *total += extents.max(LEAST_EXTENTS);
             *total <= REMEMBERED_EXTENTS
         };
+        let mut checked = HashMap::new();
+        let mut is_current =
+            |location: &Location| *checked.entry(location.clone()).or_insert_with(|| location.is_current());
         let (mut stacks, mut layers) = (0, 0);
-        self.stacks.sweep(|key, stack| key.iter().all(Location::is_current) && fits(&mut stacks, stack.extent_count()));
-        self.layers.sweep(|key, layer| key.is_current() && fits(&mut layers, layer.extent_count()));
+        self.stacks.sweep(|key, stack| key.iter().all(&mut is_current) && fits(&mut stacks, stack.extent_count()));
+        self.layers.sweep(|key, layer| is_current(key) && fits(&mut layers, layer.extent_count()));
     }
 
     fn locate(&self, &LayerSpec { id, bytes }: &LayerSpec, spare_folder: Option<&Path>) -> io::Result<Location> {

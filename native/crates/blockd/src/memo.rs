@@ -1,35 +1,42 @@
+use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::hash::Hash;
 use std::io;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Instant;
+
+use crate::patience;
 
 /// A value that is made on first use. Callers who come meanwhile wait for it, and a failure is not remembered.
 pub struct Lazy<T> {
     value: OnceLock<T>,
-    making: Mutex<()>,
+    is_being_made: Mutex<bool>,
+    attempt_ended: Condvar,
 }
 
 impl<T> Default for Lazy<T> {
     fn default() -> Self {
-        Self { value: OnceLock::new(), making: Mutex::new(()) }
+        Self { value: OnceLock::new(), is_being_made: Mutex::new(false), attempt_ended: Condvar::new() }
     }
 }
 
 impl<T> Lazy<T> {
     pub fn ready(value: T) -> Self {
-        Self { value: value.into(), making: Mutex::new(()) }
+        Self { value: value.into(), ..Self::default() }
     }
 
     pub fn get_or_make(&self, make: impl FnOnce() -> io::Result<T>) -> io::Result<&T> {
         if let Some(value) = self.value.get() {
             return Ok(value);
         }
-        let _turn = self.making.lock().unwrap();
-        match self.value.get() {
+        *patience::wait_while(&self.is_being_made, &self.attempt_ended, |&is_being_made| is_being_made)? = true;
+        let outcome = match self.value.get() {
             Some(value) => Ok(value),
             None => make().map(|value| self.value.get_or_init(|| value)),
-        }
+        };
+        *self.is_being_made.lock().unwrap() = false;
+        self.attempt_ended.notify_all();
+        outcome
     }
 }
 
@@ -58,7 +65,7 @@ impl<K: Clone + Eq + Hash, V> Memo<K, V> {
 
     pub fn peek<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> Option<Arc<V>>
     where
-        K: std::borrow::Borrow<Q>,
+        K: Borrow<Q>,
     {
         self.0.lock().unwrap().get(key)?.value.value.get().cloned()
     }

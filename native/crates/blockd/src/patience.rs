@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::Duration;
 
 /// How often a waiting thread asks.
@@ -28,4 +29,21 @@ pub fn check() -> io::Result<()> {
         return Err(io::Error::other("the request was abandoned while it waited for the store"));
     }
     Ok(())
+}
+
+/// Like `Condvar::wait_while`, unless this thread's work is abandoned first.
+pub fn wait_while<'a, T>(
+    state: &'a Mutex<T>,
+    changed: &Condvar,
+    condition: impl Fn(&T) -> bool,
+) -> io::Result<MutexGuard<'a, T>> {
+    loop {
+        let waited = changed.wait_timeout_while(state.lock().unwrap(), CHECK_INTERVAL, |state| condition(state));
+        let (guard, timeout) = waited.unwrap();
+        if !timeout.timed_out() {
+            return Ok(guard);
+        }
+        drop(guard);
+        check()?;
+    }
 }

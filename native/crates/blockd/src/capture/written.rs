@@ -111,3 +111,49 @@ fn add(runs: &mut Vec<Range<usize>>, run: Range<usize>) {
         _ => runs.push(run),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+
+    use nix::libc;
+
+    use super::*;
+
+    /// Maps a file of `pages` pages privately, until the process ends.
+    fn map_file(pages: usize) -> &'static mut [u8] {
+        let file = File::from(nix::sys::memfd::memfd_create("image", nix::sys::memfd::MFdFlags::empty()).unwrap());
+        file.set_len((pages * PAGE) as u64).unwrap();
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks an unused address, and the mapping is never removed or given to anyone else.
+        unsafe {
+            let address =
+                libc::mmap(std::ptr::null_mut(), pages * PAGE, protection, libc::MAP_PRIVATE, file.as_raw_fd(), 0);
+            assert_ne!(address, libc::MAP_FAILED);
+            std::slice::from_raw_parts_mut(address.cast(), pages * PAGE)
+        }
+    }
+
+    #[test]
+    fn both_searches_find_the_written_pages_and_not_those_only_read() {
+        // Enough runs and pages for several calls of either kind.
+        let memory = map_file(4 * (REGIONS_PER_SCAN + 500));
+        let mapping = memory.as_ptr() as usize..memory.as_ptr() as usize + memory.len();
+        let mut expected = Vec::new();
+        for group in memory.chunks_mut(4 * PAGE) {
+            black_box(group[0]);
+            group[2 * PAGE] = 1;
+            group[3 * PAGE] = 1;
+            let start = black_box(group.as_ptr()) as usize;
+            expected.push(start + 2 * PAGE..start + 4 * PAGE);
+        }
+        assert_eq!(find(std::process::id() as i32, &mapping).unwrap(), expected);
+        assert_eq!(read_entries(&File::open("/proc/self/pagemap").unwrap(), &mapping).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_page_in_swap_counts_as_written() {
+        assert!(is_written(ENTRY_IS_SWAPPED));
+        assert!(!is_written(ENTRY_IS_SWAPPED | ENTRY_IS_FILE));
+    }
+}

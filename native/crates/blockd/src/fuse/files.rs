@@ -21,7 +21,8 @@ use crate::patience;
 /// Names and sizes never change.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
-const FOPEN_PARALLEL_DIRECT_WRITES: u32 = 1 << 6;
+// SAFETY: the library has no name for this flag, and only passes the bits on to the kernel.
+const PARALLEL_DIRECT_WRITES: OpenOptions = unsafe { OpenOptions::from_bits_unchecked(1 << 6) };
 
 pub fn folder_inode(number: u64) -> u64 {
     2 * number
@@ -122,10 +123,7 @@ impl FileSystem for Files {
 
     fn open(&self, _: &Context, inode: u64, _: u32, _: u32) -> io::Result<(Option<u64>, OpenOptions, Option<u32>)> {
         let options = match self.export(inode)?.record.kind {
-            // SAFETY: the library has no name for this flag, and only passes the bits on to the kernel.
-            Kind::Disk => {
-                OpenOptions::DIRECT_IO | unsafe { OpenOptions::from_bits_unchecked(FOPEN_PARALLEL_DIRECT_WRITES) }
-            }
+            Kind::Disk => OpenOptions::DIRECT_IO | PARALLEL_DIRECT_WRITES,
             Kind::Memory => OpenOptions::KEEP_CACHE,
         };
         Ok((None, options, None))
@@ -166,8 +164,8 @@ impl FileSystem for Files {
     ) -> io::Result<usize> {
         let export = self.export(inode)?;
         if export.record.kind == Kind::Memory {
-            // The kernel has already put the bytes in the shared page cache. It keeps those pages locked until this
-            // request is answered, so another thread must drop them.
+            // The kernel has already put the bytes in the shared page cache. It may keep those pages locked until
+            // this request is answered, so another thread must drop them.
             let connection = self.connection.clone();
             thread::Builder::new().spawn(move || connection.forget_pages(inode, offset, size.into()))?;
             return Err(Errno::EROFS.into());

@@ -86,7 +86,7 @@ impl Cache {
         if !self.reserve(disk_bytes(chunk)) {
             return;
         }
-        let written = fs::write(path_of(chunk), with_checksums(bytes));
+        let written = fs::create_dir_all(CACHE_FOLDER).and_then(|()| fs::write(path_of(chunk), with_checksums(bytes)));
         let mut index = self.index.lock().unwrap();
         index.chunks.put(chunk, SystemTime::now());
         if written.is_err() {

@@ -42,14 +42,7 @@ struct Fetch {
 
 impl Fetch {
     fn wait(&self) -> io::Result<Option<Arc<Vec<u8>>>> {
-        loop {
-            let outcome = self.outcome.lock().unwrap();
-            let waited = self.ended.wait_timeout_while(outcome, patience::CHECK_INTERVAL, |outcome| outcome.is_none());
-            if let Some(bytes) = waited.unwrap().0.clone() {
-                return Ok(bytes);
-            }
-            patience::check()?;
-        }
+        Ok(patience::wait_while(&self.outcome, &self.ended, Option::is_none)?.clone().flatten())
     }
 }
 

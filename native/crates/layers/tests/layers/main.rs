@@ -1,0 +1,6 @@
+mod disk;
+mod hostile;
+mod model;
+mod samples;
+mod sparse;
+mod support;
