@@ -1,0 +1,123 @@
+// E2B's in-sandbox protocol, served on the host over the guest agent.
+import { addAbortListener, setMaxListeners } from 'node:events';
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import type { Logger } from 'pino';
+import { authenticate, parseUrl } from './auth.ts';
+import type { Method } from './connect.ts';
+import { download } from './download.ts';
+import { EnvdError, toEnvdError } from './errors.ts';
+import { type EnvdSandbox, type Exchange, sendJson } from './exchange.ts';
+import { filesystemService } from './filesystem-service.ts';
+import { processService } from './process-service.ts';
+import { compose, upload } from './upload.ts';
+
+export { signatureMatches } from './auth.ts';
+export type { EnvdSandbox };
+
+export type Envd = (req: IncomingMessage, res: ServerResponse, sandbox: EnvdSandbox) => void;
+
+const FINISHED = new EnvdError('canceled', 'The request is over.');
+
+const plain = (serve: (exchange: Exchange) => Promise<void> | void): Method => ({
+  serve: async (exchange) => serve(exchange),
+  fail({ res }, { status, message }) {
+    // A download that fails halfway must not look complete.
+    if (res.headersSent) res.destroy();
+    else sendJson(res, status, { code: status, message });
+  },
+});
+
+async function metrics({ res, sandbox, signal }: Exchange): Promise<void> {
+  const sample = await sandbox.agent.metrics(signal);
+  sendJson(res, 200, {
+    ts: Math.floor(Date.now() / 1000),
+    cpu_count: sample.cpuCount,
+    cpu_used_pct: sample.cpuUsedPct,
+    mem_total: sample.memTotal,
+    mem_used: sample.memUsed,
+    mem_cache: sample.memCache,
+    disk_used: sample.diskUsed,
+    disk_total: sample.diskTotal,
+  });
+}
+
+function variables({ res, sandbox }: Exchange): void {
+  sendJson(res, 200, sandbox.env);
+}
+
+const service = (name: string, methods: Record<string, Method>): [string, Method][] =>
+  Object.entries(methods).map(([method, handler]) => [`POST /${name}/${method}`, handler]);
+
+const ROUTES = new Map<string, Method>([
+  ['GET /files', plain(download)],
+  ['POST /files', plain(upload)],
+  ['POST /files/compose', plain(compose)],
+  ['GET /metrics', plain(metrics)],
+  ['GET /envs', plain(variables)],
+  ...service('process.Process', processService),
+  ...service('filesystem.Filesystem', filesystemService),
+]);
+
+// Not a 404, which clients read as a missing file.
+const UNKNOWN = plain(({ req, url }) => {
+  throw new EnvdError('unimplemented', `This server does not support ${req.method ?? ''} ${url.pathname}.`);
+});
+
+/** Pages of any origin may call: the credential is a header or a signature, never a cookie. */
+function allowAnyOrigin({ headers, method }: IncomingMessage, res: ServerResponse): void {
+  if (!headers.origin) return;
+  res.setHeader('Access-Control-Allow-Origin', '*').setHeader('Access-Control-Expose-Headers', '*');
+  if (method !== 'OPTIONS') return;
+  res.setHeader('Access-Control-Allow-Methods', 'GET, POST').setHeader('Access-Control-Max-Age', '7200');
+  res.setHeader('Access-Control-Allow-Headers', headers['access-control-request-headers'] ?? '*');
+}
+
+/** The server that calls this must have no request timeout, and must not have read the body. */
+export function createEnvd({ logger }: { logger: Logger }): Envd {
+  async function serve(method: Method, exchange: Exchange): Promise<void> {
+    const { req, res, url, sandbox, signal } = exchange;
+    try {
+      authenticate(exchange);
+      await method.serve(exchange);
+    } catch (error) {
+      if (signal.aborted) return;
+      const known = toEnvdError(error);
+      if (!known) logger.error({ err: error, sandboxId: sandbox.id, path: url.pathname }, 'a sandbox request failed');
+      if (!res.writableEnded)
+        method.fail(exchange, known ?? new EnvdError('internal', 'The server failed; see its log.'));
+    } finally {
+      // Some clients read the answer only once they have sent everything.
+      req.unpipe().resume();
+    }
+  }
+
+  return (req, res, sandbox) => {
+    const url = parseUrl(req.url ?? '/') ?? new URL('http://sandbox/');
+    if (sandbox.gone.aborted || res.destroyed) {
+      res.destroy();
+      return;
+    }
+    allowAnyOrigin(req, res);
+    if (req.method === 'OPTIONS' || (req.method === 'GET' && url.pathname === '/health')) {
+      res.writeHead(204, { 'Cache-Control': 'no-store' }).end();
+      return;
+    }
+
+    const over = new AbortController();
+    setMaxListeners(0, sandbox.gone);
+    // Only a broken connection makes the SDKs ask /health and report that the sandbox has gone.
+    const onGone = addAbortListener(sandbox.gone, () => {
+      if (!res.writableEnded) res.destroy();
+      over.abort(FINISHED);
+    });
+    res.once('close', () => {
+      onGone[Symbol.dispose]();
+      over.abort(FINISHED);
+    });
+    const method = ROUTES.get(`${req.method ?? ''} ${url.pathname}`) ?? UNKNOWN;
+    serve(method, { req, res, url, sandbox, signal: over.signal }).catch((error: unknown) => {
+      logger.error({ err: error, sandboxId: sandbox.id }, 'could not answer a sandbox request');
+      res.destroy();
+    });
+  };
+}
