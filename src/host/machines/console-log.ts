@@ -10,6 +10,9 @@ const KEPT_BYTES = 32 * 1024;
 const SHOWN_LINES = 12;
 const SHOWN_LINE_LENGTH = 200;
 
+/** Every boot prints this, because the machines have no PCI bus. It would pass for the cause of any end. */
+const HARMLESS = 'PCI: Fatal: No config space access function found';
+
 /** A guest that writes more than this in one turn waits for the next, so a flood costs this process little. */
 const BYTES_PER_TURN = 16 * 1024;
 const TURN_MS = 1000;
@@ -25,7 +28,7 @@ export class ConsoleLog {
 
   /** Appends what arrives on a console's socket, until it closes. */
   copyFrom(connecting: Promise<Socket>): void {
-    this.#copying = this.#copy(connecting).catch(() => undefined);
+    connecting.then((socket) => (this.#copying = this.#copy(socket))).catch(() => undefined);
   }
 
   /** Cuts a log that has outgrown its limit down to its end. */
@@ -39,21 +42,21 @@ export class ConsoleLog {
 
   /** The last lines of an ended VMM, safe to show on a terminal. */
   async lastLines(): Promise<string[]> {
-    await this.#copying;
+    await this.#copying.catch(() => undefined);
     const text = (await this.#readEnd().catch(() => '')).toString();
     const lines = stripVTControlCharacters(text)
       .split('\n')
       .map((line) => line.replace(/\p{C}/gu, '').trim().slice(0, SHOWN_LINE_LENGTH))
-      .filter((line) => line !== '');
+      .filter((line) => line !== '' && !line.includes(HARMLESS));
     // A panic gives its reason first, and then dozens of lines of registers.
     const panic = lines.findLastIndex((line) => line.includes('Kernel panic'));
     return panic < 0 ? lines.slice(-SHOWN_LINES) : lines.slice(panic, panic + SHOWN_LINES);
   }
 
-  async #copy(connecting: Promise<Socket>): Promise<void> {
+  async #copy(socket: Socket): Promise<void> {
     let turnEnd = 0;
     let allowance = 0;
-    for await (const chunk of (await connecting) as AsyncIterable<Buffer>) {
+    for await (const chunk of socket as AsyncIterable<Buffer>) {
       await appendFile(this.#path, chunk).catch(() => undefined);
       if (performance.now() > turnEnd) [turnEnd, allowance] = [performance.now() + TURN_MS, BYTES_PER_TURN];
       allowance -= chunk.length;

@@ -17,7 +17,7 @@ function readProc(path: string): string {
 
 const bytesWritten = (pid: number): number => Number(/^wchar: (\d+)/m.exec(readProc(`${pid}/io`))?.[1] ?? 0);
 
-function waitsForStorage(pid: number): boolean {
+export function waitsForStorage(pid: number): boolean {
   try {
     return readdirSync(`/proc/${pid}/task`).some(
       (thread) =>

@@ -1,0 +1,99 @@
+import { existsSync } from 'node:fs';
+import { mkdir, realpath, rm, writeFile } from 'node:fs/promises';
+import { dirname, join, resolve } from 'node:path';
+import { execa } from 'execa';
+import type { Toolchain } from '../../src/domain/toolchain.ts';
+
+const CHECKOUT = resolve(import.meta.dirname, '../..');
+const CHECKOUT_PARTS = ['bin', 'node_modules', 'package.json', 'src', 'test', 'tsconfig.json', 'vitest.config.ts'];
+
+/** These must match the lab's loader, so the lab's own are used. */
+const C_LIBRARY = /^(ld-linux.*|lib(c|m|dl|rt|pthread|util|resolv)\.so.*)$/;
+
+/** Where the lab mounts the disk. */
+export const LAB = '/lab';
+
+export interface Payload {
+  toolchain: Toolchain;
+  /** Node's arguments. It runs in the checkout. */
+  args: string[];
+  env: Record<string, string>;
+}
+
+/** Hard links where the two paths share a file system. */
+async function place(from: string, to: string): Promise<void> {
+  const source = await realpath(from);
+  await mkdir(dirname(to), { recursive: true });
+  await execa('cp', ['--archive', '--link', source, to]).catch(async () => {
+    await rm(to, { recursive: true, force: true });
+    await execa('cp', ['--archive', source, to]);
+  });
+}
+
+async function sharedLibraries(programs: string[]): Promise<Map<string, string>> {
+  // It fails on a static program, which needs none.
+  const { stdout } = await execa('ldd', programs, { reject: false });
+  const found = [...stdout.matchAll(/^\s+(\S+) => (\/.+) \(0x/gm)].map(
+    ([, name = '', path = '']) => [name, path] as const,
+  );
+  return new Map(found.filter(([name]) => !C_LIBRARY.test(name)));
+}
+
+/** Makes the disk that holds the checkout, Node, the toolchain and the command to run, in `folder`. */
+export async function buildPayload(folder: string, { toolchain, args, env }: Payload): Promise<string> {
+  const stage = join(folder, 'stage');
+  const add = async (from: string, name: string): Promise<string> => {
+    await place(from, join(stage, name));
+    return join(LAB, name);
+  };
+  for (const part of CHECKOUT_PARTS) {
+    if (existsSync(join(CHECKOUT, part))) await add(join(CHECKOUT, part), join('checkout', part));
+  }
+  const { firecracker } = toolchain;
+  const libraries = await sharedLibraries([process.execPath, ...(firecracker ? [firecracker] : [])]);
+  await mkdir(join(stage, 'lib'));
+  for (const [name, path] of libraries) await add(path, join('lib', name));
+  const node = await add(process.execPath, 'bin/node');
+
+  const inside: Toolchain = {
+    temporal: await add(toolchain.temporal, 'bin/temporal'),
+    nativeDir: await add(toolchain.nativeDir, 'native'),
+    qemu: '/bin/false', // The lab has none.
+    firecracker: firecracker && (await add(firecracker, 'bin/firecracker')),
+    kernel: await add(toolchain.kernel, 'guest/vmlinux'),
+    initramfs: await add(toolchain.initramfs, 'guest/initramfs'),
+    base: { ...toolchain.base, path: await add(toolchain.base.path, 'guest/base') },
+  };
+  const variables = {
+    ...env,
+    ...(inside.firecracker && { AENV_VMM: 'firecracker', AENV_FIRECRACKER: inside.firecracker }),
+    AENV_LAB_TOOLCHAIN: JSON.stringify(inside),
+    HOME: '/root',
+    PATH: `${LAB}/bin:/usr/sbin:/usr/bin:/sbin:/bin`,
+  };
+  const words = [...Object.entries(variables).map(([name, value]) => `${name}=${value}`), node, ...args];
+  await writeFile(join(stage, 'command'), words.map((word) => `${word}\0`).join(''));
+
+  const disk = join(folder, 'payload');
+  await execa('mke2fs', [
+    '-t',
+    'ext4',
+    '-O',
+    '^has_journal',
+    '-T',
+    'largefile',
+    '-N',
+    '200000',
+    '-d',
+    stage,
+    disk,
+    '32G',
+  ]);
+  await rm(stage, { recursive: true });
+  return disk;
+}
+
+/** A file that the run left on the disk, by its path there; empty if there is none. */
+export async function readResult(disk: string, name: string): Promise<string> {
+  return (await execa('debugfs', ['-c', '-R', `cat /${name}`, disk])).stdout;
+}
