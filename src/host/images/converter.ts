@@ -1,0 +1,44 @@
+// Runs `aenv-convert`, whose commands native/crates/convert/src/main.rs lists.
+import { pipeline } from 'node:stream/promises';
+import { execa } from 'execa';
+import { z } from 'zod';
+import { AenvError, ERROR_KINDS } from '../../domain/errors.ts';
+import { quoted } from '../../domain/image-reference.ts';
+import { parseJson } from './oci.ts';
+import type { Chunks } from './source.ts';
+
+const Refusal = z.object({ failure: z.object({ kind: z.enum(ERROR_KINDS), reason: z.string() }) });
+
+export interface ConverterCall {
+  /** The path of `aenv-convert`. */
+  program: string;
+  /** Begins an error's sentence, such as `The disk cannot be resized`. */
+  failure: string;
+  signal?: AbortSignal;
+}
+
+/** An error from `input` comes before any that the program has about the stream's sudden end. */
+export async function runConverter(call: ConverterCall, args: string[], input?: Chunks): Promise<unknown> {
+  const { program, failure, signal } = call;
+  const child = execa(program, args, { cancelSignal: signal, killSignal: 'SIGKILL', reject: false });
+  let broken: { error: unknown } | undefined;
+  async function* feed(): Chunks {
+    try {
+      yield* input ?? [];
+    } catch (error) {
+      broken = { error };
+    }
+  }
+  // Not awaited: a program that has refused its input must not wait for more of it. That is also the only way to fail.
+  pipeline(feed(), child.stdin).catch(() => undefined);
+  const result = await child;
+  signal?.throwIfAborted();
+  if (broken) throw broken.error;
+
+  const answer = parseJson(result.stdout);
+  const refusal = Refusal.safeParse(answer).data?.failure;
+  if (refusal) throw new AenvError(refusal.kind, `${failure}: ${refusal.reason}.`);
+  if (!result.failed) return answer;
+  const ending = result.code ?? result.signal ?? `status ${result.exitCode}`;
+  throw new AenvError('failed', `${failure}: aenv-convert ended with ${ending} and ${quoted(result.stderr)}.`);
+}
