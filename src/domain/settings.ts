@@ -9,6 +9,18 @@ const Port = z.coerce.number(PORT_MESSAGE).int(PORT_MESSAGE).min(1, PORT_MESSAGE
 
 const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
 
+const SIZE = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|b)?$/i;
+
+/** Units are powers of 1,024, however they are spelled. */
+const Bytes = z
+  .string()
+  .regex(SIZE, 'must be a size such as 512MiB or 20GiB')
+  .transform((text) => {
+    const [, number, unit = ' '] = SIZE.exec(text.toLowerCase()) ?? [];
+    return Math.floor(Number(number) * 1024 ** ' kmgt'.indexOf(unit));
+  })
+  .pipe(z.int().positive());
+
 const commaSeparated = <T>(item: z.ZodType<T, string>): z.ZodType<T[], string> =>
   z
     .string()
@@ -35,6 +47,9 @@ const Settings = z.object({
   kernel: z.string().optional(),
   networkRange: Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28').optional(),
   allowedRanges: commaSeparated(Range).default([]),
+  registryMirror: z.string().optional(),
+  maxLayerBytes: Bytes.optional(),
+  cacheSize: Bytes.prefault('10GiB'),
   logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
 });
 export type Settings = z.infer<typeof Settings>;

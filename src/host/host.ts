@@ -42,6 +42,7 @@ export interface HostOptions {
 export interface Host {
   name: string;
   vmm: Vmm;
+  driver: MachineDriver;
   blocks: Blocks;
   snapshots: LocalSnapshots;
   persister: Persister;
@@ -73,6 +74,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     program: join(toolchain.nativeDir, 'aenv-blockd'),
     directory: folder('blockd'),
     layersDirectory: await privateFolder(folder('layers')),
+    cacheBytes: settings.cacheSize,
     logger,
   });
   cleanup.add(() => (machinesRemain() ? blocks.detach() : blocks.stop()));
@@ -114,5 +116,5 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     store,
     scratchDirectory: await privateFolder(folder('scratch')),
   });
-  return { name, vmm, blocks, snapshots, persister, supervisor };
+  return { name, vmm, driver, blocks, snapshots, persister, supervisor };
 }

@@ -19,7 +19,12 @@ export interface BaseTemplateOptions {
   logger: Logger;
 }
 
-/** Builds `base` if it is missing, or if its file system, kernel, agent or VMM has changed. A user's own `base` stays. */
+async function canRestore({ snapshots, driver }: Host, snapshotId: string): Promise<boolean> {
+  const manifest = await snapshots.load(snapshotId).catch(() => undefined);
+  return manifest?.memory !== undefined && driver.incompatibility(manifest.memory.vmm) === undefined;
+}
+
+/** Builds `base` if it is missing, or if its file system, kernel, agent, VMM or CPU has changed. A user's own `base` stays. */
 export async function ensureBaseTemplate({
   client,
   catalog,
@@ -28,9 +33,10 @@ export async function ensureBaseTemplate({
   logger,
 }: BaseTemplateOptions): Promise<void> {
   const { base, kernel, initramfs } = toolchain;
-  const recipe = RECIPE_PREFIX + derivedId(base.layerId, kernel, initramfs, JSON.stringify(host.vmm));
+  const recipe = RECIPE_PREFIX + derivedId(base.layerId, kernel, initramfs, host.vmm.name, host.vmm.version);
   const current = (await catalog.resolve({ name: BASE_TEMPLATE, tag: DEFAULT_TAG }))?.build;
-  if (current && (current.recipe === recipe || !current.recipe?.startsWith(RECIPE_PREFIX))) return;
+  if (current && !current.recipe?.startsWith(RECIPE_PREFIX)) return;
+  if (current?.recipe === recipe && (await canRestore(host, current.snapshot.id))) return;
 
   logger.info('Booting the base template.');
   const workflowId = buildWorkflowId(recipe);

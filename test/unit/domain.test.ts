@@ -1,0 +1,72 @@
+import { expect, test } from 'vitest';
+import { z } from 'zod';
+import { formatRange, overlaps, parseRange } from '../../src/domain/address-range.ts';
+import { derivedId, derivedUuid, randomId } from '../../src/domain/ids.ts';
+import { KeyedMutex } from '../../src/domain/keyed-mutex.ts';
+import { isId } from '../../src/domain/names.ts';
+import { ClusterSecret } from '../../src/domain/secrets.ts';
+import { parseSettings } from '../../src/domain/settings.ts';
+import { parseTemplateReference } from '../../src/domain/template.ts';
+
+test('settings have defaults, and an empty variable is unset', () => {
+  expect(parseSettings({ AENV_PORT: '', AENV_TEMPORAL_UI_PORT: '9000', AENV_CACHE_SIZE: '1.5G' })).toMatchObject({
+    home: '/var/lib/aenv',
+    port: 8000,
+    temporalUiPort: 9000,
+    cacheSize: 1.5 * 2 ** 30,
+  });
+});
+
+test.each([
+  ['AENV_PORT', 'eighty'],
+  ['AENV_TEMPORAL_PORT', '70000'],
+  ['AENV_VMM', 'xen'],
+  ['AENV_NETWORK_RANGE', '10.0.0.0/31'],
+  ['AENV_ALLOWED_RANGES', '10.0.0.0/8, accept'],
+  ['AENV_CACHE_SIZE', 'lots'],
+])('a wrong %s is named', (name, value) => {
+  expect(() => parseSettings({ [name]: value })).toThrow(new RegExp(`^${name}: `));
+});
+
+test('a sealed value opens only unchanged, and only with its secret', () => {
+  const secret = new ClusterSecret('one');
+  const sealed = secret.seal('hidden');
+  expect(secret.unseal(sealed, z.string())).toBe('hidden');
+  expect(() => new ClusterSecret('two').unseal(sealed, z.string())).toThrow('another cluster secret');
+  expect(() => secret.unseal(sealed.slice(0, -2), z.string())).toThrow('another cluster secret');
+});
+
+test('ids have one form, and derived ones depend on how the parts are split', () => {
+  expect([randomId(), derivedId('a')].every(isId)).toBe(true);
+  expect(z.uuid().safeParse(derivedUuid('a')).success).toBe(true);
+  expect(derivedId('ab', 'c')).not.toBe(derivedId('a', 'bc'));
+});
+
+test.each([
+  ['App', { name: 'app', tag: 'default' }],
+  ['default/app:v1.2', { name: 'app', tag: 'v1.2' }],
+  ['team/app', { name: 'team/app', tag: 'default' }],
+  ['app:', undefined],
+  ['../app', undefined],
+])('the template reference %s', (text, expected) => {
+  expect(parseTemplateReference(text)).toEqual(expected);
+});
+
+test('address ranges are aligned, and overlap when one holds the other', () => {
+  expect(formatRange(parseRange('192.168.7.9/22'))).toBe('192.168.4.0/22');
+  expect(overlaps(parseRange('10.0.0.0/8'), parseRange('10.255.255.255'))).toBe(true);
+  expect(overlaps(parseRange('10.0.0.0/8'), parseRange('11.0.0.0/8'))).toBe(false);
+});
+
+test('calls with one key take turns, also after a failure, and other keys do not wait', async () => {
+  const mutex = new KeyedMutex();
+  const order = [];
+  const gate = Promise.withResolvers();
+  const first = mutex.run('a', () => gate.promise);
+  const second = mutex.run('a', async () => order.push('second'));
+  await mutex.run('b', async () => order.push('other'));
+  gate.reject(new Error('failed'));
+  await expect(first).rejects.toThrow('failed');
+  await second;
+  expect(order).toEqual(['other', 'second']);
+});

@@ -1,0 +1,109 @@
+import { randomUUID } from 'node:crypto';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { Readable } from 'node:stream';
+import { afterEach, beforeEach, describe, expect, test } from 'vitest';
+import { Catalog, templateIdOf } from '../../src/store/catalog.ts';
+import { DirectoryStore } from '../../src/store/directory-store.ts';
+import { keys } from '../../src/store/keys.ts';
+
+let root;
+let store;
+beforeEach(() => {
+  root = mkdtempSync(join(tmpdir(), 'aenv-store-'));
+  store = new DirectoryStore(root);
+});
+afterEach(() => rmSync(root, { recursive: true }));
+
+describe('the directory store', () => {
+  test('lets one of several racing conditional writes win', async () => {
+    const race = (expected) => Promise.all([1, 2, 3, 4].map((n) => store.put('a/b', `${expected}${n}`, expected)));
+    expect((await race(null)).filter(Boolean)).toHaveLength(1);
+    expect((await race((await store.get('a/b')).version)).filter(Boolean)).toHaveLength(1);
+  });
+
+  test('keeps the first upload, and reads it by range', async () => {
+    await store.upload('layer', Readable.from(['0123', '4567']));
+    await store.upload('layer', Readable.from(['other']));
+    expect(String(await store.readRange('layer', 6, 10))).toBe('67');
+    await expect(store.readRange('missing', 0, 1)).rejects.toMatchObject({ kind: 'not-found' });
+  });
+
+  test('shows nothing of an upload that broke off', async () => {
+    const broken = Readable.from(
+      (async function* () {
+        yield 'half';
+        throw new Error('cut');
+      })(),
+    );
+    await expect(store.upload('x/layer', broken)).rejects.toThrow('cut');
+    expect(await Array.fromAsync(store.list('x/'))).toEqual([]);
+  });
+
+  test('lists in the order of whole keys, from any key on', async () => {
+    const all = ['t/a-b', 't/a.json', 't/a/1', 't/a/2', 't/ab/1', 't/b'];
+    for (const key of all) await store.put(key, '');
+    expect(await Array.fromAsync(store.list('t/'))).toEqual(all);
+    for (const [index, key] of all.entries()) {
+      expect(await Array.fromAsync(store.list('t/', key))).toEqual(all.slice(index + 1));
+    }
+  });
+
+  test.each(['../x', 'a/../../x', '/etc/passwd', 'a//b', ''])('refuses the key %j', async (key) => {
+    await expect(store.put(key, '')).rejects.toThrow('not a store key');
+  });
+});
+
+describe('the catalog', () => {
+  const publication = (name, tags, sandboxId) => ({
+    templateId: templateIdOf(name),
+    name,
+    tags,
+    build: {
+      id: randomUUID(),
+      snapshot: { id: 'snapshot', host: 'host' },
+      resources: { cpuCount: 1, memoryMiB: 512, diskMiB: 1024 },
+      createdAt: new Date().toISOString(),
+      sandboxId,
+    },
+  });
+
+  test('loses no tag when builds of one name race, and counts a repeated one once', async () => {
+    const catalog = new Catalog(store);
+    const publications = ['a', 'b', 'c', '__proto__'].map((tag) => publication('app', [tag]));
+    await Promise.all([...publications, ...publications].map((each) => catalog.publish(each)));
+    expect((await catalog.find('app')).buildCount).toBe(4);
+    for (const { tags, build } of publications) {
+      expect((await catalog.resolve({ name: templateIdOf('app'), tag: tags[0] })).build).toEqual(build);
+    }
+  });
+
+  test('deletes a tag without the others, and a name can be used again', async () => {
+    const catalog = new Catalog(store);
+    await catalog.publish(publication('app', ['one', 'two']));
+    const template = await catalog.find('app');
+    expect([await catalog.delete(template, 'one'), await catalog.delete(template, 'one')]).toEqual([true, false]);
+    expect((await catalog.find('app')).tags).toMatchObject([{ tag: 'two' }]);
+    expect(await catalog.delete(template)).toBe(true);
+    expect(await catalog.find('app')).toBeUndefined();
+    await catalog.publish(publication('app', ['three']));
+    expect(await catalog.find('app')).toMatchObject({ buildCount: 1, tags: [{ tag: 'three' }] });
+  });
+
+  test('lists built templates apart from snapshots', async () => {
+    const catalog = new Catalog(store);
+    await catalog.publish(publication('built', ['default']));
+    await catalog.publish(publication('taken', ['default'], 'a'.repeat(20)));
+    const names = async (kind) => (await catalog.list(kind, { limit: 10 })).templates.map(({ name }) => name);
+    expect([await names('built'), await names('snapshots')]).toEqual([['built'], ['taken']]);
+    expect(await names({ sandboxId: 'b'.repeat(20) })).toEqual([]);
+  });
+
+  test('refuses a record of a newer format, and leaves it as it is', async () => {
+    const key = keys.template(templateIdOf('app'));
+    await store.put(key, '{"format":2}');
+    await expect(new Catalog(store).publish(publication('app', ['default']))).rejects.toThrow('newer aenv');
+    expect(String((await store.get(key)).body)).toBe('{"format":2}');
+  });
+});
