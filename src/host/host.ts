@@ -13,8 +13,10 @@ import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Settings } from '../domain/settings.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
 import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
+import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import type { Blocks } from './layers/blocks.ts';
+import { serveChunks } from './layers/chunks.ts';
 import { BlockDaemon } from './layers/daemon.ts';
 import { chooseDriver } from './machines/choose.ts';
 import type { MachineDriver } from './machines/machine.ts';
@@ -69,6 +71,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const ledger = await Ledger.open(folder('ledger'), logger);
   // The daemon and the network stay for as long as any machine may need them.
   const machinesRemain = (): boolean => ledger.all().some(({ machine }) => machine);
+
+  // First, because a machine that is adopted may be waiting for a chunk.
+  const chunks = await serveChunks({
+    directory: folder('blockd'),
+    read: (layerId, offset, length) => store.readRange(keys.layer(layerId), offset, length),
+    logger,
+  });
+  cleanup.add(() => chunks.close());
 
   const blocks = await BlockDaemon.start({
     program: join(toolchain.nativeDir, 'aenv-blockd'),

@@ -1,0 +1,63 @@
+import { z } from 'zod';
+import { EndReason } from './sandbox.ts';
+
+/**
+ * `local` survives the death of any process, and `durable` that of its host. `failed` is local, and stays so until its
+ * persist is retried.
+ */
+export const Durability = z.enum(['local', 'durable', 'failed']);
+export type Durability = z.infer<typeof Durability>;
+
+/** In `GET /snapshots[/{id}]`, in `GET /sandboxes/{id}` of a paused sandbox, and the answer to a retry. */
+export const DurabilityReport = z.object({ durability: Durability, durabilityError: z.string().optional() });
+export type DurabilityReport = z.infer<typeof DurabilityReport>;
+
+/** `unreachable` does not answer, and has not been silent for long enough to be `lost`. */
+export const NodeState = z.enum(['ready', 'draining', 'drained', 'unreachable', 'lost']);
+export type NodeState = z.infer<typeof NodeState>;
+
+/** An item of `GET /nodes`. A node that does not answer has no `load`. */
+export const NodeView = z.object({
+  id: z.string(),
+  state: NodeState,
+  url: z.string(),
+  vmm: z.string(),
+  load: z
+    .object({
+      sandboxCount: z.int(),
+      cpuCount: z.int(),
+      allocatedCpuCount: z.int(),
+      memoryMB: z.int(),
+      allocatedMemoryMB: z.int(),
+      /** Snapshots that only this node holds. */
+      localSnapshotCount: z.int(),
+    })
+    .optional(),
+});
+export type NodeView = z.infer<typeof NodeView>;
+
+/** `GET /nodes/{id}`. `waitingFor` says what keeps a drain from ending. */
+export const NodeDetail = NodeView.extend({ sandboxIDs: z.array(z.string()), waitingFor: z.string().optional() });
+export type NodeDetail = z.infer<typeof NodeDetail>;
+
+export const SandboxEvent = z.object({
+  /** Such as `start`, `pause`, `resume`, `snapshot`, `fork`, `rollback`, `move`, `timeout-set` and `end`. */
+  type: z.string(),
+  timestamp: z.iso.datetime(),
+  summary: z.string(),
+  /** Absent for what takes no time, and for what is under way. */
+  durationMs: z.int().optional(),
+  node: z.string().optional(),
+  error: z.string().optional(),
+});
+export type SandboxEvent = z.infer<typeof SandboxEvent>;
+
+/** `GET /sandboxes/{id}/events`, oldest first. `endReason` is null until the sandbox has ended. */
+export const SandboxEvents = z.object({
+  events: z.array(SandboxEvent),
+  endReason: EndReason.nullable(),
+  endDetail: z.string().optional(),
+  parentID: z.string().optional(),
+  temporalUrl: z.string().optional(),
+});
+export type SandboxEvents = z.infer<typeof SandboxEvents>;
