@@ -81,6 +81,12 @@ export class Sandboxes {
     return found?.open && CLIENT_STATE[found.sandbox.status.state] ? found.sandbox : undefined;
   }
 
+  async get(id: string): Promise<Sandbox> {
+    const sandbox = await this.find(id);
+    if (!sandbox) throw sandboxNotFound(id);
+    return sandbox;
+  }
+
   /** Temporal allows a workflow only ten updates in flight, so a call that equals the one before it shares its reply. */
   send<Request>(
     id: string,

@@ -34,6 +34,8 @@ describe('bad input gets a 400 that names the field', () => {
     ['metadata', ...create({ metadata: { a: 'x'.repeat(40_000) } })],
     ['envVars', ...create({ envVars: { 'A=B': 'c' } })],
     ['volumeMounts', ...create({ volumeMounts: [{ name: 'v', path: '/v' }] })],
+    ['memoryMB', ...create({ memoryMB: 4096 })],
+    ['pausedRetentionSeconds', ...create({ pausedRetentionSeconds: 60 })],
     ['mcp', ...create({ mcp: {} })],
     ['iam', ...create({ iam: { tokens: { t: { audience: 'a', tokenType: 'JWT-SVID' } } } })],
     ['network.egressProxy', ...create({ network: { egressProxy: { address: 'proxy.invalid:1080' } } })],

@@ -1,13 +1,14 @@
 import { type Request, type Response, Router } from 'express';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedId, randomId } from '../../domain/ids.ts';
+import type { Resources } from '../../domain/machine.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
 import { type Build, parseTemplateReference, type Template } from '../../domain/template.ts';
 import { forkUpdate } from '../../workflows/sandbox/messages.ts';
 import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
 import type { Services } from '../services.ts';
-import { CreateBody, ForkBody, IdempotencyHeaders } from './sandbox-schemas.ts';
+import { CreateBody, ForkBody, IdempotencyHeaders, type Size } from './sandbox-schemas.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
@@ -22,12 +23,20 @@ function refuseUnsupported(body: CreateBody): void {
     'allow_internet_access: false': body.allow_internet_access === false,
     'network.allowPublicTraffic: false': allowPublicTraffic === false,
     ...Object.fromEntries(Object.entries(network).map(([name, value]) => [`network.${name}`, isSet(value)])),
+    pausedRetentionSeconds: isSet(body.pausedRetentionSeconds),
     volumeMounts: isSet(body.volumeMounts),
     iam: isSet(body.iam),
     mcp: body.mcp !== undefined && body.mcp !== null,
   };
   const option = Object.entries(asked).find(([, wanted]) => wanted)?.[0];
   if (option) throw unsupported(option);
+}
+
+export function refuseResize({ cpuCount, memoryMB }: Size, resources: Resources): void {
+  if ((cpuCount ?? resources.cpuCount) !== resources.cpuCount)
+    throw unsupported("A cpuCount that is not the template's");
+  if ((memoryMB ?? resources.memoryMiB) !== resources.memoryMiB)
+    throw unsupported("A memoryMB that is not the template's");
 }
 
 function onTimeoutOf({ autoPause, autoPauseMemory }: CreateBody): SandboxFacts['onTimeout'] {
@@ -58,6 +67,7 @@ export function createRoutes({ catalog, hosts, sandboxes, secret, views, logger 
     const onTimeout = onTimeoutOf(body);
     const key = idempotencyKeyOf(req, res);
     const { template, build } = await findTemplate(body.templateID);
+    refuseResize(body, build.resources);
     const timeoutSeconds = body.timeout ?? defaultTimeout;
     const facts: SandboxFacts = {
       id: key === undefined ? randomId() : derivedId(secret.token('create', key)),

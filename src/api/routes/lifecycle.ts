@@ -9,15 +9,15 @@ import {
   setTimeoutUpdate,
 } from '../../workflows/sandbox/messages.ts';
 import { parse, unsupported } from '../errors.ts';
-import { sandboxNotFound } from '../sandboxes.ts';
 import type { Services } from '../services.ts';
-import { LEGACY_TIMEOUT_SECONDS } from './create.ts';
+import { LEGACY_TIMEOUT_SECONDS, refuseResize } from './create.ts';
 import { ConnectBody, PauseBody, RefreshBody, ResumeBody, TimeoutBody } from './sandbox-schemas.ts';
 
 /** The routes that change one sandbox. */
 export function lifecycleRoutes({ sandboxes, views }: Services): Router {
-  function resume(id: string, body: unknown): Promise<Reply> {
-    const { timeout, memory } = parse(ConnectBody, body);
+  async function resume(id: string, body: unknown): Promise<Reply> {
+    const { timeout, memory, ...size } = parse(ConnectBody, body);
+    if (size.cpuCount ?? size.memoryMB) refuseResize(size, (await sandboxes.get(id)).facts.resources);
     const timeoutSeconds = timeout ?? DEFAULT_TIMEOUT_SECONDS;
     return sandboxes.send(id, resumeUpdate, { timeoutSeconds, memory: memory ?? undefined });
   }
@@ -30,8 +30,7 @@ export function lifecycleRoutes({ sandboxes, views }: Services): Router {
     .post('/sandboxes/:id/resume', async (req, res) => {
       const { id } = req.params;
       const { autoPause } = parse(ResumeBody, req.body);
-      const sandbox = await sandboxes.find(id);
-      if (!sandbox) throw sandboxNotFound(id);
+      const sandbox = await sandboxes.get(id);
       if (sandbox.status.state !== 'paused') throw new AenvError('conflict', `Sandbox ${id} is already running.`);
       const pauses = sandbox.facts.onTimeout !== 'kill';
       if ((autoPause ?? pauses) !== pauses) throw unsupported('Changing autoPause at a resume');
@@ -39,7 +38,8 @@ export function lifecycleRoutes({ sandboxes, views }: Services): Router {
     })
     .post('/sandboxes/:id/pause', async (req, res) => {
       const { id } = req.params;
-      const { memory } = parse(PauseBody, req.body);
+      const { memory, requireHealthyGuest } = parse(PauseBody, req.body);
+      if (requireHealthyGuest) throw unsupported('requireHealthyGuest');
       const { changed } = await sandboxes.send(id, pauseUpdate, { memory: memory ?? undefined });
       if (!changed) throw new AenvError('conflict', `Sandbox ${id} is already paused.`);
       res.sendStatus(204);

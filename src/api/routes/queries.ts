@@ -5,7 +5,6 @@ import { parseTemplateReference } from '../../domain/template.ts';
 import { templateIdOf } from '../../store/catalog.ts';
 import { parse } from '../errors.ts';
 import type { Cursor } from '../listing.ts';
-import { sandboxNotFound } from '../sandboxes.ts';
 import type { Services } from '../services.ts';
 import { MAX_PAGE, sendPage } from './paging.ts';
 import { ListQuery } from './sandbox-schemas.ts';
@@ -42,8 +41,6 @@ export function queryRoutes({ catalog, listing, sandboxes, views }: Services): R
       res.json(running.map((sandbox) => views.listed(sandbox)));
     })
     .get('/sandboxes/:id', async (req, res) => {
-      const sandbox = await sandboxes.find(req.params.id);
-      if (!sandbox) throw sandboxNotFound(req.params.id);
-      res.json(views.detail(sandbox));
+      res.json(views.detail(await sandboxes.get(req.params.id)));
     });
 }

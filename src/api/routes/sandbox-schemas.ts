@@ -24,8 +24,12 @@ const EnvVars = StringMap.refine(
   'a name must not be empty or hold "=", and neither a name nor a value may hold NUL',
 ).refine(fitsIn(MAX_ENV_BYTES), `must be at most ${MAX_ENV_BYTES} bytes as JSON`);
 
+/** A machine keeps the size that its template was built with. */
+const Size = z.object({ cpuCount: z.int().nullish(), memoryMB: z.int().nullish() });
+export type Size = z.infer<typeof Size>;
+
 // No body is strict, because newer SDKs add fields. Python sends null for what is unset.
-export const CreateBody = z.object({
+export const CreateBody = Size.extend({
   templateID: z.string().min(1).max(512),
   timeout: TimeoutSeconds.nullish(),
   metadata: Metadata.nullish(),
@@ -33,6 +37,7 @@ export const CreateBody = z.object({
   secure: z.boolean().nullish(),
   autoPause: z.boolean().nullish(),
   autoPauseMemory: z.boolean().nullish(),
+  pausedRetentionSeconds: z.int().nullish(),
   autoResume: z.object({ enabled: z.boolean() }).nullish(),
   allow_internet_access: z.boolean().nullish(),
   network: z.record(z.string(), z.unknown()).nullish(),
@@ -49,9 +54,9 @@ export const IdempotencyHeaders = z.object({
     .optional(),
 });
 
-export const ConnectBody = z.object({ timeout: TimeoutSeconds.nullish(), memory: z.boolean().nullish() });
+export const ConnectBody = Size.extend({ timeout: TimeoutSeconds.nullish(), memory: z.boolean().nullish() });
 export const ResumeBody = ConnectBody.extend({ autoPause: z.boolean().nullish() });
-export const PauseBody = z.object({ memory: z.boolean().nullish() });
+export const PauseBody = z.object({ memory: z.boolean().nullish(), requireHealthyGuest: z.boolean().nullish() });
 export const TimeoutBody = z.object({ timeout: TimeoutSeconds });
 export const RefreshBody = z.object({ duration: TimeoutSeconds.nullish() });
 export const ForkBody = z.object({

@@ -41,6 +41,9 @@ export class SandboxViews {
       memoryMB: facts.resources.memoryMiB,
       diskSizeMB: facts.resources.diskMiB,
       metadata: facts.metadata,
+      // A paused sandbox is kept until it is killed. Python's SDK needs both fields.
+      pausedRetentionSeconds: null,
+      expiresAt: null,
     };
   }
 
