@@ -4,7 +4,7 @@ import { root } from '../bin/lib/launch.js';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
-import { pythonWithSdk, registryProgram, setupOptions, toolchain } from '../test/support/toolchain.ts';
+import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
 import { cargoTests, staticChecks, vitest, type Check } from './checks.ts';
 import { command, packageProgram } from './commands.ts';
 import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
@@ -35,6 +35,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await toolchain();
     await pythonWithSdk();
     await registryProgram();
+    await s3Program();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     const others = args.length > 0 ? [] : [...staticChecks(setupOptions), cargoTests(setupOptions)];
     return conclude(await runChecks([...others, vitest(args, { isolated: true })]));

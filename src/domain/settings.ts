@@ -49,6 +49,8 @@ const Settings = z.object({
   allowedRanges: commaSeparated(Range).default([]),
   registryMirror: z.string().optional(),
   maxLayerBytes: Bytes.optional(),
+  store: z.string().optional(),
+  s3Endpoint: z.url({ protocol: /^https?$/, error: 'must be a URL such as https://s3.example.com' }).optional(),
   cacheSize: Bytes.prefault('10GiB'),
   logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
 });

@@ -5,9 +5,8 @@ import type { Readable } from 'node:stream';
 import { lock } from 'proper-lockfile';
 import { AenvError, hasCode, unlessMissing } from '../domain/errors.ts';
 import { draftOf, isDraft, syncPath } from './files.ts';
+import { checkedKey } from './key-rule.ts';
 import type { ExpectedVersion, ObjectStore, StoredObject } from './object-store.ts';
-
-const KEY = /^[\w-][\w.-]*(\/[\w-][\w.-]*)*\/?$/;
 
 /** A lock that a dead process left is taken over after `stale`, so waiting must last longer than that. */
 const LOCKING = {
@@ -77,8 +76,7 @@ export class DirectoryStore implements ObjectStore {
   }
 
   #path(key: string): string {
-    if (!KEY.test(key)) throw new Error(`not a store key: ${JSON.stringify(key)}`);
-    return join(this.#root, key);
+    return join(this.#root, checkedKey(key));
   }
 
   async #write(key: string, body: Buffer | string | Readable, expected?: ExpectedVersion): Promise<boolean> {

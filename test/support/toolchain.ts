@@ -1,13 +1,17 @@
 // What `npm test` has set up before vitest starts. With that done, none of these needs the network.
+import { existsSync } from 'node:fs';
 import { readdir, rename } from 'node:fs/promises';
 import { join } from 'node:path';
 import { execa } from 'execa';
 import type { Toolchain } from '../../src/domain/toolchain.ts';
 import { defaultCacheDir, ensurePackages, ensureStep, ensureToolchain } from '../../src/setup/index.ts';
 import { findProgram } from '../../src/setup/programs.ts';
+import { installFromConda } from '../../src/setup/release.ts';
+import { resultPath, type Step } from '../../src/setup/step.ts';
 import { withPackageLists } from '../../src/setup/system-packages.ts';
 
 const PYTHON_SDK = 'e2b==2.68.0';
+const SEAWEEDFS = 'seaweedfs=4.18';
 
 /** For the single steps of src/setup, such as `ensureNative(setupOptions, 'blockd')`. */
 export const setupOptions = { cacheDir: defaultCacheDir() };
@@ -52,4 +56,16 @@ export async function registryProgram(): Promise<string> {
     },
   });
   return join(folder, 'docker-registry');
+}
+
+/** SeaweedFS's `weed`, which serves S3. Undefined on a machine with neither that program nor micromamba. */
+export async function s3Program(): Promise<string | undefined> {
+  const step: Step<undefined> = {
+    name: 'seaweedfs',
+    title: 'Fetching SeaweedFS',
+    inputs: SEAWEEDFS,
+    build: (job) => installFromConda(job, join(job.draft, 'conda'), [SEAWEEDFS]),
+  };
+  if (!existsSync(resultPath(setupOptions, step)) && !findProgram('micromamba')) return findProgram('weed');
+  return join(await ensureStep(setupOptions, step), 'conda/bin/weed');
 }
