@@ -36,6 +36,7 @@ async function startWithRemoteLayer(overrides: Partial<BlockDaemonOptions> & { h
   const blob = await readFile(join(home, 'blob'));
   const stack = { layers: [{ id, bytes: blob.length }], bytes: BYTES };
   await expectData(await blocks.openDisk('local', stack), 0);
+  await blocks.closeDisk('local');
   await rm(blocks.layerPath(id));
 
   const store = { offsets: [] as number[], alter: async (bytes: Buffer): Promise<Buffer> => bytes };
@@ -89,7 +90,7 @@ describe('a remote layer', () => {
 
   it('is read in full through a cache a tenth its size, which keeps what is hot', async () => {
     const cacheBytes = Math.floor(BYTES / 10);
-    const { disk, store, cache } = await startWithRemoteLayer({ cacheBytes });
+    const { blocks, disk, store, cache } = await startWithRemoteLayer({ cacheBytes });
 
     for (let offset = 0; offset < BYTES; offset += MIB) {
       await expectData(disk, offset, MIB);
@@ -99,6 +100,8 @@ describe('a remote layer', () => {
     }
 
     expect(store.offsets.filter((offset) => offset === 0)).toHaveLength(1);
+    const [cached = 0] = (await blocks.cached()).values();
+    expect(Math.ceil(cached / CHUNK)).toBe((await readdir(cache)).length);
   });
 
   it('is read with no cache at all', async () => {
@@ -130,7 +133,9 @@ describe('a remote layer', () => {
       store.alter = async (intact) => intact;
       return damage(bytes);
     };
-    await expectData(disk, 5 * MIB);
+    store.offsets.length = 0;
+    await expectData(disk, 5 * MIB, CHUNK / 2);
+    expect(store.offsets).toEqual([5 * MIB, 5 * MIB]);
 
     store.alter = damage;
     await expect(readAt(disk, 9 * MIB, PAGE)).rejects.toMatchObject({ code: 'EIO' });
@@ -148,13 +153,13 @@ describe('a remote layer', () => {
     await expect.poll(() => store.offsets.length, WAIT).toBe(1);
     await server.close();
     await killServer(blocks);
-    expect((await blocks.list()).disks).toEqual(['local', 'remote']);
+    expect((await blocks.list()).disks).toEqual(['remote']);
     resume();
     await serve();
     expect(gaveData(await reader, 7 * MIB)).toBe(true);
 
     store.alter = () => Promise.reject(new AenvError('not-found', 'No such layer.'));
-    await expect(readAt(disk, 20 * MIB, PAGE)).rejects.toMatchObject({ code: 'EIO' });
+    await expect(textAt(disk, 20 * MIB, 1)).rejects.toMatchObject({ code: 'EIO' });
     const gone = { layers: [{ id: randomUUID(), bytes: MIB }], bytes: MIB };
     await expect(blocks.openDisk('gone', gone)).rejects.toMatchObject({ kind: 'not-found' });
   });

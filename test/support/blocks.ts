@@ -1,13 +1,15 @@
 // Tests may open exports themselves. The product never does.
 import { randomUUID } from 'node:crypto';
-import { mkdtemp, open, rm } from 'node:fs/promises';
+import { mkdtemp, open, readFile, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { execa } from 'execa';
 import { pino } from 'pino';
 import { onTestFinished } from 'vitest';
+import { AenvError } from '../../src/domain/errors.ts';
 import type { Layer } from '../../src/domain/layer.ts';
+import { serveChunks } from '../../src/host/layers/chunks.ts';
 import { BlockDaemon, type BlockDaemonOptions } from '../../src/host/layers/daemon.ts';
 import { endProcess } from '../../src/host/process.ts';
 import { ensureNative } from '../../src/setup/index.ts';
@@ -80,6 +82,38 @@ export async function makeLayer(blocks: BlockDaemon, data: Buffer | string, offs
   await blocks.sealDisk(id, id);
   await blocks.closeDisk(id);
   return { id };
+}
+
+/** A daemon, and a store in memory that serves it. `store.beforeRead` may hold an answer back. */
+export async function startBlocksWithStore() {
+  const { blocks, home, options } = await startBlocks();
+  const blobs = new Map<string, Buffer>();
+  const store = {
+    reads: [] as { id: string; length: number }[],
+    beforeRead: (): Promise<void> => Promise.resolve(),
+    put(blob: Buffer, id: string = randomUUID()): Required<Layer> {
+      blobs.set(id, blob);
+      return { id, bytes: blob.length };
+    },
+    /** Compresses a local layer into the store, and deletes its file. */
+    async take({ id }: Layer): Promise<Required<Layer>> {
+      await blocks.compress(id, join(home, id));
+      await rm(blocks.layerPath(id));
+      return store.put(await readFile(join(home, id)), id);
+    },
+  };
+  const server = await serveChunks({
+    ...options,
+    async read(id, offset, length) {
+      store.reads.push({ id, length });
+      await store.beforeRead();
+      const blob = blobs.get(id);
+      if (!blob) throw new AenvError('not-found', `The store has no layer ${id}.`);
+      return blob.subarray(offset, offset + length);
+    },
+  });
+  onTestFinished(() => server.close());
+  return { blocks, home, options, store };
 }
 
 const MAPPER = `

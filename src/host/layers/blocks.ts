@@ -13,7 +13,10 @@ export interface Stack {
  * layers is a `conflict`. Nothing is synced: a file survives the death of any process, but not yet that of the host.
  */
 export interface Blocks {
-  /** The file of a layer that this host holds: `<layers folder>/<id>`, raw, compressed or wrapped. */
+  /**
+   * The file of a layer that this host holds: `<layers folder>/<id>`, raw, compressed or wrapped. Deleting it harms no
+   * open export, also across a restart of the daemon; its space comes back when the last of them is closed.
+   */
   layerPath(id: LayerId): string;
   /** Exports `stack` under a new writable layer, and returns the export's path. */
   openDisk(name: string, stack: Stack): Promise<string>;
@@ -27,13 +30,22 @@ export interface Blocks {
   closeMemory(name: string): Promise<void>;
   /** The names of what is open. */
   list(): Promise<{ disks: string[]; memories: string[] }>;
+  /** The layers, local or remote, that open exports stand on or have sealed. The store must keep the remote ones. */
+  layersInUse(): Promise<LayerId[]>;
+  /** How many stored bytes of each remote layer are cached. Layer files are not counted. Cheap enough to poll. */
+  cached(): Promise<Map<LayerId, number>>;
+  /** Drops the cached chunks of these layers, but not their files. An open export fetches what it needs again. */
+  forget(layerIds: readonly LayerId[]): Promise<void>;
   /** Makes a layer of the pages that a stopped process has written in its private mapping at `address`. */
   captureMemory(options: { pid: number; address: bigint; bytes: number; layerId: LayerId }): Promise<void>;
   /** Makes a layer of a sparse file. Holes become gaps; zeros that were written hide the layers below. */
   importFile(path: string, layerId: LayerId): Promise<void>;
   /** Writes a layer to `path` in the compressed and checksummed form. An id alone must be on this host. */
   compress(layer: LayerId | Layer, path: string): Promise<void>;
-  /** Makes one layer that equals all of `stack`'s. `bottom` says that nothing will ever lie below it. */
+  /**
+   * Makes one layer that equals all of `stack`'s, which may be any run of a chain, local or remote. `bottom` says that
+   * nothing will ever lie below it.
+   */
   merge(stack: Stack, layerId: LayerId, options: { bottom: boolean }): Promise<void>;
   /** Writes what `stack` reads as to a plain sparse file. */
   flatten(stack: Stack, path: string): Promise<void>;

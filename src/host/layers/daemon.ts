@@ -3,7 +3,7 @@ import { join, resolve } from 'node:path';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import type { Layer, LayerId } from '../../domain/layer.ts';
+import { LayerId, type Layer } from '../../domain/layer.ts';
 import { endProcess, identifyProcess, type ProcessId } from '../process.ts';
 import type { Blocks, Stack } from './blocks.ts';
 import { ConnectionLost, ControlConnection, type ControlRequest } from './control.ts';
@@ -25,9 +25,12 @@ const PROTOCOL_VERSION = 1;
 const GREETING_TIMEOUT_MS = 30_000;
 /** A request that itself kills the serving process must not do so for ever. */
 const MAX_ATTEMPTS = 20;
+/** Keeps a request well within the daemon's limit on a line. */
+const MAX_IDS_PER_REQUEST = 10_000;
 
 const Greeting = z.object({ protocol: z.int(), keeperPid: z.int(), serverPid: z.int(), resend: z.boolean() });
 const OpenExports = z.object({ disks: z.array(z.string()), memories: z.array(z.string()) });
+const CachedBytes = z.record(LayerId, z.int());
 
 /** The client of `aenv-blockd`. Calls wait and repeat themselves while the daemon restarts. */
 export class BlockDaemon implements Blocks {
@@ -75,6 +78,20 @@ export class BlockDaemon implements Blocks {
 
   async list(): Promise<{ disks: string[]; memories: string[] }> {
     return OpenExports.parse(await this.#call({ op: 'list' }));
+  }
+
+  async layersInUse(): Promise<LayerId[]> {
+    return z.array(LayerId).parse(await this.#call({ op: 'layersInUse' }));
+  }
+
+  async cached(): Promise<Map<LayerId, number>> {
+    return new Map(Object.entries(CachedBytes.parse(await this.#call({ op: 'cached' }))));
+  }
+
+  async forget(layerIds: readonly LayerId[]): Promise<void> {
+    for (let start = 0; start < layerIds.length; start += MAX_IDS_PER_REQUEST) {
+      await this.#call({ op: 'forget', layerIds: layerIds.slice(start, start + MAX_IDS_PER_REQUEST) });
+    }
   }
 
   async captureMemory(options: { pid: number; address: bigint; bytes: number; layerId: LayerId }): Promise<void> {

@@ -1,6 +1,6 @@
 //! Finds layers by their id, and keeps parsed layers and merged indexes so that opening a stack again costs little.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::errors::{Context, invalid, not_found, unless_missing};
 use crate::memo::Memo;
+use crate::patience;
 use crate::remote::{Blob, Chunks, RemoteSource};
 
 const MAX_STACK_BYTES: u64 = 1 << 44;
@@ -20,6 +21,9 @@ const MAX_STACK_DEPTH: usize = 4096;
 /// How much is remembered of layers, and again of stacks. Each counts for a least amount, since it holds files open.
 const REMEMBERED_EXTENTS: usize = 2 << 20;
 const LEAST_EXTENTS: usize = 2048;
+
+/// Opening a remote layer takes a few round trips to the store, so this many are opened at once.
+const PARALLEL_OPENS: usize = 16;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct LayerSpec {
@@ -44,6 +48,10 @@ impl StackSpec {
         }
         Ok(())
     }
+}
+
+pub fn not_on_host(id: Uuid) -> io::Error {
+    not_found(format!("layer {id} is not on this host"))
 }
 
 /// Where a layer's bytes are. The inode tells a file from one that has replaced it.
@@ -109,26 +117,39 @@ impl Catalog {
         self.layers.sweep(|key, layer| is_current(key) && fits(&mut layers, layer.extent_count()));
     }
 
+    /// Drops the chunks and the indexes of these remote layers. Exports that stand on them fetch what they need again.
+    pub fn forget(&self, ids: &HashSet<Uuid>) {
+        let is_kept = |location: &Location| !matches!(location, Location::Remote(blob) if ids.contains(&blob.id));
+        self.stacks.sweep(|key, _| key.iter().all(is_kept));
+        self.layers.sweep(|key, _| is_kept(key));
+        self.chunks.forget(ids);
+    }
+
     fn locate(&self, &LayerSpec { id, bytes }: &LayerSpec, spare_folder: Option<&Path>) -> io::Result<Location> {
         for folder in [Some(self.folder.as_path()), spare_folder].into_iter().flatten() {
             if let Some(location) = Location::local(folder.join(id.to_string()))? {
                 return Ok(location);
             }
         }
-        bytes
-            .map(|bytes| Location::Remote(Blob { id, bytes }))
-            .ok_or_else(|| not_found(format!("layer {id} is not on this host")))
+        bytes.map(|bytes| Location::Remote(Blob { id, bytes })).ok_or_else(|| not_on_host(id))
     }
 
     /// Builds on the longest stack already merged: a snapshot is usually a known stack and one more layer.
     fn build(&self, layers: &[LayerSpec], locations: &[Location]) -> io::Result<Stack> {
         let known = (1..locations.len()).rev().find_map(|depth| self.stacks.peek(&locations[..depth]));
         let known = known.unwrap_or_default();
-        let mut stack = None;
-        for (spec, location) in layers.iter().zip(locations).skip(known.layers().len()) {
+        let rest: Vec<_> = layers.iter().zip(locations).skip(known.layers().len()).collect();
+        let open = |&(spec, location): &(&LayerSpec, &Location)| {
             let layer = self.layers.get_or_make(location.clone(), || self.parse(location));
-            let layer = layer.context(format_args!("cannot open layer {}", spec.id))?;
-            stack = Some(stack.as_ref().unwrap_or(&*known).under(layer));
+            layer.context(format_args!("cannot open layer {}", spec.id))
+        };
+        let mut stack = None;
+        for batch in rest.chunks(PARALLEL_OPENS) {
+            let is_remote = batch.iter().any(|(_, location)| matches!(location, Location::Remote(_)));
+            let opened = if is_remote { patience::in_parallel(batch, open) } else { batch.iter().map(open).collect() };
+            for layer in opened? {
+                stack = Some(stack.as_ref().unwrap_or(&*known).under(layer));
+            }
         }
         Ok(stack.unwrap_or_default())
     }

@@ -3,24 +3,39 @@
 
 use std::cell::RefCell;
 use std::io;
-use std::sync::{Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
 use std::time::Duration;
 
 /// How often a waiting thread asks.
 pub const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-type Question = Box<dyn Fn() -> bool>;
+type Question = Arc<dyn Fn() -> bool + Send + Sync>;
 
 thread_local! {
     static IS_ABANDONED: RefCell<Option<Question>> = const { RefCell::new(None) };
 }
 
 /// Runs `work`, whose waits end in an error once `is_abandoned` says so.
-pub fn until<T>(is_abandoned: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
-    let outer = IS_ABANDONED.replace(Some(Box::new(is_abandoned)));
+pub fn until<T>(is_abandoned: impl Fn() -> bool + Send + Sync + 'static, work: impl FnOnce() -> T) -> T {
+    let outer = IS_ABANDONED.replace(Some(Arc::new(is_abandoned)));
     let outcome = work();
     IS_ABANDONED.set(outer);
     outcome
+}
+
+/// Does `work` on each item, on threads that are abandoned when this one is.
+pub fn in_parallel<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> io::Result<U> + Sync) -> io::Result<Vec<U>> {
+    let question = IS_ABANDONED.with_borrow(Clone::clone);
+    let run = |item| {
+        IS_ABANDONED.set(question.clone());
+        work(item)
+    };
+    thread::scope(|scope| {
+        let spawn = |item| thread::Builder::new().spawn_scoped(scope, move || run(item));
+        let threads: Vec<_> = items.iter().map(spawn).collect();
+        threads.into_iter().map(|thread| thread?.join().unwrap()).collect()
+    })
 }
 
 /// Fails if this thread's work is no longer wanted.

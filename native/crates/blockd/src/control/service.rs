@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process;
@@ -36,6 +37,11 @@ pub enum Request {
         name: String,
     },
     List,
+    LayersInUse,
+    Cached,
+    Forget {
+        layer_ids: HashSet<Uuid>,
+    },
     Seal {
         name: String,
         layer_id: Uuid,
@@ -91,6 +97,9 @@ impl Service {
                     "memories": self.exports.names(Kind::Memory),
                 }));
             }
+            Request::LayersInUse => return Ok(json!(self.exports.layers_in_use())),
+            Request::Cached => return Ok(json!(self.chunks.cached_bytes())),
+            Request::Forget { layer_ids } => self.catalog.forget(&layer_ids),
             Request::Close { kind, name } => {
                 self.exports.close(kind, &name)?.inspect(|export| self.frontend.detach(export));
             }

@@ -9,7 +9,7 @@ use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
 use serde::{Deserialize, Serialize};
 
 use super::pins::{PINS_FOLDER, Pins};
-use crate::catalog::{Catalog, LayerSpec, StackSpec};
+use crate::catalog::{Catalog, LayerSpec, StackSpec, not_on_host};
 use crate::errors::{log, not_found, unless_missing};
 use crate::memo::Lazy;
 
@@ -95,7 +95,11 @@ impl Export {
     fn write_files(&self, stack: Arc<Stack>) -> io::Result<Device> {
         fs::create_dir(&self.folder)?;
         for layer in &self.record.stack.layers {
-            unless_missing(self.pins.link(layer.id, &self.catalog.path(layer.id)))?;
+            let is_linked = unless_missing(self.pins.link(layer.id, &self.catalog.path(layer.id)))?.is_some();
+            // Its file was deleted since it was opened, so the export would not survive a restart.
+            if !is_linked && layer.bytes.is_none() {
+                return Err(not_on_host(layer.id));
+            }
         }
         let device = match self.record.kind {
             Kind::Disk => Device::Disk(Box::new(Disk::create(&self.folder, stack, self.size())?)),

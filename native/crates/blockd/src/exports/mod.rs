@@ -9,6 +9,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock};
 
+use aenv_layers::Uuid;
+
 use self::export::Record;
 pub use self::export::{Export, Kind};
 use self::pins::{PINS_FOLDER, Pins};
@@ -106,6 +108,10 @@ impl Exports {
         let mut found: Vec<_> = names.exports.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()).collect();
         found.sort_unstable();
         found
+    }
+
+    pub fn layers_in_use(&self) -> Vec<Uuid> {
+        self.pins.held()
     }
 
     fn create(&self, kind: Kind, name: &str, spec: &StackSpec) -> io::Result<Arc<Export>> {

@@ -20,6 +20,11 @@ impl Pins {
         *self.0.lock().unwrap().entry(id).or_default() += 1;
     }
 
+    /// Remote layers too, though they have no link.
+    pub fn held(&self) -> Vec<Uuid> {
+        self.0.lock().unwrap().keys().copied().collect()
+    }
+
     /// Links the file of a layer that is held.
     pub fn link(&self, id: Uuid, file: &Path) -> io::Result<()> {
         match fs::hard_link(file, pin_path(id)) {

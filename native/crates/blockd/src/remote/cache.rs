@@ -3,6 +3,7 @@
 //! Each page in a file is followed by its CRC-32C, so a file that a crash or the disk has damaged counts as a miss,
 //! also for a layer with no checksums of its own.
 
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -12,7 +13,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use aenv_layers::PAGE;
+use aenv_layers::{PAGE, Uuid};
 use crc32c::crc32c;
 use lru::LruCache;
 
@@ -34,6 +35,8 @@ struct Index {
     chunks: LruCache<Chunk, SystemTime>,
     /// Includes the files that are being written.
     bytes: u64,
+    /// How many of each layer's stored bytes are here.
+    layers: HashMap<Uuid, u64>,
 }
 
 pub struct Cache {
@@ -78,7 +81,7 @@ impl Cache {
             }
             read_checked(&file, skip, buffer)
         });
-        outcome.inspect_err(|_| self.index.lock().unwrap().remove(chunk)).is_ok()
+        outcome.inspect_err(|_| self.remove(chunk)).is_ok()
     }
 
     /// Keeps the chunk if there is room. Nobody else may be inserting it.
@@ -88,16 +91,27 @@ impl Cache {
         }
         let written = fs::create_dir_all(CACHE_FOLDER).and_then(|()| fs::write(path_of(chunk), with_checksums(bytes)));
         let mut index = self.index.lock().unwrap();
-        index.chunks.put(chunk, SystemTime::now());
+        index.add(chunk, SystemTime::now());
         if written.is_err() {
             index.remove(chunk);
         }
     }
 
-    pub fn remove_where(&self, is_unwanted: impl Fn(&Chunk) -> bool) {
-        let mut index = self.index.lock().unwrap();
-        let unwanted: Vec<Chunk> = index.chunks.iter().map(|(chunk, _)| *chunk).filter(is_unwanted).collect();
-        unwanted.into_iter().for_each(|chunk| index.remove(chunk));
+    pub fn remove(&self, chunk: Chunk) {
+        self.index.lock().unwrap().remove(chunk);
+    }
+
+    pub fn remove_layers(&self, ids: &HashSet<Uuid>) {
+        let index = self.index.lock().unwrap();
+        let chunks = index.chunks.iter().map(|(chunk, _)| *chunk);
+        let unwanted: Vec<Chunk> = chunks.filter(|chunk| ids.contains(&chunk.blob.id)).collect();
+        // Reads go on between the deletions.
+        drop(index);
+        unwanted.into_iter().for_each(|chunk| self.remove(chunk));
+    }
+
+    pub fn bytes_by_layer(&self) -> HashMap<Uuid, u64> {
+        self.index.lock().unwrap().layers.clone()
     }
 
     /// Evicts until `bytes` more fit, and counts them as used. False if they cannot fit.
@@ -121,19 +135,30 @@ impl Index {
             Vec::new()
         });
         found.sort_unstable_by_key(|&(_, touched)| touched);
-        let mut index = Self { chunks: LruCache::unbounded(), bytes: 0 };
+        let mut index = Self { chunks: LruCache::unbounded(), bytes: 0, layers: HashMap::new() };
         for (chunk, touched) in found {
-            index.chunks.put(chunk, touched);
+            index.add(chunk, touched);
             index.bytes += disk_bytes(chunk);
         }
         index
     }
 
+    fn add(&mut self, chunk: Chunk, touched: SystemTime) {
+        self.chunks.put(chunk, touched);
+        *self.layers.entry(chunk.blob.id).or_default() += chunk.length() as u64;
+    }
+
     fn remove(&mut self, chunk: Chunk) {
-        if self.chunks.pop(&chunk).is_some() {
-            self.bytes -= disk_bytes(chunk);
-            let _ = fs::remove_file(path_of(chunk));
+        if self.chunks.pop(&chunk).is_none() {
+            return;
         }
+        self.bytes -= disk_bytes(chunk);
+        let held = self.layers.entry(chunk.blob.id).or_default();
+        *held -= chunk.length() as u64;
+        if *held == 0 {
+            self.layers.remove(&chunk.blob.id);
+        }
+        let _ = fs::remove_file(path_of(chunk));
     }
 }
 

@@ -3,7 +3,7 @@
 mod cache;
 mod worker;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
@@ -58,6 +58,14 @@ impl Chunks {
 
     pub fn set_cache_bytes(&self, bytes: u64) {
         self.cache.set_limit(bytes);
+    }
+
+    pub fn cached_bytes(&self) -> HashMap<Uuid, u64> {
+        self.cache.bytes_by_layer()
+    }
+
+    pub fn forget(&self, ids: &HashSet<Uuid>) {
+        self.cache.remove_layers(ids);
     }
 
     /// Fills `buffer` from `skip` bytes into the chunk.
@@ -122,8 +130,9 @@ impl Source for RemoteSource {
     }
 
     fn distrust(&self, offset: u64, length: u64) -> bool {
-        let starts = offset - offset % CHUNK_BYTES..offset + length;
-        self.chunks.cache.remove_where(|chunk| chunk.blob == self.blob && starts.contains(&chunk.offset));
+        for offset in (offset - offset % CHUNK_BYTES..offset + length).step_by(CHUNK_BYTES as usize) {
+            self.chunks.cache.remove(Chunk { blob: self.blob, offset });
+        }
         true
     }
 }

@@ -9,6 +9,9 @@ use super::format::{
 use crate::source::{Source, read_array, read_table};
 use crate::{COPY_BYTES, corrupt, u32_at};
 
+/// How often a damaged block is read again, where the source may then give other bytes.
+const MAX_REREADS: usize = 2;
+
 /// The decompressed bytes of a ZFile.
 pub struct ZFile {
     source: Arc<dyn Source>,
@@ -52,18 +55,16 @@ impl ZFile {
         self.source.read_at(&mut stored, start)?;
         for (block, output) in blocks.zip(output.chunks_mut(self.block_size())) {
             let (offset, length) = (self.bounds[block], self.bounds[block + 1] - self.bounds[block]);
-            let stored = &mut stored[(offset - start) as usize..][..length as usize];
-            if self.decode(stored, output) {
-                continue;
-            }
-            if self.source.distrust(offset, length) {
-                self.source.read_at(stored, offset)?;
-                if self.decode(stored, output) {
-                    continue;
+            let rest = &mut stored[(offset - start) as usize..];
+            let mut rereads = 0;
+            while !self.decode(&rest[..length as usize], output) {
+                if !self.source.distrust(offset, length) || rereads == MAX_REREADS {
+                    return Err(corrupt(format!("its compressed block {block} is damaged")));
                 }
-                self.source.distrust(offset, length);
+                // The blocks that follow may have come with the same bad bytes.
+                self.source.read_at(rest, offset)?;
+                rereads += 1;
             }
-            return Err(corrupt(format!("its compressed block {block} is damaged")));
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ fn samples_folder() -> Option<PathBuf> {
     let folder = repository.join("../shared/overlaybd/data");
     if !folder.exists() {
         // Not `eprintln!`, whose output the test runner hides.
-        writeln!(std::io::stderr(), "skipped: there are no sample layers in ../shared/overlaybd/data").unwrap();
+        std::io::stderr().write_all(b"skipped: there are no sample layers in ../shared/overlaybd/data\n").unwrap();
         return None;
     }
     Some(folder)
