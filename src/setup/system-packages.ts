@@ -11,7 +11,6 @@ export const SERVING_PACKAGES: Packages = {
   'qemu-system-x86': ['qemu-system-x86_64'],
   iproute2: ['ip'],
   nftables: ['nft'],
-  conntrack: ['conntrack'],
   'util-linux': ['nsenter', 'unshare', 'setpriv'],
   mount: ['mount', 'umount'],
   e2fsprogs: ['mke2fs', 'resize2fs'],

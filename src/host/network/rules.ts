@@ -79,6 +79,7 @@ export function slotRules(plan: NetworkPlan, slotAddress: string): string {
       chain prerouting {
         type filter hook prerouting priority raw;
         iifname "${tap}" ip saddr != ${guest} drop
+        iifname "${tap}" ip daddr ${host} reject
         iifname "${tap}" ip daddr ${gateway} ip daddr set ${host}
         iifname "${UPLINK}" ip daddr ${slotAddress} ip daddr set ${guest}
       }
