@@ -4,6 +4,7 @@ import { root } from '../bin/lib/launch.js';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
+import { busyboxProgram } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
 import { cargoTests, staticChecks, vitest, type Check } from './checks.ts';
 import { command, packageProgram } from './commands.ts';
@@ -36,6 +37,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await pythonWithSdk();
     await registryProgram();
     await s3Program();
+    await busyboxProgram();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     const others = args.length > 0 ? [] : [...staticChecks(setupOptions), cargoTests(setupOptions)];
     return conclude(await runChecks([...others, vitest(args, { isolated: true })]));

@@ -89,7 +89,9 @@ export class S3Store implements ObjectStore {
 
   async put(key: string, body: Buffer | string, expected?: ExpectedVersion): Promise<boolean> {
     const id = randomUUID();
-    const input = { ...this.#at(key), ...conditionOf(expected), Body: body, Metadata: { [WRITE_ID]: id } };
+    // Without its length, the SDK takes an empty body for a stream and prints a warning.
+    const content = { Body: body, ContentLength: Buffer.byteLength(body) };
+    const input = { ...this.#at(key), ...conditionOf(expected), ...content, Metadata: { [WRITE_ID]: id } };
     let isRepeat = false;
     for (let conflicts = 0; ; conflicts++) {
       try {

@@ -69,7 +69,7 @@ export class TestS3 {
     return s3;
   }
 
-  /** With the same data and port. Returns once writes succeed. */
+  /** With the same data and port. Reads work after 3 s; this returns once writes do, after about 16 s. */
   async start() {
     const flags = {
       dir: this.folder,
@@ -120,7 +120,8 @@ export class TestS3 {
           });
           this.hasBucket = true;
         }
-        await send(new PutObjectCommand({ ...object, Body: Buffer.alloc(4096) }));
+        // The first write makes a volume, and from then on the master takes no more until it is 15 s old.
+        for (const Body of ['first', 'second']) await send(new PutObjectCommand({ ...object, Body }));
         await send(new DeleteObjectCommand(object));
         return;
       } catch (cause) {
