@@ -50,7 +50,8 @@ export class DirectoryStore implements ObjectStore {
   }
 
   async upload(key: string, body: Readable): Promise<void> {
-    await this.#write(key, body, null);
+    body.on('error', () => undefined); // Reading reports it, but does not begin at once.
+    await this.#write(key, body, null).finally(() => body.destroy());
   }
 
   async delete(key: string): Promise<void> {

@@ -13,6 +13,8 @@ const PROBES = 'probes/';
 
 /** Names are safe from racing writers only where conditions hold, and some servers accept and ignore them. */
 async function probe(store: ObjectStore, name: string): Promise<void> {
+  // A read comes first, because some servers answer a write to a misspelt bucket by making it.
+  await store.list(PROBES)[Symbol.asyncIterator]().next();
   const key = `${PROBES}${randomUUID()}`;
   const isCreated = await store.put(key, 'first', null);
   try {
@@ -26,7 +28,6 @@ async function probe(store: ObjectStore, name: string): Promise<void> {
       const remedy = 'use a server that honours If-None-Match and If-Match';
       throw new AenvError('failed', `The store ${name} ignores conditional writes: ${remedy}.`);
     }
-    await store.list(PROBES)[Symbol.asyncIterator]().next();
   } finally {
     await store.delete(key);
   }

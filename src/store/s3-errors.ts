@@ -18,8 +18,9 @@ export interface S3Failure {
 export function failureOf(error: unknown): S3Failure {
   const { name = 'Error', code, $metadata } = SdkError.safeParse(error).data ?? {};
   const status = $metadata?.httpStatusCode;
-  const reason = status !== undefined && status >= 300 ? `${status} ${name}` : (code ?? messageOf(error));
-  return { name, status, attempts: $metadata?.attempts ?? 1, reason: name === 'TimeoutError' ? 'timed out' : reason };
+  const fault = name === 'TimeoutError' ? 'timed out' : messageOf(error);
+  const reason = status !== undefined && status >= 300 ? `${status} ${name}` : (code ?? fault);
+  return { name, status, attempts: $metadata?.attempts ?? 1, reason };
 }
 
 /** The answer to a HEAD has no body, so there a missing bucket looks like a missing object. */

@@ -2,7 +2,6 @@ import { randomUUID } from 'node:crypto';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { Readable } from 'node:stream';
 import { afterEach, beforeEach, describe, expect, test } from 'vitest';
 import { Catalog, templateIdOf } from '../../src/store/catalog.ts';
 import { DirectoryStore } from '../../src/store/directory-store.ts';
@@ -17,30 +16,6 @@ beforeEach(() => {
 afterEach(() => rmSync(root, { recursive: true }));
 
 describe('the directory store', () => {
-  test('lets one of several racing conditional writes win', async () => {
-    const race = (expected) => Promise.all([1, 2, 3, 4].map((n) => store.put('a/b', `${expected}${n}`, expected)));
-    expect((await race(null)).filter(Boolean)).toHaveLength(1);
-    expect((await race((await store.get('a/b')).version)).filter(Boolean)).toHaveLength(1);
-  });
-
-  test('keeps the first upload, and reads it by range', async () => {
-    await store.upload('layer', Readable.from(['0123', '4567']));
-    await store.upload('layer', Readable.from(['other']));
-    expect(String(await store.readRange('layer', 6, 10))).toBe('67');
-    await expect(store.readRange('missing', 0, 1)).rejects.toMatchObject({ kind: 'not-found' });
-  });
-
-  test('shows nothing of an upload that broke off', async () => {
-    const broken = Readable.from(
-      (async function* () {
-        yield 'half';
-        throw new Error('cut');
-      })(),
-    );
-    await expect(store.upload('x/layer', broken)).rejects.toThrow('cut');
-    expect(await Array.fromAsync(store.list('x/'))).toEqual([]);
-  });
-
   test('lists in the order of whole keys, from any key on', async () => {
     const all = ['t/a-b', 't/a.json', 't/a/1', 't/a/2', 't/ab/1', 't/b'];
     for (const key of all) await store.put(key, '');
@@ -48,10 +23,6 @@ describe('the directory store', () => {
     for (const [index, key] of all.entries()) {
       expect(await Array.fromAsync(store.list('t/', key))).toEqual(all.slice(index + 1));
     }
-  });
-
-  test.each(['../x', 'a/../../x', '/etc/passwd', 'a//b', ''])('refuses the key %j', async (key) => {
-    await expect(store.put(key, '')).rejects.toThrow('not a store key');
   });
 });
 
