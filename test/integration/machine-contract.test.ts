@@ -13,7 +13,7 @@ import { type Berth, type Guest, MachineRig, MIB, type Snapshot } from '../suppo
 
 const MEMORY_MIB = 256;
 const SHORT_PATIENCE_MS = 2000;
-const EVENTUALLY = { timeout: 110_000, interval: 100 };
+const EVENTUALLY = { timeout: 60_000, interval: 100 };
 
 let rig: MachineRig;
 let template: Snapshot;
@@ -218,14 +218,16 @@ describe('snapshots', () => {
 
   test('memory that one clone frees goes back to the host, and harms neither a sibling nor a later capture', async () => {
     const parent = await rig.restore(template);
-    const sums = await parent.sh(`${fill('/ram/shared', 32)}; ${fill('/ram/kept', 2)}; cksum /ram/*`);
+    // The guest reports only whole blocks of 2 MiB, and keeps about 12 MiB of what it frees in a list for its CPU.
+    await parent.sh('mount -o remount,huge=always /ram');
+    const sums = await parent.sh(`${fill('/ram/shared', 48)}; ${fill('/ram/kept', 2)}; cksum /ram/*`);
     const snapshot = await rig.snapshot(parent, { stayPaused: true });
     await rig.end(parent);
     const [freeing, sibling] = [await rig.restore(snapshot), await rig.restore(snapshot)];
 
     // Written over in place, so that the very pages that the sibling shares become private and then free.
-    await freeing.sh('dd if=/dev/zero of=/ram/shared bs=1M count=32 conv=notrunc status=none');
-    await freeAndReport(freeing, 'rm /ram/shared', 32);
+    await freeing.sh('dd if=/dev/zero of=/ram/shared bs=1M count=48 conv=notrunc status=none');
+    await freeAndReport(freeing, 'rm /ram/shared', 48);
     expect(await sibling.sh('cksum /ram/*')).toBe(sums);
 
     const reused = await freeing.sh(`${fill('/ram/reused', 8)}; cksum /ram/*`);

@@ -39,8 +39,9 @@ async function boot(qemu: string, system: LabSystem, payload: string, signal: Ab
   const args = [
     // Without the defaults there is no network device.
     ['-nodefaults', '-no-user-config', '-no-reboot', '-display', 'none', '-serial', 'stdio'],
-    // This CPU has AMD's virtualisation, in software.
-    ['-machine', 'q35', '-accel', 'tcg', '-cpu', 'max', '-smp', '2', '-m', '4096'],
+    // This CPU has AMD's virtualisation, in software. There is one, because KVM patches the kernel's code for each
+    // guest, and a second emulated CPU can keep the half-patched code and panic.
+    ['-machine', 'q35', '-accel', 'tcg', '-cpu', 'max', '-smp', '1', '-m', '4096'],
     ['-kernel', system.kernel, '-initrd', system.initramfs],
     ['-append', `console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 ${clock}`],
     ['-drive', drive(system.disk, 'readonly=on'), '-drive', drive(payload, 'cache=unsafe')],

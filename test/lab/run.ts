@@ -32,7 +32,7 @@ async function main(): Promise<boolean> {
     signal: interrupted.signal,
   });
   console.log(`${subject}: ${passed} passed, ${failed} failed, ${skipped} skipped in the lab.`);
-  if (passed + failed === 0) console.error('The lab ran no test; its output above says why.');
+  if (passed + failed === 0) console.error('The lab gave no result; its output above says why.');
   return succeeded && passed > 0 && failed === 0;
 }
 

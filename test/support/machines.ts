@@ -1,6 +1,8 @@
 // Real machines for integration tests: `MachineRig.start()` in beforeAll, `rig.boot()` in a test, `rig.stop()` in afterAll.
+import { spawn } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
-import { mkdir, mkdtemp, readFile, rm, symlink } from 'node:fs/promises';
+import { once } from 'node:events';
+import { mkdir, mkdtemp, readFile, realpath, symlink } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { pino } from 'pino';
@@ -73,8 +75,20 @@ async function shell(agent: AgentClient, script: string): Promise<string> {
   return output.stdout.trim();
 }
 
+/** `root` is cleared when the returned function is called, or when this process ends. */
+function startJanitor(root: string): () => Promise<void> {
+  const args = [join(import.meta.dirname, 'machine-janitor.ts'), root];
+  const janitor = spawn(process.execPath, args, { detached: true, stdio: ['pipe', 'ignore', 'ignore'] });
+  const ended = once(janitor, 'exit');
+  return async () => {
+    janitor.stdin.end();
+    await ended;
+    if (janitor.exitCode !== 0) throw new Error(`${root} could not be cleared.`);
+  };
+}
+
 interface Parts {
-  root: string;
+  clear: () => Promise<void>;
   directory: string;
   tools: Toolchain;
   blocks: BlockDaemon;
@@ -89,11 +103,11 @@ export class MachineRig {
   readonly blocks: BlockDaemon;
   readonly network: HostNetwork;
   readonly driver: MachineDriver;
-  readonly #root: string;
+  readonly #clear: () => Promise<void>;
   readonly #held = new Map<string, Berth | Guest>();
 
   private constructor(parts: Parts) {
-    this.#root = parts.root;
+    this.#clear = parts.clear;
     this.directory = parts.directory;
     this.tools = parts.tools;
     this.blocks = parts.blocks;
@@ -106,7 +120,8 @@ export class MachineRig {
       throw new Error('Machine tests change the firewall: use `npm test`, or a network namespace with no route out.');
     }
     const tools = await machineToolchain();
-    const root = await mkdtemp(join(tmpdir(), 'aenv-machines-'));
+    const root = await mkdtemp(join(await realpath(tmpdir()), 'aenv-machines-'));
+    const clear = startJanitor(root);
     // Too long for a socket's address, with characters that QEMU's options give a meaning.
     const directory = join(root, `a home, x=${'long'.repeat(25)}`);
     const layersDirectory = join(directory, 'layers');
@@ -123,10 +138,10 @@ export class MachineRig {
         logger,
         ...networkOptions,
       });
-      return new MachineRig({ root, directory, tools, blocks, network, driver });
+      return new MachineRig({ clear, directory, tools, blocks, network, driver });
     } catch (error) {
       await blocks?.stop();
-      await rm(root, { recursive: true, force: true });
+      await clear();
       throw error;
     }
   }
@@ -203,7 +218,7 @@ export class MachineRig {
       await this.endAll();
     } finally {
       await Promise.all([this.network.stop(), this.blocks.stop()]);
-      await rm(this.#root, { recursive: true, force: true });
+      await this.#clear();
     }
   }
 

@@ -4,6 +4,7 @@ import { GUEST_NETWORK } from '../../domain/guest.ts';
 import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl } from './control.ts';
 import { FirecrackerApi, type Method } from './firecracker-api.ts';
 import { FILES } from './folder.ts';
+import { keepsHolesByPage } from './holes.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
 import type { CaptureBasis, MachineOptions } from './machine.ts';
 
@@ -69,16 +70,17 @@ export class FirecrackerControl implements VmmControl {
 
   /**
    * Each snapshot clears the dirty bitmap, whether or not its pages reach a layer. After one that may be lost, only a
-   * full snapshot is right.
+   * full snapshot is right. So it is where the file system cannot show which pages a difference holds.
    */
   async capture({ record, layerId, previousUncertain, stateFile, scratchFile }: CaptureRequest): Promise<CaptureBasis> {
-    const full = previousUncertain || record.lastCapture?.finished === false;
+    const scratchPath = join(this.#context.directory, scratchFile);
+    const full = previousUncertain || record.lastCapture?.finished === false || !(await keepsHolesByPage(scratchPath));
     await this.#call('PUT', '/snapshot/create', {
       snapshot_type: full ? 'Full' : 'Diff',
       snapshot_path: stateFile,
       mem_file_path: scratchFile, // It must be new: a difference is merged into a file that exists.
     });
-    await this.#context.blocks.importFile(join(this.#context.directory, scratchFile), layerId);
+    await this.#context.blocks.importFile(scratchPath, layerId);
     if (full) return 'nothing';
     return record.lastCapture ? 'previous-capture' : initialBasis(record);
   }

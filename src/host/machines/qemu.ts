@@ -49,6 +49,8 @@ function bootArguments({ memoryMiB }: MachineOptions, tscKHz: number): string[] 
 
 const restoreArguments = ({ memoryMiB }: MachineOptions): string[] =>
   [
+    // The memory backend spins for ever on a link to nothing. This unused object opens it first, and fails.
+    ['-object', `rng-random,id=memory-exists,filename=${FILES.memory}`],
     ['-object', `memory-backend-file,id=ram,size=${memoryMiB}M,merge=off,dump=off,share=off,mem-path=${FILES.memory}`],
     ['-incoming', `unix:${FILES.incomingSocket}`],
   ].flat();

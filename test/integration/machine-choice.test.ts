@@ -1,0 +1,60 @@
+import { join } from 'node:path';
+import { execa } from 'execa';
+import { pino } from 'pino';
+import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
+import { chooseDriver, type ChooseOptions } from '../../src/host/machines/choose.ts';
+import { keepsHolesByPage } from '../../src/host/machines/holes.ts';
+import { MachineRig } from '../support/machines.ts';
+import { folderWith } from '../support/setup.ts';
+
+let rig: MachineRig;
+
+beforeAll(async () => {
+  rig = await MachineRig.start();
+});
+afterAll(() => rig.stop());
+
+/** A program that gives its version, and can run no guest. */
+async function brokenFirecracker(version: string): Promise<string> {
+  const script = `#!/bin/sh\n[ "$1" = --version ] && echo Firecracker v${version}\n`;
+  return join(await folderWith({ firecracker: script }), 'firecracker');
+}
+
+async function choose(preference: ChooseOptions['preference'], firecracker?: string) {
+  const warnings: string[] = [];
+  const driver = await chooseDriver({
+    toolchain: { ...rig.tools, firecracker },
+    preference,
+    blocks: rig.blocks,
+    probe: async (candidate) => void (await candidate.boot((await rig.berth()).options)),
+    logger: pino({ level: 'warn' }, { write: (line) => warnings.push(line) }),
+  });
+  return { name: driver.vmm.name, warnings };
+}
+
+test('QEMU is chosen without a warning when it is asked for', async () => {
+  expect(await choose('qemu', await brokenFirecracker('1.16.1'))).toEqual({ name: 'qemu', warnings: [] });
+});
+
+test.each<[string, string | undefined, RegExp]>([
+  ['missing', undefined, /AENV_FIRECRACKER names no program/],
+  ['too old', '1.9.1', /1\.9\.1 is too old/],
+  ['unable to boot a guest', '1.16.0', /did not boot on KVM|\/dev\/kvm is missing/],
+])('a Firecracker that is %s gives way to QEMU, unless it is demanded', async (_, version, reason) => {
+  const program = version && (await brokenFirecracker(version));
+  expect(await choose('auto', program)).toEqual({ name: 'qemu', warnings: [expect.stringMatching(reason)] });
+  await expect(choose('firecracker', program)).rejects.toThrow(reason);
+});
+
+test.for([
+  ['never', true],
+  ['always', false],
+] as const)('holes are trusted only where they are exact: tmpfs with huge=%s', async ([huge, exact], { skip }) => {
+  const folder = await folderWith();
+  const { failed, stderr } = await execa('mount', ['-t', 'tmpfs', '-o', `huge=${huge}`, 'holes', folder], {
+    reject: false,
+  });
+  if (failed) skip(`This kernel cannot mount it: ${stderr}`);
+  onTestFinished(async () => void (await execa('umount', [folder])));
+  expect(await keepsHolesByPage(join(folder, 'file'))).toBe(exact);
+});
