@@ -114,7 +114,7 @@ export class ArchiveMembers {
         throw new AenvError('invalid', message);
       }
       const bytes = await buffer(cursor.stream(position, RECORD));
-      if (bytes.every((byte) => byte === 0)) return;
+      if (bytes.length === RECORD && bytes.every((byte) => byte === 0)) return;
       const header = parseHeader(bytes);
       const { type } = header;
       const isOverride = 'xLK'.includes(type);

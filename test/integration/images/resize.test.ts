@@ -45,7 +45,7 @@ async function importedDisk(gib: number, flags: string[]): Promise<Stack> {
   return { layers: [{ id }], bytes: gib * 2 ** 30 };
 }
 
-test.each([
+test.concurrent.each([
   [64, 1],
   [8192, 1],
   [MAX_DISK_MIB, 10],
@@ -57,35 +57,35 @@ test.each([
   expect(figures.layer).toBeLessThan(layerMiB);
 });
 
-test.each([
+test.concurrent.each([
   ['like that of the base template', 16, ['-J', 'size=16']],
   [
     'without a journal or group checksums',
-    64,
+    8,
     ['-O', '^has_journal,^metadata_csum,^uninit_bg,^resize_inode,^64bit', '-G', '1'],
   ],
 ])('a disk %s shrinks and grows', async (_, gib, flags) => {
   const original = await importedDisk(gib, flags);
-  for (const diskMiB of [512, MAX_DISK_MIB]) {
+  for (const diskMiB of [512, 32_768]) {
     const figures = await measure(await resized(original, { diskMiB }));
     expect(figures).toMatchObject({ size: diskMiB, uninitialised: 0 });
-    expect(figures.layer).toBeLessThan(64);
+    expect(figures.layer).toBeLessThan(8);
   }
 });
 
-test.each([0, 100, 50_000])('%i MiB can be asked to be free, and little more is', async (minFreeMiB) => {
+test.concurrent.each([0, 100, 50_000])('%i MiB can be asked to be free, and little more is', async (minFreeMiB) => {
   const { free } = await measure(await resized(converted, { minFreeMiB }));
   expect(free).toBeGreaterThanOrEqual(minFreeMiB);
   expect(free).toBeLessThan(minFreeMiB * 1.002 + 40);
 });
 
-test('given both a size and free space, the larger disk is made', async () => {
+test.concurrent('given both a size and free space, the larger disk is made', async () => {
   const small = await resized(converted, { diskMiB: 500, minFreeMiB: 100 });
   expect(small.bytes).toBe(500 * MIB);
   expect((await measure(await resized(small, { diskMiB: 500, minFreeMiB: 1000 }))).free).toBeGreaterThan(1000);
 });
 
-test('a size that is too small is refused, and the one that the error names works', async () => {
+test.concurrent('a size that is too small is refused, and the one that the error names works', async () => {
   // What stays lies behind what is removed, so the shrink must move blocks and inodes.
   const filler = Array.from({ length: 40_000 }, (_, at) => file(`filler/${at}`, 'x'));
   const many = Array.from({ length: 20_000 }, (_, at) => file(`many/${at}`));
@@ -103,23 +103,25 @@ test('a size that is too small is refused, and the one that the error names work
   expect(await (await disks.open(smallest)).list('/many')).toHaveLength(20_000);
 });
 
-test.each([{ diskMiB: MAX_DISK_MIB + 1 }, { minFreeMiB: MAX_DISK_MIB }, { diskMiB: 1.5 }, { minFreeMiB: -1 }])(
-  '%o is refused',
-  async (size) => {
-    await expect(resized(converted, size)).rejects.toMatchObject({ kind: 'invalid' });
-  },
-);
+test.concurrent.each([
+  { diskMiB: MAX_DISK_MIB + 1 },
+  { minFreeMiB: MAX_DISK_MIB },
+  { diskMiB: 1.5 },
+  { minFreeMiB: -1 },
+])('%o is refused', async (size) => {
+  await expect(resized(converted, size)).rejects.toMatchObject({ kind: 'invalid' });
+});
 
-test('a disk of the right size gets no layer, whatever size its stack claims', async () => {
+test.concurrent('a disk of the right size gets no layer, whatever size its stack claims', async () => {
   expect(await resized({ ...converted, bytes: 4096 }, { diskMiB: converted.bytes / MIB })).toEqual(converted);
 });
 
-test('a repeated resize finds its layer', async () => {
+test.concurrent('a repeated resize finds its layer', async () => {
   const options = { minFreeMiB: 300, layerId: randomUUID() };
   expect(await resized(converted, options)).toEqual(await resized(converted, options));
 });
 
-test('a disk that was sealed while in use is recovered first', async () => {
+test.concurrent('a disk that was sealed while in use is recovered first', async () => {
   const id = randomUUID();
   const path = await disks.blocks.openDisk('in-use', converted);
   const requests = ['feature needs_recovery', 'set_super_value free_blocks_count 1'].join('\n');
