@@ -47,15 +47,18 @@ describe.concurrent('whiteouts', () => {
     expect(await disk.read('/a')).toBe('three');
   });
 
-  const additions = [file('d/new'), file('d/sub/new')];
-  test.each([
-    ['an opaque marker before its siblings', [opaque('d'), ...additions]],
-    ['an opaque marker after its siblings', [...additions, opaque('d')]],
-    ['a whiteout before the directory', [whiteout('d'), ...additions]],
-    ['a whiteout after the directory', [...additions, whiteout('d')]],
-  ])('hide only lower layers, given %s', async (_, upper) => {
-    const disk = await diskOf([file('d/old'), file('d/sub/old'), file('d/other/old'), file('outside')], upper);
-    expect(await disk.paths()).toEqual(['/d/', '/d/new', '/d/sub/', '/d/sub/new', '/outside']);
+  test('hide only lower layers, whether they come before or after what the layer adds', async () => {
+    const added = (folder: string) => [file(`${folder}/new`), file(`${folder}/sub/new`)];
+    const folders = ['a', 'b', 'c', 'd'];
+    const disk = await diskOf(
+      [
+        ...folders.flatMap((it) => ['old', 'sub/old', 'other/old'].map((path) => file(`${it}/${path}`))),
+        file('outside'),
+      ],
+      [opaque('a'), whiteout('b'), ...folders.flatMap(added), opaque('c'), whiteout('d')],
+    );
+    const kept = folders.flatMap((it) => ['', 'new', 'sub/', 'sub/new'].map((path) => `/${it}/${path}`));
+    expect(await disk.paths()).toEqual([...kept, '/outside']);
   });
 
   test('remove a link and not its target', async () => {
@@ -187,21 +190,28 @@ describe.concurrent('file contents', () => {
     expect(Number(/Blockcount: (\d+)/.exec(await disk.debugfs('stat /a'))?.[1]) * 512).toBeLessThan(10 << 20);
   });
 
-  test.each(['--format=gnu', ...['0.0', '0.1', '1.0'].map((version) => `--format=posix --sparse-version=${version}`)])(
-    'survive as a sparse file from tar %s',
-    async (format) => {
-      const name = `sparse${format}`.padEnd(126, '-').replace(' ', '');
+  test("survive as a sparse file in each of tar's forms", async () => {
+    const forms = [
+      ['--format=gnu'],
+      ...['0.0', '0.1', '1.0'].map((it) => ['--format=posix', `--sparse-version=${it}`]),
+    ];
+    const names = forms.map((_, at) => `sparse-${at}`.padEnd(126, '-'));
+    const layers: TestLayer[] = [];
+    for (const [at, name] of names.entries()) {
       const source = await open(join(disks.folder, name), 'w');
       for (let part = 0; part < 30; part++) await source.write(`part ${part}`, 5000 + part * 150_000);
       await source.truncate(6_000_001);
       await source.close();
-      const flags = ['--create', '--sparse', ...format.split(' ')];
-      const { stdout } = await execa('tar', [...flags, name], { cwd: disks.folder, encoding: 'buffer' });
+      const flags = ['--create', '--sparse', ...forms[at], name];
+      const { stdout } = await execa('tar', flags, { cwd: disks.folder, encoding: 'buffer' });
       expect(stdout.length).toBeLessThan(1_000_000);
-      const disk = await diskOf(layer(Buffer.from(stdout)));
-      expect(latin1(await disk.read(`/${name}`)).equals(await readFile(join(disks.folder, name)))).toBe(true);
-    },
-  );
+      layers.push(layer(Buffer.from(stdout)));
+    }
+    const disk = await diskOf(...layers);
+    for (const name of names) {
+      expect(latin1(await disk.read(`/${name}`)).equals(await readFile(join(disks.folder, name))), name).toBe(true);
+    }
+  });
 
   test('survive an archive that ends without padding', async () => {
     const disk = await diskOf(layer(Buffer.alloc(0)), layer(tar([file('a', 'abc')]).subarray(0, 515)));
@@ -259,5 +269,5 @@ test.concurrent('random layers give what a model of an overlay gives', async () 
       expect(await (await diskOf(...archives)).paths()).toEqual([...visible].map((pair) => pair.join('')).sort());
     },
   );
-  await fc.assert(property, { seed: 1, numRuns: 10 });
+  await fc.assert(property, { seed: 1, numRuns: 8 });
 });

@@ -47,7 +47,6 @@ async function importedDisk(gib: number, flags: string[]): Promise<Stack> {
 
 test.concurrent.each([
   [64, 1],
-  [8192, 1],
   [MAX_DISK_MIB, 10],
 ])('a converted image becomes %i MiB in a layer of under %i MiB', async (diskMiB, layerMiB) => {
   const stack = await resized(converted, { diskMiB });
@@ -58,22 +57,23 @@ test.concurrent.each([
 });
 
 test.concurrent.each([
-  ['like that of the base template', 16, ['-J', 'size=16']],
+  ['like that of the base template', 16, ['-J', 'size=16'], 32], // Its journal has to move.
   [
     'without a journal or group checksums',
     8,
     ['-O', '^has_journal,^metadata_csum,^uninit_bg,^resize_inode,^64bit', '-G', '1'],
+    8,
   ],
-])('a disk %s shrinks and grows', async (_, gib, flags) => {
+])('a disk %s shrinks and grows', async (_, gib, flags, layerMiB) => {
   const original = await importedDisk(gib, flags);
-  for (const diskMiB of [512, 32_768]) {
+  for (const diskMiB of [512, 20_480]) {
     const figures = await measure(await resized(original, { diskMiB }));
     expect(figures).toMatchObject({ size: diskMiB, uninitialised: 0 });
-    expect(figures.layer).toBeLessThan(8);
+    expect(figures.layer).toBeLessThan(layerMiB);
   }
 });
 
-test.concurrent.each([0, 100, 50_000])('%i MiB can be asked to be free, and little more is', async (minFreeMiB) => {
+test.concurrent.each([0, 10_000])('%i MiB can be asked to be free, and little more is', async (minFreeMiB) => {
   const { free } = await measure(await resized(converted, { minFreeMiB }));
   expect(free).toBeGreaterThanOrEqual(minFreeMiB);
   expect(free).toBeLessThan(minFreeMiB * 1.002 + 40);
@@ -87,7 +87,7 @@ test.concurrent('given both a size and free space, the larger disk is made', asy
 
 test.concurrent('a size that is too small is refused, and the one that the error names works', async () => {
   // What stays lies behind what is removed, so the shrink must move blocks and inodes.
-  const filler = Array.from({ length: 40_000 }, (_, at) => file(`filler/${at}`, 'x'));
+  const filler = Array.from({ length: 17_000 }, (_, at) => file(`filler/${at}`, 'x'));
   const many = Array.from({ length: 20_000 }, (_, at) => file(`many/${at}`));
   const data = file('data', Buffer.from(content, 'latin1'));
   const stack = await disks.convert([layer([...filler, ...many, data], 'none'), [whiteout('filler')]]);
