@@ -38,6 +38,8 @@ export interface StartOptions {
   tag?: string;
   /** Kills the process and all that it started after this much of the guest's running time. */
   timeoutMs?: number;
+  /** Kills the command if it tries to exceed this many processes and threads. @default 2 for each MiB, at least 512 */
+  maxTasks?: number;
   /** Returned by `list`. */
   label?: string;
 }
@@ -58,6 +60,8 @@ const SHELLS = new Map([
   ['/bin/bash', ['/bin/bash', 'bash', '/bin/sh', 'sh']],
   ['/bin/sh', ['/bin/sh', 'sh']],
 ]);
+/** How long a command's end waits for busy helpers that hold its output open, such as a `tee`. */
+const LINGER_MS = 2000;
 const MAX_LISTING_BYTES = 64 << 20;
 
 /** A reader of one process. The process goes on without it, and keeps its output for the next. */
@@ -109,13 +113,14 @@ export class Processes {
 
   /** An abort only detaches. The caller must `wait` or `detach`, or the process stops once its output backs up. */
   async start(options: StartOptions, signal?: AbortSignal): Promise<AttachedProcess> {
-    const { command, args = [], user = 'root', stdin = false, cwd, terminal, tag, timeoutMs, label } = options;
+    const { command, args = [], user = 'root', stdin = false, cwd, terminal, tag, label } = options;
+    const limits = { timeoutMs: options.timeoutMs, maxTasks: options.maxTasks, lingerMs: LINGER_MS };
     const env = { ...options.env };
     // The agent's script in /etc/profile.d puts it back.
     if (env.PATH && isLoginShell(options)) env.AENV_PATH = env.PATH;
     const programs = SHELLS.get(command) ?? [command];
     try {
-      const start = { programs, args, env, user, cwd, terminal, stdin, tag, timeoutMs, label };
+      const start = { programs, args, env, user, cwd, terminal, stdin, tag, label, ...limits };
       return await this.#attach({ start }, signal);
     } catch (error) {
       if (!SHELLS.has(command) || !isAgentError(error, 'no-program')) throw error;

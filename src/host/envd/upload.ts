@@ -35,12 +35,16 @@ function metadataOf(headers: IncomingHttpHeaders): Record<string, string> | unde
 export async function upload(exchange: Exchange): Promise<void> {
   const { req, res, url, sandbox, signal } = exchange;
   const [user, metadata] = [queryUser(exchange), metadataOf(req.headers)];
+  const onlyPath = url.searchParams.get('path');
   const written: object[] = [];
   const store: StorePart = async (filename, content) => {
     if (written.length >= MAX_FILES) {
       throw new EnvdError('invalid_argument', `An upload may have at most ${MAX_FILES} files; send them in batches.`);
     }
-    const { path } = parse(Destination, { path: url.searchParams.get('path') || filename });
+    if (onlyPath && written.length > 0) {
+      throw new EnvdError('invalid_argument', "Several files cannot share one 'path'; name each in its part.");
+    }
+    const { path } = parse(Destination, { path: onlyPath || filename });
     const absolute = await sandbox.agent.files.write(placeOf(path, user), content, { attributes: metadata }, signal);
     written.push({ ...fileInfo(absolute), metadata });
   };

@@ -93,7 +93,7 @@ impl Describer {
 /// The extended attributes whose names start with `prefix`, following a link.
 pub fn attributes(path: &Path, prefix: &str) -> Vec<(String, Vec<u8>)> {
     // Asking for the size first spares the kernel a large buffer for the many files that have none.
-    let Ok(size @ 1..) = rustix::fs::listxattr(path, &mut [0u8; 0]) else { return Vec::new() };
+    let Ok(size @ 1..) = rustix::fs::listxattr_query(path) else { return Vec::new() };
     let mut names = Vec::with_capacity(size + 1024);
     let _ = rustix::fs::listxattr(path, spare_capacity(&mut names));
     let names = names.split(|byte| *byte == 0).filter_map(|name| str::from_utf8(name).ok());

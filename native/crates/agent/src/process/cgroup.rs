@@ -12,17 +12,19 @@ use tokio::io::Interest;
 
 use crate::error::{Context, Result, tolerate, warn};
 use crate::metrics::memory_bytes;
-use crate::tasks::pollable;
+use crate::tasks::{blocking, pollable};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const PARENT: &str = "/sys/fs/cgroup/commands";
 /// Making and removing a cgroup is slow under emulation, so a few empty ones are kept.
 const MAX_SPARES: usize = 4;
+/// The kernel refuses a higher limit.
+const PID_MAX: u64 = 4 << 20;
 
 pub struct Cgroups {
     spares: RefCell<Vec<Cgroup>>,
     next_number: Cell<u64>,
-    max_tasks: u64,
+    default_max_tasks: u64,
 }
 
 pub struct Cgroup {
@@ -30,6 +32,7 @@ pub struct Cgroup {
     pub directory: Arc<File>,
     events: File,
     pid_events: File,
+    max_tasks: u64,
     killed: Cell<bool>,
 }
 
@@ -40,21 +43,23 @@ impl Cgroups {
             tolerate(fs::write(format!("{folder}/cgroup.subtree_control"), controller).doing("enable", controller));
         }
         // A fork bomb must reach this before it has used up the memory.
-        let max_tasks = (2 * (memory_bytes() >> 20)).max(512);
-        let cgroups = Self { spares: RefCell::default(), next_number: Cell::new(0), max_tasks };
-        let first = cgroups.take();
+        let default_max_tasks = (2 * (memory_bytes() >> 20)).max(512);
+        let cgroups = Self { spares: RefCell::default(), next_number: Cell::new(0), default_max_tasks };
+        let first = cgroups.take(None);
         cgroups.spares.borrow_mut().extend(first);
         cgroups
     }
 
     /// None if there are no cgroups to be had, which is no reason to refuse a command.
-    pub fn take(&self) -> Option<Cgroup> {
+    pub fn take(&self, max_tasks: Option<u32>) -> Option<Cgroup> {
+        let max_tasks = max_tasks.map_or(self.default_max_tasks, u64::from);
         // Root may have removed or used a spare one.
-        let spare = std::iter::from_fn(|| self.spares.borrow_mut().pop()).find(Cgroup::is_empty);
-        spare.or_else(|| self.create().inspect_err(|error| warn(error)).ok())
+        let fits = |spare: &Cgroup| spare.max_tasks == max_tasks && spare.is_empty();
+        let spare = std::iter::from_fn(|| self.spares.borrow_mut().pop()).find(fits);
+        spare.or_else(|| self.create(max_tasks).inspect_err(|error| warn(error)).ok())
     }
 
-    fn create(&self) -> Result<Cgroup> {
+    fn create(&self, max_tasks: u64) -> Result<Cgroup> {
         let path = loop {
             let path = format!("{PARENT}/{}", self.next_number.replace(self.next_number.get() + 1));
             match fs::create_dir(&path) {
@@ -63,12 +68,13 @@ impl Cgroups {
             }
         };
         let open = || -> io::Result<Cgroup> {
-            fs::write(format!("{path}/pids.max"), self.max_tasks.to_string())?;
+            fs::write(format!("{path}/pids.max"), max_tasks.min(PID_MAX).to_string())?;
             Ok(Cgroup {
                 path: path.clone(),
                 directory: Arc::new(File::open(&path)?),
                 events: File::open(format!("{path}/cgroup.events"))?,
                 pid_events: File::open(format!("{path}/pids.events"))?,
+                max_tasks,
                 killed: Cell::new(false),
             })
         };
@@ -109,6 +115,17 @@ impl Cgroup {
 
     fn has_overflowed(&self) -> bool {
         starts_with(&self.pid_events, "max 0").is_ok_and(|never| !never)
+    }
+
+    /// Whether one of its threads is running or waiting for the disk.
+    pub async fn is_busy(&self) -> bool {
+        let path = format!("{}/cgroup.threads", self.path);
+        let is_active = |thread: &str| {
+            let stat = fs::read(format!("/proc/{thread}/stat")).unwrap_or_default();
+            // The state follows the name, which is in brackets and may hold anything.
+            matches!(stat.rsplit(|byte| *byte == b')').next(), Some([b' ', b'R' | b'D', ..]))
+        };
+        blocking(move || Ok(fs::read_to_string(path)?.lines().any(is_active))).await.unwrap_or(false)
     }
 
     pub async fn emptied(&self) {

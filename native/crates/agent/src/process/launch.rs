@@ -34,8 +34,10 @@ pub fn launch(request: &Start, cgroup: Option<&File>) -> Result<(i32, Streams)> 
     let user = Accounts::load().resolve(&request.user)?;
     let cwd = working_directory(request.cwd.as_deref(), &user)?;
 
+    let system = rustix::system::uname();
     let mut env: BTreeMap<&str, &str> =
         [("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)].into();
+    env.insert("HOSTNAME", system.nodename().to_str().unwrap_or_default());
     env.extend(request.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     let search_path = env.get("PATH").copied().unwrap_or_default();
     let found = request.programs.iter().find_map(|name| Some((name, find_program(name, search_path, &cwd)?)));

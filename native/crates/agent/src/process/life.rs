@@ -19,8 +19,8 @@ use super::running::Process;
 use super::{Cause, Exit, Table};
 use crate::wire::MAX_DATA_BYTES;
 
-/// How long a command's end waits for helpers that still hold its output open, such as a `tee`.
-const OUTPUT_GRACE: Duration = Duration::from_millis(250);
+/// What a command has left behind is at rest once it has been seen idle and silent twice, this far apart.
+const REST_INTERVAL: Duration = Duration::from_millis(50);
 /// The most that a pipe can hold.
 const MAX_PIPE_BYTES: usize = 1 << 20;
 /// Most commands are over before their cgroup is worth watching.
@@ -30,6 +30,7 @@ pub struct Life {
     pub table: Rc<Table>,
     pub process: Rc<Process>,
     pub outputs: Vec<(u8, AsyncFd<OwnedFd>)>,
+    pub linger: Duration,
 }
 
 impl Life {
@@ -43,6 +44,7 @@ impl Life {
         };
         process.reaped.set(true);
         process.input.take();
+        process.output.borrow_mut().read_ahead(MAX_PIPE_BYTES);
         process.changes.announce();
 
         let all_closed = async {
@@ -50,8 +52,10 @@ impl Life {
                 let _ = pump.await;
             }
         };
-        if timeout(OUTPUT_GRACE, all_closed).await.is_err() {
-            self.collect_the_rest();
+        tokio::select! {
+            biased;
+            () = all_closed => {}
+            _ = timeout(self.linger, self.helpers_at_rest()) => self.collect_the_rest(),
         }
         process.exit.set(Some(self.exit(status)));
         process.changes.announce();
@@ -69,6 +73,24 @@ impl Life {
         }
         if let Some(cgroup) = Rc::into_inner(cgroup) {
             self.table.cgroups.give_back(cgroup);
+        }
+    }
+
+    /// A `tee` that is still writing belongs to the command. A server that waits for requests does not hold it up.
+    async fn helpers_at_rest(&self) {
+        let cgroup = self.process.cgroup.borrow().clone();
+        let mut idle_at = None;
+        loop {
+            sleep(REST_INTERVAL).await;
+            let busy = match &cgroup {
+                Some(cgroup) => cgroup.is_busy().await,
+                None => false,
+            };
+            let position = (!busy).then(|| self.process.output.borrow().end());
+            if position.is_some() && position == idle_at {
+                return;
+            }
+            idle_at = position;
         }
     }
 

@@ -31,6 +31,10 @@ pub struct Start {
     tag: Option<String>,
     /// Counts only the time in which the guest runs.
     timeout_ms: Option<u64>,
+    /// How long the end may wait for helpers that are still at work and hold the output open, such as a `tee`.
+    linger_ms: u32,
+    /// A command that tries to exceed this many processes and threads is killed. By default it depends on the memory.
+    max_tasks: Option<u32>,
     /// Whatever the host wants to see in a listing.
     label: Option<String>,
 }

@@ -35,6 +35,8 @@ pub struct Output {
     /// How far each reader has been sent.
     readers: HashMap<u64, u64>,
     next_reader: u64,
+    /// How far the process may run ahead of the leading reader, beyond one frame.
+    read_ahead: usize,
     size: usize,
     /// The size of every process's output together.
     total: Rc<Cell<usize>>,
@@ -49,7 +51,7 @@ pub enum Next {
 impl Output {
     pub fn new(total: Rc<Cell<usize>>) -> Self {
         let (chunks, readers) = Default::default();
-        Self { chunks, end: 0, received: 0, readers, next_reader: 0, size: 0, total }
+        Self { chunks, end: 0, received: 0, readers, next_reader: 0, read_ahead: 0, size: 0, total }
     }
 
     fn start(&self) -> u64 {
@@ -58,6 +60,14 @@ impl Output {
 
     fn lead(&self) -> Option<u64> {
         self.readers.values().copied().max()
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    pub fn read_ahead(&mut self, bytes: usize) {
+        self.read_ahead = bytes;
     }
 
     pub fn size(&self) -> usize {
@@ -70,7 +80,7 @@ impl Output {
     }
 
     pub fn wants_more(&self) -> bool {
-        self.lead().is_none_or(|lead| self.end - lead < MAX_DATA_BYTES as u64)
+        self.lead().is_none_or(|lead| self.end - lead < (MAX_DATA_BYTES + self.read_ahead) as u64)
     }
 
     pub fn append(&mut self, channel: u8, bytes: &[u8]) {
@@ -161,7 +171,7 @@ impl Drop for Output {
 mod tests {
     use super::*;
 
-    const PIECE: [u8; MAX_DATA_BYTES] = [7; MAX_DATA_BYTES];
+    static PIECE: [u8; MAX_DATA_BYTES] = [7; MAX_DATA_BYTES];
 
     fn read_all(output: &mut Output, reader: u64, acknowledge: bool) -> Vec<u8> {
         let mut all = Vec::new();

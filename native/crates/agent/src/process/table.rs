@@ -108,7 +108,8 @@ impl Table {
         }
         let deadline = request.timeout_ms.and_then(|ms| Instant::now().checked_add(Duration::from_millis(ms)));
         let (tag, label, has_terminal) = (request.tag.take(), request.label.take(), request.terminal.is_some());
-        let cgroup = self.cgroups.take();
+        let linger = Duration::from_millis(request.linger_ms.into());
+        let cgroup = self.cgroups.take(request.max_tasks);
         let directory = cgroup.as_ref().map(|cgroup| cgroup.directory.clone());
         let (pid, streams, status) =
             self.reaper.adopt(blocking(move || launch(&request, directory.as_deref()))).await?;
@@ -131,7 +132,7 @@ impl Table {
             outputs.push((channel, watch(output, Interest::READABLE)?));
         }
         self.running.borrow_mut().insert(pid, process.clone());
-        let life = Rc::new(Life { table: self, process: process.clone(), outputs });
+        let life = Rc::new(Life { table: self, process: process.clone(), outputs, linger });
         tokio::task::spawn_local(life.run(status, deadline));
         Ok(Reader::new(process))
     }
