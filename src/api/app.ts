@@ -8,6 +8,9 @@ import { queryRoutes } from './routes/queries.ts';
 import { snapshotRoutes } from './routes/snapshots.ts';
 import { unsupportedRoutes } from './routes/unsupported.ts';
 import type { Services } from './services.ts';
+import { buildRoutes } from './templates/build-routes.ts';
+import { templateRoutes } from './templates/routes.ts';
+import { uploadRoutes } from './templates/uploads.ts';
 
 const MAX_BODY = '1mb';
 const HEALTH_TIMEOUT_MS = 2_000;
@@ -37,10 +40,12 @@ export function createApp(services: Services, apiKey: string): Express {
         await client.withDeadline(Date.now() + HEALTH_TIMEOUT_MS, () => client.workflowService.getSystemInfo({}));
         res.sendStatus(204);
       })
+      .use(uploadRoutes(services))
       .use(requireKey(apiKey))
       // Whatever its type: a body that went unread would be an option that was ignored.
       .use(express.json({ limit: MAX_BODY, type: () => true }))
       .use(unsupportedRoutes())
+      .use(buildRoutes(services), templateRoutes(services))
       .use(createRoutes(services), lifecycleRoutes(services), queryRoutes(services), snapshotRoutes(services))
       .use((req) => {
         throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);

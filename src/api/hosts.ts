@@ -35,9 +35,9 @@ export class Hosts {
   }
 
   /** The host that a new sandbox starts on. */
-  async place(snapshot: SnapshotRef): Promise<string> {
+  async place(snapshot?: SnapshotRef): Promise<string> {
     const hosts = await this.#all();
-    const host = hosts.find(({ name }) => name === snapshot.host) ?? hosts[0];
+    const host = hosts.find(({ name }) => name === snapshot?.host) ?? hosts[0];
     if (!host) throw new AenvError('unavailable', 'No host has registered yet; try again shortly.');
     return host.name;
   }

@@ -8,6 +8,8 @@ import { Listing } from './listing.ts';
 import { RecentChanges } from './recent-changes.ts';
 import { SandboxViews } from './routes/sandbox-views.ts';
 import { Sandboxes } from './sandboxes.ts';
+import { BuildService } from './templates/builds.ts';
+import { ImageTemplates } from './templates/images.ts';
 
 export interface ServiceOptions {
   client: Client;
@@ -21,6 +23,8 @@ export interface ServiceOptions {
 /** What routes are built from. */
 export interface Services extends ServiceOptions {
   catalog: Catalog;
+  builds: BuildService;
+  images: ImageTemplates;
   hosts: Hosts;
   sandboxes: Sandboxes;
   listing: Listing;
@@ -33,9 +37,13 @@ export function createServices(options: ServiceOptions): Services {
   const recent = new RecentChanges();
   const sandboxes = new Sandboxes({ client, hosts, recent });
   const listing = new Listing({ client, sandboxes, recent });
+  const catalog = new Catalog(store);
+  const builds = new BuildService({ client, store, secret, hosts });
   return {
     ...options,
-    catalog: new Catalog(store),
+    catalog,
+    builds,
+    images: new ImageTemplates({ client, store, secret, catalog, hosts, builds }),
     hosts,
     sandboxes,
     listing,

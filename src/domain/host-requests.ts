@@ -1,3 +1,4 @@
+import type { GuestConfig } from './manifest.ts';
 import type { SandboxEnd } from './sandbox.ts';
 
 /** Names one machine: a sandbox has a new epoch each time that it starts. */
@@ -24,6 +25,8 @@ export interface CaptureRequest extends MachineRef {
   memory: boolean;
   /** Whether the machine ends or goes on afterwards. It always goes on after a failure. */
   stop: boolean;
+  /** Replaces the machine's own in the snapshot, as a build's steps do. */
+  guest?: GuestConfig;
 }
 
 export interface MachineDeath extends MachineRef, SandboxEnd {}

@@ -37,6 +37,8 @@ export const Build = z.object({
   recipe: z.string().optional(),
   /** The sandbox that it is a snapshot of. */
   sandboxId: Id.optional(),
+  /** Its start and ready commands, encrypted, which builds on it inherit. */
+  sealedStart: z.string().optional(),
 });
 export type Build = z.infer<typeof Build>;
 

@@ -13,8 +13,9 @@ import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Settings } from '../domain/settings.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
 import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
-import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
+import { layerReader } from './builds/layer-reader.ts';
+import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
 import { BlockDaemon } from './layers/daemon.ts';
@@ -46,6 +47,7 @@ export interface Host {
   vmm: Vmm;
   driver: MachineDriver;
   blocks: Blocks;
+  registry: RegistryClient;
   snapshots: LocalSnapshots;
   persister: Persister;
   supervisor: Supervisor;
@@ -72,10 +74,13 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   // The daemon and the network stay for as long as any machine may need them.
   const machinesRemain = (): boolean => ledger.all().some(({ machine }) => machine);
 
+  const registry = new RegistryClient({ env: process.env, mirror: settings.registryMirror });
+  cleanup.add(() => registry.close());
+
   // First, because a machine that is adopted may be waiting for a chunk.
   const chunks = await serveChunks({
     directory: folder('blockd'),
-    read: (layerId, offset, length) => store.readRange(keys.layer(layerId), offset, length),
+    read: layerReader({ store, registry, secret }),
     logger,
   });
   cleanup.add(() => chunks.close());
@@ -126,5 +131,5 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     store,
     scratchDirectory: await privateFolder(folder('scratch')),
   });
-  return { name, vmm, driver, blocks, snapshots, persister, supervisor };
+  return { name, vmm, driver, blocks, registry, snapshots, persister, supervisor };
 }

@@ -40,7 +40,7 @@ export class Catalog {
   }
 
   async find(nameOrId: string): Promise<Template | undefined> {
-    return (isId(nameOrId) ? await this.#get(nameOrId) : undefined) ?? this.#get(templateIdOf(nameOrId));
+    return (isId(nameOrId) ? await this.get(nameOrId) : undefined) ?? this.get(templateIdOf(nameOrId));
   }
 
   async resolve({ name, tag }: TemplateReference): Promise<{ template: Template; build: Build } | undefined> {
@@ -80,11 +80,19 @@ export class Catalog {
     return changed !== undefined;
   }
 
+  async setPublic({ id }: Template, isPublic: boolean): Promise<void> {
+    await updateRecord(
+      this.#store,
+      keys.template(id),
+      Template,
+      (current) => current && { ...current, public: isPublic },
+    );
+  }
+
   async list(kind: TemplateKind, page: { limit: number; after?: string }): Promise<TemplatePage> {
-    const index = indexOf(kind);
     const templates: Template[] = [];
-    for await (const key of this.#store.list(index, page.after && keys.indexEntry(index, page.after))) {
-      const template = await this.#get(key.slice(key.lastIndexOf('/') + 1));
+    for await (const id of this.ids(kind, page.after)) {
+      const template = await this.get(id);
       if (!template?.tags.some(({ build }) => isOfKind(build, kind))) continue;
       if (templates.length === page.limit) return { templates, after: templates.at(-1)?.id };
       templates.push(template);
@@ -92,7 +100,15 @@ export class Catalog {
     return { templates };
   }
 
-  async #get(id: string): Promise<Template | undefined> {
+  /** In ascending order. Some are of templates that have been deleted, or whose first build has not succeeded. */
+  async *ids(kind: TemplateKind, after?: string): AsyncGenerator<string> {
+    const index = indexOf(kind);
+    for await (const key of this.#store.list(index, after && keys.indexEntry(index, after))) {
+      yield key.slice(key.lastIndexOf('/') + 1);
+    }
+  }
+
+  async get(id: string): Promise<Template | undefined> {
     return unlessDeleted(await getRecord(this.#store, keys.template(id), Template));
   }
 }

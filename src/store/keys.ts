@@ -14,4 +14,20 @@ export const keys = {
   builtIndex: 'index/built/',
   snapshotIndex: 'index/snapshots/',
   sandboxSnapshotIndex: (sandboxId: string): string => `index/sandboxes/${sharded(sandboxId)}/`,
+  build: (id: string): string => `builds/${sharded(id)}/build.json`,
+  /** Exists from a build's start to its end. */
+  buildPlan: (id: string): string => `build-plans/${sharded(id)}.json`,
+  buildLog: (id: string): string => `builds/${sharded(id)}/log/`,
+  /** Empty objects whose names end in the ids of a template's builds, newest first. */
+  templateBuilds: (templateId: string): string => `index/builds/${sharded(templateId)}/`,
+  upload: (id: string): string => `uploads/${sharded(id)}`,
+  /** Stands for a layer that is read from its registry, and lives as long as that layer would. */
+  remoteLayer: (id: string): string => `remote-layers/${sharded(id)}.json`,
+  // Anything under `cache/` may be deleted at any time.
+  uploadName: (filesHash: string): string => `cache/uploads/${sharded(filesHash)}.json`,
+  conversion: (hash: string): string => `cache/conversions/${sharded(hash)}.json`,
+  cachedStep: (hash: string): string => `cache/steps/${sharded(hash)}.json`,
+  cachedSnapshot: (hash: string): string => `cache/snapshots/${sharded(hash)}.json`,
+  knownImage: (hash: string): string => `cache/images/${sharded(hash)}.json`,
+  buildLead: (recipe: string): string => `cache/leads/${sharded(recipe)}.json`,
 };

@@ -12,6 +12,7 @@ import { Catalog } from '../store/catalog.ts';
 import { registerHost } from '../store/hosts.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { ensureBaseTemplate } from './base-template.ts';
+import { buildActivities } from './builds.ts';
 import { workflowBundle } from './bundle.ts';
 import { Owners } from './owners.ts';
 import { createHostServer } from './server.ts';
@@ -43,13 +44,15 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const url = `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
   await registerHost(store, { format: FORMAT, name: host.name, url, vmm: host.vmm });
 
+  const builds = buildActivities(options, host, cleanup);
   const workers = await startTemporalWorkers({
     endpoint,
     host: host.name,
     bundlePath,
-    sharedActivities: createCatalogActivities(catalog),
+    sharedActivities: { ...createCatalogActivities(catalog), ...builds.shared },
     hostActivities: {
       ...createMachineActivities(supervisor),
+      ...builds.host,
       ...createPersistActivities(host.persister),
       ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),
     },

@@ -6,12 +6,14 @@ import {
   TemporalFailure,
 } from '@temporalio/workflow';
 import type { BaseActivities } from '../activities/base.ts';
+import type { BuildStepActivities } from '../activities/build-steps.ts';
 import type { CatalogActivities } from '../activities/catalog.ts';
+import type { ImageActivities } from '../activities/images.ts';
 import type { MachineActivities } from '../activities/machines.ts';
 import { type ErrorKind, isErrorKind, messageOf } from '../domain/errors.ts';
 import { hostQueue } from '../domain/names.ts';
 
-type HostActivities = MachineActivities & BaseActivities;
+type HostActivities = MachineActivities & BaseActivities & ImageActivities & BuildStepActivities;
 
 export const HEARTBEAT_TIMEOUT = '10s';
 

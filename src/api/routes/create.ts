@@ -3,11 +3,11 @@ import { AenvError } from '../../domain/errors.ts';
 import { derivedId, randomId } from '../../domain/ids.ts';
 import type { Resources } from '../../domain/machine.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
-import { type Build, parseTemplateReference, type Template } from '../../domain/template.ts';
 import { forkUpdate } from '../../workflows/sandbox/messages.ts';
 import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
 import type { Services } from '../services.ts';
+import { ColdBody, sizeOf } from '../templates/schemas.ts';
 import { CreateBody, ForkBody, IdempotencyHeaders, type Size } from './sandbox-schemas.ts';
 
 /** E2B's default on the routes from before `/v2`. */
@@ -53,56 +53,58 @@ function idempotencyKeyOf(req: Request, res: Response): string | undefined {
 }
 
 /** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
-export function createRoutes({ catalog, hosts, sandboxes, secret, views, logger }: Services): Router {
-  async function findTemplate(text: string): Promise<{ template: Template; build: Build }> {
-    const reference = parseTemplateReference(text);
-    const found = reference && (await catalog.resolve(reference));
-    if (!found) throw new AenvError('not-found', `Template '${text}' was not found.`);
-    return found;
-  }
-
-  const create = (defaultTimeout: number) => async (req: Request, res: Response) => {
-    const body = parse(CreateBody, req.body);
-    refuseUnsupported(body);
-    const onTimeout = onTimeoutOf(body);
-    const key = idempotencyKeyOf(req, res);
-    const { template, build } = await findTemplate(body.templateID);
-    refuseResize(body, build.resources);
-    const timeoutSeconds = body.timeout ?? defaultTimeout;
-    const facts: SandboxFacts = {
-      id: key === undefined ? randomId() : derivedId(secret.token('create', key)),
-      templateId: template.id,
-      templateName: template.name,
-      startedAt: new Date().toISOString(),
-      resources: build.resources,
-      metadata: body.metadata ?? {},
-      onTimeout,
-      unsecured: body.secure === false || undefined,
-      // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
-      requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
+export function createRoutes({ images, hosts, sandboxes, secret, views, logger }: Services): Router {
+  const create =
+    (defaultTimeout: number, cold = false) =>
+    async (req: Request, res: Response) => {
+      const body = parse(CreateBody, cold ? { ...req.body, templateID: parse(ColdBody, req.body).image } : req.body);
+      refuseUnsupported(body);
+      const onTimeout = onTimeoutOf(body);
+      const key = idempotencyKeyOf(req, res);
+      const { template, build } = await (cold
+        ? images.ofImage(body.templateID, sizeOf(parse(ColdBody, req.body)))
+        : images.find(body.templateID));
+      refuseResize(body, build.resources);
+      const timeoutSeconds = body.timeout ?? defaultTimeout;
+      const facts: SandboxFacts = {
+        id: key === undefined ? randomId() : derivedId(secret.token('create', key)),
+        templateId: template.id,
+        templateName: template.name,
+        startedAt: new Date().toISOString(),
+        resources: build.resources,
+        metadata: body.metadata ?? {},
+        onTimeout,
+        unsecured: body.secure === false || undefined,
+        // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
+        requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
+      };
+      const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
+      const reply = await sandboxes.create({
+        facts,
+        status: {
+          revision: 0,
+          state: 'starting',
+          endAt,
+          host: await hosts.place(build.snapshot),
+          snapshot: build.snapshot,
+        },
+        metadataHashes: metadataHashes(facts.metadata),
+        start: { timeoutSeconds, sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined },
+      });
+      if (reply.facts.requestDigest !== facts.requestDigest) {
+        throw new CodedError(
+          'conflict',
+          'idempotency_request_mismatch',
+          'That Idempotency-Key had another body before.',
+        );
+      }
+      res.status(201).json(views.connection(reply));
     };
-    const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
-    const reply = await sandboxes.create({
-      facts,
-      status: {
-        revision: 0,
-        state: 'starting',
-        endAt,
-        host: await hosts.place(build.snapshot),
-        snapshot: build.snapshot,
-      },
-      metadataHashes: metadataHashes(facts.metadata),
-      start: { timeoutSeconds, sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined },
-    });
-    if (reply.facts.requestDigest !== facts.requestDigest) {
-      throw new CodedError('conflict', 'idempotency_request_mismatch', 'That Idempotency-Key had another body before.');
-    }
-    res.status(201).json(views.connection(reply));
-  };
 
   return Router()
     .post('/v2/sandboxes', create(DEFAULT_TIMEOUT_SECONDS))
     .post('/sandboxes', create(LEGACY_TIMEOUT_SECONDS))
+    .post('/sandboxes-cold', create(DEFAULT_TIMEOUT_SECONDS, true))
     .post('/sandboxes/:id/fork', async (req, res) => {
       const { id } = req.params;
       const { count, timeout } = parse(ForkBody, req.body);

@@ -6,7 +6,7 @@ const NOT_BUILT: Record<string, string[]> = {
   'A retention for paused sandboxes is': ['/sandboxes/:id/paused-retention'],
   'Metrics are': ['/sandboxes/metrics', '/sandboxes/:id/metrics'],
   'Sandbox logs are': ['{/v2}/sandboxes/:id/logs'],
-  'Template builds are': ['/v3/templates', '/v2/templates{/*rest}', '/templates/tags', '/templates/:id/*rest'],
+  'The history of tags is': ['/templates/:id/tags/*rest'],
   'Volumes are': ['/volumes{/*rest}', '/volumecontent/*rest'],
   'Secrets are': ['/secrets{/*rest}'],
 };

@@ -22,6 +22,8 @@ export interface ResizeOptions {
   diskMiB?: number;
   /** The disk is made large enough for this much to be free, but no smaller than `diskMiB`. */
   minFreeMiB?: number;
+  /** A disk that is larger than needed stays as it is. */
+  keepLarger?: boolean;
   signal?: AbortSignal;
 }
 
@@ -71,7 +73,7 @@ export async function resizeDisk(options: ResizeOptions): Promise<Stack> {
   const roomy = { layers: stack.layers, bytes: Math.max(stack.bytes, MAX_DISK_MIB * MIB) };
   return withWorkDisk({ blocks, stack: roomy, layerId }, async (disk) => {
     const usage = await recoverAndInspect(call, disk.path);
-    const mib = chooseMiB(usage, options);
+    const mib = Math.max(chooseMiB(usage, options), options.keepLarger ? Math.ceil(usage.bytes / MIB) : 0);
     const bytes = mib * MIB;
     if (bytes === usage.bytes && usage.clean) return { layers: stack.layers, bytes };
     if (!(await hasLayer(blocks, layerId))) {

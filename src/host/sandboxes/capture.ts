@@ -83,7 +83,8 @@ export async function capture(tools: CaptureTools, subject: CaptureSubject, requ
     await guest.machine.pause();
     await blocks.sealDisk(guest.name, diskLayer.id);
     if (request.memory) memory = await captureMemory(tools, subject, snapshotId);
-    const { resources, guest: config } = record;
+    const { resources } = record;
+    const config = request.guest ?? record.guest;
     const createdAt = new Date().toISOString();
     await snapshots.save({ format: FORMAT, id: snapshotId, createdAt, resources, guest: config, disk, memory });
   } catch (error) {

@@ -1,0 +1,40 @@
+import type {
+  Advance,
+  Builder,
+  FinishAnswer,
+  NeedsBoot,
+  StageState,
+  StepAnswer,
+  StepRequest,
+} from '../host/builds/builder.ts';
+import type { LongWork } from './build-work.ts';
+import { activity, workflowIdOf } from './define.ts';
+
+export type { Advance, NeedsBoot, StageState };
+
+interface Derivation {
+  buildId: string;
+  snapshotId: string;
+  parentId: string;
+}
+
+export interface BuildStepActivities {
+  bootBuildMachine(request: { id: string; snapshotId: string; templateId: string }): Promise<void>;
+  inheritDisk(request: Derivation): Promise<void>;
+  growDisk(request: Derivation): Promise<void>;
+  runBuildStep(request: StepRequest): Promise<StepAnswer>;
+  startTemplate(request: Advance): Promise<FinishAnswer>;
+  cacheBuildStep(request: { snapshotId: string; cacheKey: string }): Promise<void>;
+  storeTemplate(request: { snapshotId: string; cacheKey: string }): Promise<void>;
+}
+
+export const createBuildStepActivities = (builder: Builder, long: LongWork): BuildStepActivities => ({
+  bootBuildMachine: activity((request, context) => builder.boot(workflowIdOf(context), request)),
+  inheritDisk: long(({ buildId, snapshotId, parentId }) => builder.inherit(buildId, snapshotId, parentId)),
+  growDisk: long(({ buildId, snapshotId, parentId }) => builder.grow(buildId, snapshotId, parentId)),
+  runBuildStep: long((request) => builder.step(request)),
+  startTemplate: long((request) => builder.finish(request)),
+  cacheBuildStep: long(({ snapshotId, cacheKey }) => builder.cacheStep(snapshotId, cacheKey)),
+  // It holds all of the build's work, so it waits longer for a store that is down.
+  storeTemplate: long(({ snapshotId, cacheKey }) => builder.cacheSnapshot(snapshotId, cacheKey), { attempts: 50 }),
+});

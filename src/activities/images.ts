@@ -1,0 +1,27 @@
+import type { ImageLayer } from '../domain/image.ts';
+import type { Layer } from '../domain/layer.ts';
+import type { BlobOrigin, Conversion, Images, SealedImage, StageRef } from '../host/builds/images.ts';
+import type { LongWork } from './build-work.ts';
+
+export type { BlobOrigin, Conversion, SealedImage };
+
+export interface ImageActivities {
+  inspectImage(origin: BlobOrigin): Promise<SealedImage>;
+  resolveImage(stage: StageRef): Promise<SealedImage>;
+  findLayers(
+    request: StageRef & { sources: ImageLayer[]; done: Layer[] },
+  ): Promise<{ layers: Layer[]; next?: Conversion }>;
+  convertLayer(request: Conversion & { layerId: string }): Promise<Layer>;
+  saveImageDisk(request: { buildId: string; snapshotId: string; layers: Layer[]; image?: SealedImage }): Promise<void>;
+}
+
+/** A registry call has already been retried when it fails. */
+const ONCE = { attempts: 1 };
+
+export const createImageActivities = (images: Images, long: LongWork): ImageActivities => ({
+  inspectImage: long((origin) => images.resolve(origin), ONCE),
+  resolveImage: long((stage) => images.resolveStage(stage), ONCE),
+  findLayers: long(({ sources, done, ...stage }) => images.findLayers(stage, sources, done)),
+  convertLayer: long(({ layerId, ...conversion }) => images.convert(conversion, layerId)),
+  saveImageDisk: long(({ buildId, snapshotId, layers, image }) => images.saveDisk(buildId, snapshotId, layers, image)),
+});

@@ -1,0 +1,137 @@
+import { randomUUID } from 'node:crypto';
+import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
+import { type BuildFailure, type BuildRecord, hasEnded } from '../../domain/build.ts';
+import { type BuildPlan, filesHashesOf, outlineOf } from '../../domain/build-plan.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { buildWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import { FORMAT } from '../../domain/record.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import { BuildLogs } from '../../store/build-logs.ts';
+import { Builds } from '../../store/builds.ts';
+import type { ObjectStore } from '../../store/object-store.ts';
+import { Uploads } from '../../store/uploads.ts';
+import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
+import type { buildTemplate } from '../../workflows/build/workflow.ts';
+import type { Hosts } from '../hosts.ts';
+
+const CALL_TIMEOUT_MS = 30_000;
+const START_WITHIN_MS = 24 * 3600 * 1000;
+/** Clients poll five times a second, so Temporal is not asked each time whether the workflow is still there. */
+const CHECK_MS = 3_000;
+
+export interface BuildServiceOptions {
+  client: Client;
+  store: ObjectStore;
+  secret: ClusterSecret;
+  hosts: Hosts;
+}
+
+const interruption = (message: string): BuildFailure => ({ kind: 'conflict', message, interrupted: true });
+
+/** The front door's side of the build workflow. */
+export class BuildService {
+  readonly records: Builds;
+  readonly logs: BuildLogs;
+  readonly uploads: Uploads;
+  readonly #client: Client;
+  readonly #hosts: Hosts;
+  readonly #checkedLately = new Set<string>();
+
+  constructor({ client, store, secret, hosts }: BuildServiceOptions) {
+    this.records = new Builds(store, secret);
+    this.logs = new BuildLogs(store);
+    this.uploads = new Uploads(store);
+    this.#client = client;
+    this.#hosts = hosts;
+  }
+
+  async request(request: Pick<BuildRecord, 'templateId' | 'name' | 'tags' | 'size'>): Promise<BuildRecord> {
+    const now = new Date().toISOString();
+    const record: BuildRecord = {
+      format: FORMAT,
+      id: randomUUID(),
+      ...request,
+      status: 'waiting',
+      createdAt: now,
+      updatedAt: now,
+    };
+    await this.records.create(record);
+    return record;
+  }
+
+  /** Safe to repeat with the same work. */
+  async start(record: BuildRecord, work: Omit<BuildPlan, 'size'>): Promise<void> {
+    const { id: buildId, templateId, name, size } = record;
+    if (hasEnded(record)) throw new AenvError('conflict', `Build ${buildId} has ended; request a new one.`);
+    const plan = { ...work, size };
+    const uploads = await this.#uploadsOf(plan);
+    const [parent] = plan.stages.flatMap(({ from }) => ('template' in from ? from.snapshot : []));
+    const host = await this.#hosts.place(parent);
+    if (!(await this.records.savePlan(buildId, { ...plan, uploads }))) {
+      throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
+    }
+    try {
+      await this.#client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () =>
+        this.#client.workflow.start<typeof buildTemplate>('buildTemplate', {
+          workflowId: buildWorkflowId(buildId),
+          workflowIdReusePolicy: 'REJECT_DUPLICATE',
+          taskQueue: SHARED_QUEUE,
+          staticSummary: `Build ${name}`,
+          args: [{ buildId, templateId, host, stages: outlineOf(plan), grow: (size.minFreeMiB ?? 0) > 0 }],
+        }),
+      );
+    } catch (error) {
+      if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
+    }
+    await this.records.update(buildId, { status: 'building' });
+  }
+
+  /** Resolves when the build has named its template, and rejects with the reason if it fails. */
+  async finished(buildId: string): Promise<void> {
+    await this.#client.workflow.getHandle(buildWorkflowId(buildId)).result();
+  }
+
+  async cancel({ id }: BuildRecord): Promise<void> {
+    // First, so that the build cannot name its template whatever the workflow is doing.
+    await this.fail(id, interruption('The template was deleted.'));
+    try {
+      const handle = this.#client.workflow.getHandle(buildWorkflowId(id));
+      await this.#client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () => handle.cancel());
+    } catch (error) {
+      if (!(error instanceof WorkflowNotFoundError)) throw error;
+    }
+  }
+
+  fail(buildId: string, failure: BuildFailure): Promise<void> {
+    return this.records.update(buildId, { status: 'error', failure });
+  }
+
+  /** The record, ended if nothing else will end it: its client has gone, or an operator terminated its workflow. */
+  async settled(record: BuildRecord): Promise<BuildRecord> {
+    const { id, status, createdAt } = record;
+    if (status === 'waiting' && Date.now() > Date.parse(createdAt) + START_WITHIN_MS) {
+      await this.fail(id, interruption('The build was never started.'));
+    } else if (status === 'building' && !(await this.#mayBeRunning(id))) {
+      await this.fail(id, interruption("The build's workflow was terminated; build again."));
+    } else {
+      return record;
+    }
+    return this.records.require(id);
+  }
+
+  async #mayBeRunning(id: string): Promise<boolean> {
+    if (this.#checkedLately.has(id)) return true;
+    this.#checkedLately.add(id);
+    setTimeout(() => this.#checkedLately.delete(id), CHECK_MS).unref();
+    return isWorkflowOpen(this.#client, buildWorkflowId(id)).catch(() => true);
+  }
+
+  async #uploadsOf(plan: BuildPlan): Promise<Record<string, string>> {
+    const find = async (hash: string): Promise<[string, string]> => {
+      const uploadId = await this.uploads.find(hash);
+      if (uploadId === undefined) throw new AenvError('invalid', `The files ${hash} have not been uploaded.`);
+      return [hash, uploadId];
+    };
+    return Object.fromEntries(await Promise.all(filesHashesOf(plan).map(find)));
+  }
+}

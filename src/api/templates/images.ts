@@ -1,0 +1,146 @@
+import type { Client } from '@temporalio/client';
+import { type BuildSize, DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB } from '../../domain/build.ts';
+import type { InspectedImage } from '../../domain/docker-build.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { derivedId } from '../../domain/ids.ts';
+import type { RegistryCredentials } from '../../domain/image-credentials.ts';
+import { formatImageReference, type ImageReference, parseImageReference } from '../../domain/image-reference.ts';
+import { type Digest, ImageConfig } from '../../domain/image.ts';
+import { isId, SHARED_QUEUE } from '../../domain/names.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import { SingleFlight } from '../../domain/single-flight.ts';
+import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
+import { BuildCache } from '../../store/build-cache.ts';
+import type { Catalog } from '../../store/catalog.ts';
+import type { ObjectStore } from '../../store/object-store.ts';
+import { failureOf } from '../../temporal/failures.ts';
+import type { inspectImage } from '../../workflows/build/images.ts';
+import type { Hosts } from '../hosts.ts';
+import type { BuildService } from './builds.ts';
+
+const INSPECT_TIMEOUT_MS = 180_000;
+const DEFAULT_SIZE: BuildSize = { cpuCount: DEFAULT_CPU_COUNT, memoryMiB: DEFAULT_MEMORY_MIB };
+
+export interface ImageTemplatesOptions {
+  client: Client;
+  store: ObjectStore;
+  secret: ClusterSecret;
+  catalog: Catalog;
+  hosts: Hosts;
+  builds: BuildService;
+}
+
+export interface FoundTemplate {
+  template: Template;
+  build: Build;
+}
+
+const pinned = (reference: ImageReference, digest: Digest): string => formatImageReference({ ...reference, digest });
+
+/** A registry's host, a tag or a digest. A bare name could be a mistyped template, and must not run a stranger's image. */
+const looksLikeImage = (text: string): boolean => /[:@]|^([^/]*\.[^/]*|localhost)\//.test(text);
+
+/** What a snapshot or a build is called, which stays a template's name after it has been deleted. */
+const looksLikeOurs = (text: string): boolean =>
+  /^default\/|:(default|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})$/i.test(text) || isId(text.split(':')[0] ?? '');
+
+/** Templates that are made of an image when a sandbox first asks for it. */
+export class ImageTemplates {
+  readonly #options: ImageTemplatesOptions;
+  readonly #cache: BuildCache;
+  readonly #lookUps = new SingleFlight<Digest>();
+  readonly #builds = new SingleFlight<FoundTemplate>();
+
+  constructor(options: ImageTemplatesOptions) {
+    this.#options = options;
+    this.#cache = new BuildCache(options.store);
+  }
+
+  /** What a create's `templateID` stands for: a template, or else an image. */
+  async find(text: string): Promise<FoundTemplate> {
+    const { catalog } = this.#options;
+    const notFound = (more = ''): AenvError => new AenvError('not-found', `Template '${text}' was not found.${more}`);
+    const reference = parseTemplateReference(text);
+    const found = reference && (await catalog.resolve(reference));
+    if (found) return found;
+    if (!looksLikeImage(text) || (reference && (looksLikeOurs(text) || (await catalog.find(reference.name))))) {
+      throw notFound();
+    }
+    let image: ImageReference;
+    let digest: Digest;
+    try {
+      image = parseImageReference(text);
+      digest = await this.#digestOf(image);
+    } catch (error) {
+      if (!reference || !(error instanceof AenvError) || error.kind === 'unavailable') throw error;
+      throw notFound(` Nor can it be pulled: ${error.message}`);
+    }
+    return this.#templateOf(image, digest, DEFAULT_SIZE);
+  }
+
+  async ofImage(text: string, size: BuildSize): Promise<FoundTemplate> {
+    const image = parseImageReference(text);
+    return this.#templateOf(image, await this.#digestOf(image), size);
+  }
+
+  async inspect(text: string, credentials?: RegistryCredentials): Promise<InspectedImage> {
+    const reference = parseImageReference(text);
+    const { digest, sealedConfig } = await this.#ask(formatImageReference(reference), credentials);
+    const { env, entrypoint, cmd } = this.#options.secret.unseal(sealedConfig, ImageConfig);
+    return { image: pinned(reference, digest), env, entrypoint, cmd };
+  }
+
+  /** A tag may have moved, so its registry is asked each time. While that fails to answer, its last answer stands. */
+  #digestOf(reference: ImageReference): Promise<Digest> {
+    const image = formatImageReference(reference);
+    return this.#lookUps.run(image, async () => {
+      const known = await this.#cache.digestOf(image);
+      if (known && reference.digest) return known;
+      try {
+        const { digest } = await this.#ask(image);
+        if (digest !== known) await this.#cache.saveDigest(image, digest);
+        return digest;
+      } catch (error) {
+        if (known && error instanceof AenvError && error.kind === 'failed') return known;
+        throw error;
+      }
+    });
+  }
+
+  async #ask(image: string, credentials?: RegistryCredentials): ReturnType<typeof inspectImage> {
+    const { client, hosts, secret } = this.#options;
+    const origin = { image, sealedCredentials: credentials && secret.seal(credentials) };
+    const host = await hosts.place();
+    try {
+      return await client.withDeadline(Date.now() + INSPECT_TIMEOUT_MS, () =>
+        client.workflow.execute<typeof inspectImage>('inspectImage', {
+          workflowId: `inspect/${derivedId(secret.token('inspect', JSON.stringify([image, credentials])))}`,
+          workflowIdConflictPolicy: 'USE_EXISTING',
+          taskQueue: SHARED_QUEUE,
+          staticSummary: `Look up ${image}`.slice(0, 200),
+          args: [{ host, origin }],
+        }),
+      );
+    } catch (error) {
+      throw failureOf(error);
+    }
+  }
+
+  #templateOf(reference: ImageReference, digest: Digest, size: BuildSize): Promise<FoundTemplate> {
+    const { catalog, builds } = this.#options;
+    const templateId = derivedId('image', digest, `${size.cpuCount} ${size.memoryMiB} ${size.diskMiB ?? 'default'}`);
+    const find = (): Promise<FoundTemplate | undefined> => catalog.resolve({ name: templateId, tag: DEFAULT_TAG });
+    return this.#builds.run(templateId, async () => {
+      const known = await find();
+      if (known) return known;
+      const name = formatImageReference(reference);
+      const record = await builds.request({ templateId, name, tags: [DEFAULT_TAG], size });
+      const stages = [{ from: { image: pinned(reference, digest) }, steps: [] }];
+      await builds.start(record, { stages, start: {}, force: false });
+      await builds.finished(record.id);
+      const built = await find();
+      if (!built) throw new AenvError('conflict', `The template of ${name} was deleted as it was made; try again.`);
+      return built;
+    });
+  }
+}

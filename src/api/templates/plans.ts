@@ -1,0 +1,165 @@
+// Turns the bodies that start a build, E2B's and the CLI's, into a plan.
+import { z } from 'zod';
+import { BASE_STEP } from '../../domain/build.ts';
+import {
+  type BuildPlan,
+  type E2bStep,
+  type PlannedSource,
+  type PlannedStep,
+  sourceStageOf,
+  StartPlan,
+} from '../../domain/build-plan.ts';
+import { DockerBuild, type DockerStep, FilesHash } from '../../domain/docker-build.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { RegistryCredentials } from '../../domain/image-credentials.ts';
+import { parseImageReference, quoted } from '../../domain/image-reference.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import { parseTemplateReference } from '../../domain/template.ts';
+import type { Catalog } from '../../store/catalog.ts';
+import { parse } from '../errors.ts';
+
+const DEFAULT_IMAGE = 'e2bdev/base';
+const MAX_STEPS = 1000;
+const MAX_TITLE_LENGTH = 120;
+
+type Work = Omit<BuildPlan, 'size'>;
+
+const SdkStep = z.object({
+  type: z
+    .string()
+    .toUpperCase()
+    .pipe(z.enum(['RUN', 'COPY', 'ADD', 'ENV', 'ARG', 'WORKDIR', 'USER'])),
+  args: z.array(z.string()).min(1),
+  force: z.boolean().nullish(),
+  filesHash: z.string().nullish(),
+});
+type SdkStep = z.infer<typeof SdkStep>;
+
+const SdkBuild = z.object({
+  fromImage: z.string().nullish(),
+  fromTemplate: z.string().nullish(),
+  fromImageRegistry: RegistryCredentials.nullish(),
+  steps: z.array(SdkStep).nullish(),
+  startCmd: z.string().nullish(),
+  readyCmd: z.string().nullish(),
+  force: z.boolean().nullish(),
+});
+
+const invalid = (message: string): AenvError => new AenvError('invalid', message);
+
+function shortened(title: string): string {
+  const line = title.replace(/\s+/g, ' ').trim();
+  return line.length > MAX_TITLE_LENGTH ? `${line.slice(0, MAX_TITLE_LENGTH).toWellFormed()}…` : line;
+}
+
+function checkVariables(variables: Record<string, string>, where: string): void {
+  if (Object.entries(variables).every(([name, value]) => /^[^=\0]+$/.test(name) && !value.includes('\0'))) return;
+  throw invalid(`${where}: a variable's name must not be empty or hold "=", and nothing may hold NUL.`);
+}
+
+function imageSource(image: string, credentials?: RegistryCredentials | null): PlannedSource {
+  if (image === 'scratch') return { scratch: true };
+  parseImageReference(image);
+  return { image, credentials: credentials ?? undefined };
+}
+
+function e2bAction({ type, args, filesHash }: SdkStep, where: string): E2bStep {
+  const [first = '', second = '', owner, mode] = args;
+  if (type === 'ENV' || type === 'ARG') {
+    if (args.length % 2 !== 0) throw invalid(`${where}: ${type} takes names and values in pairs.`);
+    const pairs = args.flatMap((name, at) => (at % 2 === 0 ? [[name, args[at + 1] ?? ''] as const] : []));
+    const variables = Object.fromEntries(pairs);
+    checkVariables(variables, where);
+    return { type: 'E2B_ENV', variables };
+  }
+  if (first === '') throw invalid(`${where}: the first argument of ${type} is empty.`);
+  if (type === 'RUN') return { type: 'E2B_RUN', command: first, user: second || undefined };
+  if (type === 'WORKDIR') return { type: 'E2B_WORKDIR', path: first };
+  if (type === 'USER') return { type: 'E2B_USER', user: first };
+
+  const hash = FilesHash.safeParse(filesHash).data;
+  if (hash === undefined || second === '') throw invalid(`${where}: ${type} needs a destination and a filesHash.`);
+  if (mode && !/^0?[0-7]{1,4}$/.test(mode)) throw invalid(`${where}: the mode ${quoted(mode)} is not octal.`);
+  const permissions = mode ? parseInt(mode, 8) : undefined;
+  return {
+    type: 'E2B_COPY',
+    filesHash: hash,
+    source: first,
+    dest: second,
+    owner: owner || undefined,
+    mode: permissions,
+  };
+}
+
+function e2bSteps(steps: SdkStep[], forceAll: boolean): PlannedStep[] {
+  let force = forceAll;
+  return steps.map((step, index) => {
+    const number = String(index + 1);
+    const action = e2bAction(step, `Step ${number}`);
+    const words =
+      action.type === 'E2B_ENV' ? Object.keys(action.variables) : step.args.slice(0, 'dest' in action ? 2 : 1);
+    force ||= step.force ?? false;
+    return { number, title: shortened(`[${number}/${steps.length}] ${step.type} ${words.join(' ')}`), force, action };
+  });
+}
+
+const startOf = (command?: string | null, readyCommand?: string | null, readyPort?: number): StartPlan => ({
+  command: command || undefined,
+  readyCommand: readyCommand || undefined,
+  readyPort,
+});
+
+async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
+  const { fromImage, fromTemplate, fromImageRegistry, startCmd, readyCmd } = body;
+  const forceAll = body.force ?? false;
+  const steps = e2bSteps(body.steps ?? [], forceAll);
+  const force = steps.at(-1)?.force ?? forceAll;
+  if (!fromTemplate) {
+    const title = 'Add the account "user"';
+    const account: PlannedStep = { number: BASE_STEP, title, force: forceAll, action: { type: 'E2B_ACCOUNT' } };
+    const from = imageSource(fromImage || DEFAULT_IMAGE, fromImageRegistry);
+    return { stages: [{ from, steps: [account, ...steps] }], start: startOf(startCmd, readyCmd), force };
+  }
+
+  if (fromImage || fromImageRegistry)
+    throw invalid('fromTemplate: cannot be given with fromImage or fromImageRegistry');
+  const reference = parseTemplateReference(fromTemplate);
+  const parent = (reference && (await catalog.resolve(reference)))?.build;
+  if (!parent) throw new AenvError('not-found', `The base template ${quoted(fromTemplate)} was not found.`);
+  const inherited = parent.sealedStart === undefined ? {} : secret.unseal(parent.sealedStart, StartPlan);
+  const start = startCmd ? startOf(startCmd, readyCmd) : { ...inherited, ...(readyCmd && { readyCommand: readyCmd }) };
+  const from = { template: fromTemplate, snapshot: parent.snapshot, unflushed: parent.sandboxId !== undefined };
+  return { stages: [{ from, steps }], start, force };
+}
+
+function dockerTitle(step: DockerStep): string {
+  if (step.type !== 'ENV') return step.label;
+  // The label may quote the values.
+  return `${/^\S+:\d+ /.exec(step.label)?.[0] ?? ''}ENV ${Object.keys(step.variables).join(' ')}`;
+}
+
+function dockerWork({ stages, startCmd, readyCmd, readyPort, force = false }: DockerBuild): Work {
+  let count = 0;
+  const planned = stages.map(({ from, login, steps }, index): Work['stages'][number] => {
+    const used = ['stage' in from ? from.stage : undefined, ...steps.map(sourceStageOf)];
+    if (used.some((stage = -1) => stage >= index)) throw invalid(`stages.${index}: can use only the stages before it`);
+    const credentials = login && parse(RegistryCredentials, { type: 'registry', ...login });
+    return {
+      from: 'image' in from ? imageSource(from.image, credentials) : from,
+      steps: steps.map((action) => {
+        const title = shortened(dockerTitle(action)) || action.type;
+        if (action.type === 'ENV') checkVariables(action.variables, title);
+        return { number: String(++count), title, force, action };
+      }),
+    };
+  });
+  return { stages: planned, start: startOf(startCmd, readyCmd, readyPort), force };
+}
+
+/** The work that a body asks for. A body with `stages` is the CLI's. */
+export async function workOf(body: unknown, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
+  const isDocker = typeof body === 'object' && body !== null && 'stages' in body;
+  const work = isDocker ? dockerWork(parse(DockerBuild, body)) : await sdkWork(parse(SdkBuild, body), catalog, secret);
+  if (work.stages.flatMap(({ steps }) => steps).length <= MAX_STEPS) return work;
+  throw invalid(`A build has at most ${MAX_STEPS} steps; join some of them.`);
+}

@@ -1,0 +1,72 @@
+import { z } from 'zod';
+import { type BuildSize, DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB, LOG_LEVELS } from '../../domain/build.ts';
+import { Resources } from '../../domain/machine.ts';
+import { parseTemplateReference } from '../../domain/template.ts';
+import { Paging } from '../routes/paging.ts';
+
+const MAX_TAGS = 100;
+const MAX_LOG_PAGE = 1000;
+const DiskMiB = z.int().max(2 ** 20);
+
+export const SizeFields = z.object({
+  cpuCount: Resources.shape.cpuCount.nullish(),
+  memoryMB: Resources.shape.memoryMiB.nullish(),
+  diskSizeMB: DiskMiB.min(64).nullish(),
+});
+
+/** `POST /sandboxes-cold`, which also takes the fields of a create. */
+export const ColdBody = SizeFields.extend({ image: z.string().min(1).max(512) });
+
+export const sizeOf = ({ cpuCount, memoryMB, diskSizeMB }: z.infer<typeof SizeFields>): BuildSize => ({
+  cpuCount: cpuCount ?? DEFAULT_CPU_COUNT,
+  memoryMiB: memoryMB ?? DEFAULT_MEMORY_MIB,
+  diskMiB: diskSizeMB ?? undefined,
+});
+
+/** `tag` is absent unless the text has one. */
+const Name = z.string().transform((text, context) => {
+  const reference = parseTemplateReference(text);
+  if (!reference) context.addIssue('must be [namespace/]name[:tag], of letters, digits, "-" and "_"');
+  return reference ? { name: reference.name, tag: text.includes(':') ? reference.tag : undefined } : z.NEVER;
+});
+
+const Tags = z
+  .array(
+    z
+      .string()
+      .toLowerCase()
+      .regex(/^[a-z0-9_.-]{1,128}$/, 'must be letters, digits and "_.-"')
+      .refine((tag) => !z.uuid().safeParse(tag).success, "must not look like a build's id"),
+  )
+  .max(MAX_TAGS);
+
+export const BuildRequest = SizeFields.extend({
+  name: Name.nullish(),
+  alias: Name.nullish(),
+  tags: Tags.nullish(),
+  minFreeDiskMb: DiskMiB.min(0).nullish(),
+  maxCpuCount: z.int().nullish(),
+  maxMemoryMB: z.int().nullish(),
+});
+
+export const AssignTags = z.object({ target: Name, tags: Tags.min(1) });
+export const RemoveTags = z.object({ name: Name, tags: Tags.min(1) });
+export const UpdateTemplate = z.object({ public: z.boolean().nullish() });
+
+const Count = z.coerce.number().int().min(0);
+const LogFilter = z.object({ level: z.enum(LOG_LEVELS).optional(), limit: Count.max(MAX_LOG_PAGE).default(100) });
+export const StatusQuery = LogFilter.extend({ logsOffset: Count.max(999_999_999).default(0) });
+export const LogsQuery = LogFilter.extend({
+  cursor: Count.optional(),
+  direction: z.enum(['forward', 'backward']).default('forward'),
+});
+
+/** E2B's CLI reads one page of `GET /templates` and takes it for all, so that page is larger. */
+export const UnpagedList = Paging.extend({ limit: Count.min(1).max(1000).default(1000) });
+
+export const BuildsQuery = Paging.extend({
+  nextToken: z
+    .string()
+    .regex(/^\d{14}-[0-9a-f-]{36}$/, 'must come from the X-Next-Token of an earlier page')
+    .optional(),
+});

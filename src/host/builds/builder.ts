@@ -1,0 +1,220 @@
+import { type BuildSize, FINAL_STEP } from '../../domain/build.ts';
+import { sourceStageOf, type StepAction } from '../../domain/build-plan.ts';
+import { AenvError } from '../../domain/errors.ts';
+import type { Resources } from '../../domain/machine.ts';
+import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
+import { isAgentError } from '../agent/errors.ts';
+import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
+import { type GuestAccess, residueOf, type Settings } from './guest.ts';
+import { startTemplate } from './start.ts';
+import { runStep, type StepEffect } from './steps.ts';
+import type { BuildTools } from './tools.ts';
+
+/** A machine whose steps have filled more of its memory than this would make a needlessly large snapshot. */
+const MAX_REUSED_MEMORY_BYTES = 192 * MIB;
+
+/** A stage's disk so far, and the machine that was last known to have it. */
+export interface StageState {
+  snapshotId: string;
+  machineId?: string;
+}
+
+export interface Advance {
+  buildId: string;
+  from: StageState;
+  /** The snapshot to make. */
+  snapshotId: string;
+  /** Rises with each call of one build. */
+  operation: number;
+}
+
+export interface StepRequest extends Advance {
+  stage: number;
+  step: number;
+  /** The stage that the step copies from. */
+  source?: StageState;
+}
+
+/** The work needs a newly booted machine, with the stage's own disk or with the one that it copies from. */
+export interface NeedsBoot {
+  boot: 'own' | 'source';
+}
+
+/** With `cacheKey`, the result is new and should be cached. */
+export type StepAnswer = NeedsBoot | { cacheKey?: string };
+export type FinishAnswer = NeedsBoot | { snapshotId: string; resources: Resources; cacheKey?: string };
+
+interface Standby {
+  layerIds: string;
+  residue: string;
+  isFresh: boolean;
+}
+
+const cachedPart = (action: StepAction): object => ('label' in action ? { ...action, label: undefined } : action);
+
+/** Runs the steps of builds in machines that their workflows have started. Every call is safe to repeat. */
+export class Builder {
+  readonly #tools: BuildTools;
+  /** Machines that hold nothing but a known disk. One that a crash or a failure may have left half-way is not here. */
+  readonly #standby = new Map<string, Standby>();
+
+  constructor(tools: BuildTools) {
+    this.#tools = tools;
+  }
+
+  async boot(owner: string, request: { id: string; snapshotId: string; templateId: string }): Promise<void> {
+    const { supervisor, snapshots } = this.#tools;
+    await supervisor.start(owner, { ...request, epoch: 1 });
+    const guest = this.#guestOf(request.id);
+    if (!guest) return;
+    const layerIds = layerIdsOf(await snapshots.load(request.snapshotId));
+    this.#standby.set(request.id, { layerIds, residue: await residueOf(guest), isFresh: true });
+    guest.signal.addEventListener('abort', () => this.#standby.delete(request.id));
+  }
+
+  /** Saves another template's disk at the build's size. */
+  async inherit(buildId: string, snapshotId: string, parentId: string): Promise<void> {
+    const { size } = await this.#tools.builds.plan(buildId);
+    const from = diskOf(await this.#tools.snapshots.load(parentId));
+    if ((size.diskMiB ?? from.diskMiB) === from.diskMiB) return saveDisk(this.#tools, snapshotId, from, size);
+    await saveResized(this.#tools, { snapshotId, size }, from, { diskMiB: size.diskMiB });
+  }
+
+  async grow(buildId: string, snapshotId: string, parentId: string): Promise<void> {
+    const { size } = await this.#tools.builds.plan(buildId);
+    const from = diskOf(await this.#tools.snapshots.load(parentId));
+    await saveResized(this.#tools, { snapshotId, size }, from, { minFreeMiB: size.minFreeMiB, keepLarger: true });
+  }
+
+  async step(request: StepRequest): Promise<StepAnswer> {
+    const { builds, cache, snapshots, secret, logs, uploads } = this.#tools;
+    const { buildId, snapshotId } = request;
+    const plan = await builds.plan(buildId);
+    const step = plan.stages[request.stage]?.steps[request.step];
+    if (!step) throw new AenvError('failed', `Build ${buildId} has no such step.`);
+    const from = await snapshots.load(request.from.snapshotId);
+    const source = request.source && (await snapshots.load(request.source.snapshotId));
+    const key = cacheKey(secret, diskOf(from), [cachedPart(step.action), source && layerIdsOf(source)]);
+    if (await snapshots.find(snapshotId)) return { cacheKey: key };
+
+    return logs.during(buildId, step.number, async (log): Promise<StepAnswer> => {
+      const cached = step.force ? undefined : await cache.disk(key);
+      if (cached) {
+        log.write(`CACHED ${step.title}`);
+        await saveDisk(this.#tools, snapshotId, cached, plan.size);
+        return {};
+      }
+      const own = this.#holding(request.from, from);
+      const other = source && request.source && this.#holding(request.source, source);
+      if (!own) return { boot: 'own' };
+      if (sourceStageOf(step.action) !== undefined && !other) return { boot: 'source' };
+
+      log.write(step.title);
+      const done = await this.#occupy(own.id, [own.guest, other?.guest], async () => {
+        const effect = await runStep({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, {
+          upload: (filesHash) => () => uploads.read(plan.uploads[filesHash] ?? ''),
+          stage: () => (other ?? own).guest,
+        });
+        await this.#saveStep(request, own, from, effect, plan.size);
+        // Under Docker nothing but files passes from one step to the next, so what was left ends with its machine.
+        if (effect.wrote && (await residueOf(own.guest)) !== own.residue) return;
+        const layerIds = layerIdsOf(await snapshots.load(snapshotId));
+        this.#standby.set(own.id, { layerIds, residue: own.residue, isFresh: own.isFresh && !effect.wrote });
+      });
+      if (done) return { cacheKey: key };
+      log.write('The machine ended during this step, which starts again.', 'warn');
+      return { boot: 'own' };
+    });
+  }
+
+  /** Runs the start command, and takes the snapshot that sandboxes start from. */
+  async finish(request: Advance): Promise<FinishAnswer> {
+    const { builds, cache, snapshots, supervisor, secret, logs, platform } = this.#tools;
+    const { buildId, snapshotId, operation } = request;
+    const plan = await builds.plan(buildId);
+    const from = await snapshots.load(request.from.snapshotId);
+    const { resources } = from;
+    const key = cacheKey(secret, diskOf(from), [resources.cpuCount, resources.memoryMiB, plan.start, platform]);
+    if (await snapshots.find(snapshotId)) return { snapshotId, resources, cacheKey: key };
+
+    return logs.during(buildId, FINAL_STEP, async (log): Promise<FinishAnswer> => {
+      const cached = plan.force ? undefined : await cache.snapshot(key);
+      if (cached) {
+        log.write('CACHED the snapshot');
+        return { snapshotId: cached.id, resources };
+      }
+      const own = this.#holding(request.from, from);
+      if (!own || !(own.isFresh || (await this.#isLight(own.guest)))) return { boot: 'own' };
+      const done = await this.#occupy(own.id, [own.guest], async () => {
+        await startTemplate({ ...own.guest, settings: this.#settingsOf(from), log }, plan.start);
+        log.write('Taking the snapshot');
+        const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
+        await supervisor.capture({ ...capture, guest: from.guest });
+      });
+      return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own' };
+    });
+  }
+
+  cacheStep(snapshotId: string, key: string): Promise<void> {
+    return cacheDisk(this.#tools, snapshotId, key);
+  }
+
+  /** Makes the template's snapshot durable, and lets an equal build find it. */
+  async cacheSnapshot(snapshotId: string, key: string): Promise<void> {
+    const { persister, cache, stopping } = this.#tools;
+    await persister.uploadLayers(snapshotId, stopping);
+    await persister.publishManifest(snapshotId);
+    await cache.saveSnapshot(key, snapshotId);
+  }
+
+  async #saveStep(
+    { snapshotId, operation }: Advance,
+    { id }: { id: string },
+    from: Manifest,
+    { wrote, user, workdir = from.guest.workdir, variables }: StepEffect,
+    size: BuildSize,
+  ): Promise<void> {
+    const { secret, supervisor } = this.#tools;
+    const guest: GuestConfig = {
+      ...from.guest,
+      user: user ?? from.guest.user,
+      workdir: workdir ?? undefined,
+      ...(variables && { sealedEnv: secret.seal({ ...addedVariables(secret, from.guest), ...variables }) }),
+    };
+    if (wrote) await supervisor.capture({ id, epoch: 1, operation, snapshotId, memory: false, stop: false, guest });
+    else await saveDisk(this.#tools, snapshotId, { ...diskOf(from), guest }, size);
+  }
+
+  /** Returns false if the work failed because one of `guests` ended. */
+  async #occupy(id: string, guests: (GuestAccess | undefined)[], work: () => Promise<void>): Promise<boolean> {
+    this.#standby.delete(id);
+    try {
+      await work();
+      return true;
+    } catch (error) {
+      if (isAgentError(error, 'disconnected') || guests.some((guest) => guest?.signal.aborted)) return false;
+      throw error;
+    }
+  }
+
+  #holding({ machineId: id }: StageState, disk: Manifest): (Standby & { id: string; guest: GuestAccess }) | undefined {
+    if (id === undefined) return undefined;
+    const [standby, guest] = [this.#standby.get(id), this.#guestOf(id)];
+    return guest && standby?.layerIds === layerIdsOf(disk) ? { ...standby, id, guest } : undefined;
+  }
+
+  #guestOf(id: string): GuestAccess | undefined {
+    const sandbox = this.#tools.supervisor.find(id);
+    return sandbox && { agent: sandbox.agent, signal: sandbox.gone };
+  }
+
+  async #isLight({ agent, signal }: GuestAccess): Promise<boolean> {
+    const sample = await agent.metrics(signal).catch(() => undefined);
+    return sample !== undefined && sample.memUsed + sample.memCache <= MAX_REUSED_MEMORY_BYTES;
+  }
+
+  #settingsOf({ guest }: Manifest): Settings {
+    const { user, workdir, env } = guest;
+    return { user, workdir, env: { ...env, ...addedVariables(this.#tools.secret, guest) } };
+  }
+}

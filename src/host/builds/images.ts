@@ -1,0 +1,186 @@
+import { Readable } from 'node:stream';
+import { BASE_STEP } from '../../domain/build.ts';
+import type { ImageOrigin } from '../../domain/build-plan.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { derivedUuid } from '../../domain/ids.ts';
+import { RegistryCredentials } from '../../domain/image-credentials.ts';
+import { formatImageReference, parseImageReference } from '../../domain/image-reference.ts';
+import { type Digest, ImageConfig, type ImageLayer, type ResolvedImage, shortDigest } from '../../domain/image.ts';
+import type { Layer, LayerId } from '../../domain/layer.ts';
+import { type GuestConfig, MIB } from '../../domain/manifest.ts';
+import { keys } from '../../store/keys.ts';
+import {
+  ArchiveSource,
+  CONVERSION_DISK_BYTES,
+  CONVERTER_VERSION,
+  convertLayer,
+  createEmptyDisk,
+  type ImageSource,
+  MAX_DISK_MIB,
+} from '../images/index.ts';
+import { saveResized } from './disks.ts';
+import type { StepLog } from './log.ts';
+import type { BuildTools } from './tools.ts';
+
+const DEFAULT_DISK = { diskMiB: 16 * 1024, minFreeMiB: 8 * 1024 };
+const PROGRESS_MS = 2_000;
+const NO_CONFIG: ImageConfig = { env: {}, workdir: '', user: '', entrypoint: [], cmd: [] };
+
+/** An image as it stands in a history. */
+export interface SealedImage extends Omit<ResolvedImage, 'config'> {
+  sealedConfig: string;
+}
+
+/** Where an image's blobs are. A conversion has its own copy, because it may outlive the build that began it. */
+export type BlobOrigin = { image: string; sealedCredentials?: string } | { uploadId: string };
+
+export interface StageRef {
+  buildId: string;
+  stage: number;
+}
+
+export interface Conversion {
+  /** Its workflow's id. */
+  name: string;
+  origin: BlobOrigin;
+  /** Without it, the layer is an empty file system. */
+  source?: ImageLayer;
+  parent: Layer[];
+  /** Whether the lowest layers came in overlaybd form, on a disk of a size that only they know. */
+  onOverlaybd: boolean;
+  /** Whose log shows the progress. */
+  buildId: string;
+}
+
+const conversionName = (digest: Digest | undefined, parent: Layer[]): string =>
+  `convert/${digest ?? 'empty'}/${parent.at(-1)?.id ?? 'bottom'}/v${CONVERTER_VERSION}`;
+
+const mib = (bytes: number): string => (bytes / MIB).toFixed(1);
+
+function progressOf(log: StepLog, { digest, size }: ImageLayer): (bytes: number) => void {
+  let shownAt = Date.now();
+  log.write(`Pulling layer ${shortDigest(digest)} (${mib(size)} MiB)`);
+  return (bytes) => {
+    if (Date.now() < shownAt + PROGRESS_MS) return;
+    shownAt = Date.now();
+    log.write(`Layer ${shortDigest(digest)}: ${mib(bytes)} of ${mib(size)} MiB`);
+  };
+}
+
+/** Turns images into disks. Every call is safe to repeat. */
+export class Images {
+  readonly #tools: BuildTools;
+
+  constructor(tools: BuildTools) {
+    this.#tools = tools;
+  }
+
+  async resolve(origin: BlobOrigin): Promise<SealedImage> {
+    const { config, ...image } = await this.#open(origin).resolve(this.#tools.stopping);
+    return { ...image, sealedConfig: this.#tools.secret.seal(config) };
+  }
+
+  async resolveStage(ref: StageRef): Promise<SealedImage> {
+    return this.resolve(await this.#originOf(ref));
+  }
+
+  /** Adds to `done` each of the image's layers that needs no conversion, and says which must be converted next. */
+  async findLayers(
+    ref: StageRef,
+    sources: ImageLayer[],
+    done: Layer[],
+  ): Promise<{ layers: Layer[]; next?: Conversion }> {
+    const { buildId } = ref;
+    const onOverlaybd = sources[0]?.format === 'overlaybd';
+    const origin = await this.#originOf(ref);
+    return this.#tools.logs.during(buildId, BASE_STEP, async (log) => {
+      const layers = [...done];
+      for (const source of (sources.length > 0 ? sources : [undefined]).slice(done.length)) {
+        if (source?.format === 'overlaybd') {
+          layers.push(await this.#adopt(origin, source, log));
+          continue;
+        }
+        const name = conversionName(source?.digest, layers);
+        const layer = await this.#tools.cache.conversion(name);
+        if (!layer) return { layers, next: { name, origin, source, parent: layers, onOverlaybd, buildId } };
+        if (source) log.write(`Layer ${shortDigest(source.digest)} is already converted`);
+        layers.push(layer);
+      }
+      return { layers };
+    });
+  }
+
+  async convert({ name, origin, source, parent, onOverlaybd, buildId }: Conversion, layerId: LayerId): Promise<Layer> {
+    const { blocks, program, limits, cache, persister, logs, stopping: signal } = this.#tools;
+    const known = await cache.conversion(name);
+    if (known) return known;
+    const options = { blocks, program, layerId, signal };
+    if (source) {
+      const stack = { layers: parent, bytes: onOverlaybd ? MAX_DISK_MIB * MIB : CONVERSION_DISK_BYTES };
+      const blob = this.#open(origin).streamBlob(source, signal);
+      await logs.during(buildId, BASE_STEP, (log) =>
+        convertLayer({ ...options, parent: stack, layer: source, blob, limits, onProgress: progressOf(log, source) }),
+      );
+    } else {
+      await createEmptyDisk(options);
+    }
+    return cache.saveConversion(name, { id: layerId, bytes: await persister.uploadLayer(layerId) });
+  }
+
+  /** Saves an image's layers as a disk of the build's size, with the settings that Docker would give a container. */
+  async saveDisk(buildId: string, snapshotId: string, layers: Layer[], image?: SealedImage): Promise<void> {
+    const { builds, secret } = this.#tools;
+    const { size } = await builds.plan(buildId);
+    const { env, user, workdir } = image ? secret.unseal(image.sealedConfig, ImageConfig) : NO_CONFIG;
+    const guest: GuestConfig = {
+      env,
+      user: user || 'root',
+      workdir: workdir.startsWith('/') ? workdir : `/${workdir}`,
+    };
+    // Shrinking would download the blocks that it has to move.
+    const keepLarger = image?.layers[0]?.format === 'overlaybd';
+    const wanted = size.diskMiB === undefined ? { ...DEFAULT_DISK, keepLarger } : { diskMiB: size.diskMiB };
+    const from = { disk: layers, diskMiB: CONVERSION_DISK_BYTES / MIB, guest };
+    await saveResized(this.#tools, { snapshotId, size }, from, wanted);
+  }
+
+  /** A layer in overlaybd form is used as it is: from its registry, or from a copy if it was uploaded. */
+  async #adopt(origin: BlobOrigin, source: ImageLayer, log: StepLog): Promise<Layer> {
+    const { cache, store, stopping } = this.#tools;
+    const id = derivedUuid('overlaybd', source.digest);
+    if ('image' in origin) {
+      // A registry that cannot serve it must fail the build, not stall the guest.
+      await this.#open(origin).readRange(source, source.size - 1, 1, stopping);
+      await cache.saveRemoteLayer(id, source, origin);
+      log.write(`Layer ${shortDigest(source.digest)} is in overlaybd form, and is read from the registry on demand`);
+    } else if ((await store.size(keys.layer(id))) === undefined) {
+      const blob = this.#open(origin).streamBlob(source, stopping);
+      await store.upload(keys.layer(id), Readable.from(blob, { objectMode: false }));
+    }
+    return { id, bytes: source.size };
+  }
+
+  async #originOf({ buildId, stage }: StageRef): Promise<BlobOrigin> {
+    const { stages, uploads } = await this.#tools.builds.plan(buildId);
+    const from = stages[stage]?.from;
+    if (from && 'scratch' in from) return { image: 'scratch' };
+    if (from && ('image' in from || 'archive' in from)) return this.#sealed(from, uploads);
+    throw new AenvError('failed', `Stage ${stage} of build ${buildId} has no image.`);
+  }
+
+  #sealed(from: ImageOrigin, uploads: Record<string, string>): BlobOrigin {
+    if ('archive' in from) return { uploadId: uploads[from.archive] ?? '' };
+    const image = formatImageReference(parseImageReference(from.image));
+    return { image, sealedCredentials: from.credentials && this.#tools.secret.seal(from.credentials) };
+  }
+
+  #open(origin: BlobOrigin): ImageSource {
+    const { registry, uploads, secret } = this.#tools;
+    if ('uploadId' in origin) {
+      return new ArchiveSource({ readRange: (offset, length) => uploads.readRange(origin.uploadId, offset, length) });
+    }
+    const { image, sealedCredentials: sealed } = origin;
+    const credentials = sealed === undefined ? undefined : secret.unseal(sealed, RegistryCredentials);
+    return registry.source(parseImageReference(image), credentials);
+  }
+}

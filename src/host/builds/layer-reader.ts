@@ -1,0 +1,67 @@
+import { AenvError } from '../../domain/errors.ts';
+import { RegistryCredentials } from '../../domain/image-credentials.ts';
+import { parseImageReference } from '../../domain/image-reference.ts';
+import type { LayerId } from '../../domain/layer.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import { BuildCache, type RemoteLayer } from '../../store/build-cache.ts';
+import { keys } from '../../store/keys.ts';
+import type { ObjectStore } from '../../store/object-store.ts';
+import type { RegistryClient } from '../images/index.ts';
+import type { ChunkServerOptions } from '../layers/chunks.ts';
+
+const MAX_REMEMBERED_LAYERS = 10_000;
+
+export interface LayerReaderOptions {
+  store: ObjectStore;
+  registry: RegistryClient;
+  secret: ClusterSecret;
+}
+
+const isMissing = (error: unknown): boolean => error instanceof AenvError && error.kind === 'not-found';
+
+/** Reads ranges of layers from the store, and of overlaybd images from their registries. */
+export function layerReader({ store, registry, secret }: LayerReaderOptions): ChunkServerOptions['read'] {
+  const cache = new BuildCache(store);
+  const known = new Map<LayerId, RemoteLayer>();
+
+  async function fromRegistry(
+    { blob, sources }: RemoteLayer,
+    read: { offset: number; length: number; signal: AbortSignal },
+  ): Promise<Buffer> {
+    const errors: unknown[] = [];
+    for (const { image, sealedCredentials: sealed } of sources) {
+      try {
+        const credentials = sealed === undefined ? undefined : secret.unseal(sealed, RegistryCredentials);
+        const source = registry.source(parseImageReference(image), credentials);
+        return await source.readRange(blob, read.offset, read.length, read.signal);
+      } catch (error) {
+        errors.push(error);
+      }
+    }
+    // Only a blob that every source lacks fails the guest's read.
+    throw errors.find((error) => !isMissing(error)) ?? errors[0];
+  }
+
+  return async (id, offset, length, signal) => {
+    let remote = known.get(id);
+    if (!remote) {
+      try {
+        return await store.readRange(keys.layer(id), offset, length);
+      } catch (error) {
+        remote = isMissing(error) ? await cache.remoteLayer(id) : undefined;
+        if (!remote) throw error;
+      }
+      if (known.size >= MAX_REMEMBERED_LAYERS) known.clear();
+      known.set(id, remote);
+    }
+    try {
+      return await fromRegistry(remote, { offset, length, signal });
+    } catch (error) {
+      // A later pull may have recorded another source, or newer credentials.
+      known.delete(id);
+      const latest = await cache.remoteLayer(id);
+      if (!latest || JSON.stringify(latest) === JSON.stringify(remote)) throw error;
+      return fromRegistry(latest, { offset, length, signal });
+    }
+  };
+}

@@ -1,0 +1,105 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import type { StartPlan } from '../../domain/build-plan.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { isAgentError } from '../agent/errors.ts';
+import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext } from './guest.ts';
+import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
+
+const READY_TIMEOUT_MINUTES = 10;
+const FIRST_RETRY_MS = 100;
+const LAST_RETRY_MS = 2_000;
+/** What a start command gets when nothing says that it is ready. */
+const UNCHECKED_START_MS = 20_000;
+const MAX_READY_OUTPUT = 8192;
+
+interface Started {
+  /** Resolves if the command succeeds, and rejects if it fails. */
+  ended: Promise<void>;
+  /** Leaves it running. */
+  detach(): void;
+}
+
+async function start({ agent, settings, log, signal }: StepContext, command: string): Promise<Started> {
+  const shell = shellCommand(command);
+  const label = JSON.stringify({ cmd: shell.command, args: shell.args });
+  const process = await agent.processes.start({ ...shell, ...optionsOf(settings), label }, signal);
+  const output = log.output();
+  const ended = process.wait(output.write).then(({ code, signal: endedBy, cause }) => {
+    if (code === 0) return;
+    const exit = describeExit({ exitCode: code ?? 128 + (endedBy ?? 0), cause: cause ?? undefined });
+    throw new AenvError('invalid', `the start command failed with ${exit}`);
+  });
+  ended.catch(() => undefined);
+  return {
+    ended,
+    detach() {
+      process.detach();
+      output.end();
+    },
+  };
+}
+
+async function waitUntilReady(context: StepContext, { readyCommand, readyPort }: StartPlan): Promise<void> {
+  const { agent, settings, log } = context;
+  const deadline = AbortSignal.timeout(READY_TIMEOUT_MINUTES * 60_000);
+  const signal = AbortSignal.any([context.signal, deadline]);
+  let lastOutput = Buffer.alloc(0);
+  const succeeds =
+    (command: string): ReadyCheck =>
+    async () => {
+      lastOutput = Buffer.alloc(0);
+      const onOutput = (data: Buffer): unknown =>
+        (lastOutput = Buffer.concat([lastOutput, data]).subarray(-MAX_READY_OUTPUT));
+      return (await agent.run({ ...shellCommand(command), ...optionsOf(settings), onOutput, signal })).exitCode === 0;
+    };
+  const checks = [
+    ...(readyPort === undefined ? [] : [acceptsConnections(readyPort)]),
+    ...(readyCommand === undefined ? [] : [builtInCheck(readyCommand) ?? succeeds(readyCommand)]),
+  ];
+  try {
+    for (const check of checks) {
+      for (let delay = FIRST_RETRY_MS; !(await check({ agent, signal })); delay = Math.min(2 * delay, LAST_RETRY_MS)) {
+        await sleep(delay, undefined, { signal });
+      }
+    }
+  } catch (error) {
+    if (!deadline.aborted) throw error;
+    const output = log.output();
+    output.write(lastOutput, 'stdout');
+    output.end();
+    throw new AenvError('invalid', `it was not ready after ${READY_TIMEOUT_MINUTES} minutes`);
+  }
+}
+
+/** Leaves a machine as each sandbox of the template will find it. */
+export async function startTemplate(context: StepContext, plan: StartPlan): Promise<void> {
+  const { agent, settings, log, signal } = context;
+  await agent.lookUpUser(settings.user, signal);
+  if (settings.workdir !== undefined) await ensureDirectory(context, settings.workdir);
+
+  if (plan.command !== undefined) log.write('Running the start command');
+  const started = plan.command === undefined ? undefined : await start(context, plan.command);
+  const finished = new AbortController();
+  const waiting = { ...context, signal: AbortSignal.any([signal, finished.signal]) };
+  try {
+    if (plan.readyCommand !== undefined || plan.readyPort !== undefined) {
+      log.write('Waiting until it is ready');
+      const ready = waitUntilReady(waiting, plan);
+      await Promise.race([ready, started?.ended.then(() => ready) ?? ready]);
+    } else if (started) {
+      log.write(`There is no ready command, so it gets ${UNCHECKED_START_MS / 1000} seconds`);
+      await Promise.race([started.ended, sleep(UNCHECKED_START_MS, undefined, { signal: waiting.signal })]);
+    }
+  } finally {
+    finished.abort();
+    started?.detach();
+  }
+
+  // Once in the snapshot's memory, the shell's files are shared by every sandbox.
+  const warmUp = { ...shellCommand(':'), ...optionsOf(settings), timeoutMs: 10_000, signal };
+  await agent.run(warmUp).catch((error: unknown) => {
+    if (isAgentError(error, 'disconnected')) throw error;
+  });
+  // So that the disk alone is whole, for builds that start from this template.
+  await agent.sync(signal);
+}

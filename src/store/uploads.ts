@@ -1,0 +1,47 @@
+import { randomUUID } from 'node:crypto';
+import { Readable } from 'node:stream';
+import { z } from 'zod';
+import { FORMAT, Format } from '../domain/record.ts';
+import { keys } from './keys.ts';
+import type { ObjectStore } from './object-store.ts';
+import { getRecord } from './records.ts';
+
+const CHUNK_BYTES = 4 << 20;
+
+export const UploadName = z.object({ format: Format, uploadId: z.uuid() });
+
+/**
+ * Archives for builds. A files hash cannot be checked against its archive, so it only points at one: uploading again
+ * replaces a bad archive, and does not change what a running build reads.
+ */
+export class Uploads {
+  readonly #store: ObjectStore;
+
+  constructor(store: ObjectStore) {
+    this.#store = store;
+  }
+
+  async save(filesHash: string, content: AsyncIterable<Uint8Array>): Promise<void> {
+    const uploadId = randomUUID();
+    await this.#store.upload(keys.upload(uploadId), Readable.from(content, { objectMode: false }));
+    await this.#store.put(keys.uploadName(filesHash), JSON.stringify({ format: FORMAT, uploadId }));
+  }
+
+  /** The id of the latest upload with this hash, if it is still there. */
+  async find(filesHash: string): Promise<string | undefined> {
+    const uploadId = (await getRecord(this.#store, keys.uploadName(filesHash), UploadName))?.uploadId;
+    return uploadId && (await this.#store.size(keys.upload(uploadId))) !== undefined ? uploadId : undefined;
+  }
+
+  readRange(uploadId: string, offset: number, length: number): Promise<Buffer> {
+    return this.#store.readRange(keys.upload(uploadId), offset, length);
+  }
+
+  async *read(uploadId: string): AsyncGenerator<Buffer> {
+    for (let offset = 0; ; offset += CHUNK_BYTES) {
+      const chunk = await this.readRange(uploadId, offset, CHUNK_BYTES);
+      yield chunk;
+      if (chunk.length < CHUNK_BYTES) return;
+    }
+  }
+}

@@ -1,0 +1,15 @@
+import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+
+const TIMEOUT_MS = 10_000;
+
+/** Whether a workflow exists and has not closed. Rejects if Temporal cannot say. */
+export async function isWorkflowOpen(client: Client, workflowId: string): Promise<boolean> {
+  try {
+    const handle = client.workflow.getHandle(workflowId);
+    const { status } = await client.withDeadline(Date.now() + TIMEOUT_MS, () => handle.describe());
+    return status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' || status.name === 'PAUSED';
+  } catch (error) {
+    if (error instanceof WorkflowNotFoundError) return false;
+    throw error;
+  }
+}

@@ -1,0 +1,54 @@
+import { setMaxListeners } from 'node:events';
+import { join } from 'node:path';
+import type { Client } from '@temporalio/client';
+import { createBuildRecordActivities } from '../activities/build-records.ts';
+import { createBuildStepActivities } from '../activities/build-steps.ts';
+import { longWork } from '../activities/build-work.ts';
+import { createImageActivities } from '../activities/images.ts';
+import type { Cleanup } from '../domain/cleanup.ts';
+import { derivedId } from '../domain/ids.ts';
+import { Builder } from '../host/builds/builder.ts';
+import { Images } from '../host/builds/images.ts';
+import { LogWriters } from '../host/builds/log.ts';
+import type { BuildTools } from '../host/builds/tools.ts';
+import type { Host, HostOptions } from '../host/host.ts';
+import { BuildCache } from '../store/build-cache.ts';
+import { BuildLogs } from '../store/build-logs.ts';
+import { Builds } from '../store/builds.ts';
+import { Catalog } from '../store/catalog.ts';
+import { Uploads } from '../store/uploads.ts';
+
+/** The activities of pulls and builds: those that any worker can run, and those of this host. */
+export function buildActivities(
+  { settings, toolchain, store, secret, client, logger }: HostOptions & { client: Client },
+  { registry, blocks, snapshots, persister, supervisor, vmm }: Host,
+  cleanup: Cleanup,
+): { shared: object; host: object } {
+  const stop = new AbortController();
+  setMaxListeners(0, stop.signal);
+  cleanup.add(() => stop.abort());
+  const builds = new Builds(store, secret);
+  const logs = new BuildLogs(store);
+  const tools: BuildTools = {
+    store,
+    builds,
+    cache: new BuildCache(store),
+    uploads: new Uploads(store),
+    logs: new LogWriters(logs, logger),
+    secret,
+    registry,
+    blocks,
+    snapshots,
+    persister,
+    supervisor,
+    program: join(toolchain.nativeDir, 'aenv-convert'),
+    limits: settings.maxLayerBytes === undefined ? {} : { maxBytes: settings.maxLayerBytes },
+    platform: derivedId(toolchain.kernel, toolchain.initramfs, vmm.name, vmm.version, vmm.cpu),
+    stopping: stop.signal,
+  };
+  const long = longWork(stop.signal);
+  return {
+    shared: createBuildRecordActivities({ client, builds, logs, catalog: new Catalog(store), secret }),
+    host: { ...createImageActivities(new Images(tools), long), ...createBuildStepActivities(new Builder(tools), long) },
+  };
+}

@@ -1,0 +1,55 @@
+import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
+import { executeChild, ParentClosePolicy, uuid4 } from '@temporalio/workflow';
+import type { BlobOrigin, Conversion, SealedImage } from '../../activities/images.ts';
+import { type ImageLayer, shortDigest } from '../../domain/image.ts';
+import type { Layer } from '../../domain/layer.ts';
+import { askHost } from '../calls.ts';
+import { records } from './records.ts';
+
+const titleOf = ({ source }: Conversion): string =>
+  source ? `Convert layer ${shortDigest(source.digest)}` : 'Make an empty file system';
+
+/** Asks an image's registry what its name stands for. */
+export function inspectImage({ host, origin }: { host: string; origin: BlobOrigin }): Promise<SealedImage> {
+  return askHost(host, 'Read the manifest', (h) => h.inspectImage(origin));
+}
+
+/** Converts one layer above one parent, and stores it. Its id names both, so pulls that need it at once share it. */
+export function convertLayer({ host, ...conversion }: Conversion & { host: string }): Promise<Layer> {
+  const layerId = uuid4();
+  return askHost(host, titleOf(conversion), (h) => h.convertLayer({ ...conversion, layerId }));
+}
+
+/** Returns nothing if another build was at it. That may have failed for a reason of its own, so look again. */
+async function convertOrWait(host: string, conversion: Conversion): Promise<Layer | undefined> {
+  const workflowId = conversion.name;
+  try {
+    return await executeChild(convertLayer, {
+      workflowId,
+      args: [{ ...conversion, host }],
+      staticSummary: titleOf(conversion),
+      parentClosePolicy: ParentClosePolicy.ABANDON,
+      cancellationType: 'ABANDON',
+    });
+  } catch (error) {
+    if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
+  }
+  await records('Wait for another pull of the same layer').awaitWorkflow({ workflowId });
+  return undefined;
+}
+
+/** The stored layers of a stage's image. */
+export async function pullLayers(
+  host: string,
+  stage: { buildId: string; stage: number },
+  sources: ImageLayer[],
+): Promise<Layer[]> {
+  let done: Layer[] = [];
+  while (done.length < Math.max(sources.length, 1)) {
+    const request = { ...stage, sources, done };
+    const { layers, next } = await askHost(host, 'Look for converted layers', (h) => h.findLayers(request));
+    const converted = next && (await convertOrWait(host, next));
+    done = converted ? [...layers, converted] : layers;
+  }
+  return done;
+}

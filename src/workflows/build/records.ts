@@ -1,0 +1,13 @@
+import { proxyActivities } from '@temporalio/workflow';
+import type { BuildRecordActivities } from '../../activities/build-records.ts';
+import { HEARTBEAT_TIMEOUT } from '../calls.ts';
+
+/** Any worker can do these, and they are tried until one has. */
+export const records = (summary: string): BuildRecordActivities =>
+  proxyActivities<BuildRecordActivities>({
+    summary,
+    startToCloseTimeout: '1 day',
+    heartbeatTimeout: HEARTBEAT_TIMEOUT,
+    retry: { initialInterval: '200ms', maximumInterval: '3s' },
+    cancellationType: 'TRY_CANCEL',
+  });

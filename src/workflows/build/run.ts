@@ -1,0 +1,179 @@
+import { log, uuid4 } from '@temporalio/workflow';
+import type { Advance, NeedsBoot, StageState } from '../../activities/build-steps.ts';
+import type { SealedImage } from '../../activities/images.ts';
+import { BASE_STEP, type BuildProduct, FINAL_STEP } from '../../domain/build.ts';
+import type { StageOutline } from '../../domain/build-plan.ts';
+import { askHost, reasonFor, refusal } from '../calls.ts';
+import { pullLayers } from './images.ts';
+
+/** Enough for both machines of a COPY, and for a few restarts of the host. */
+const MAX_BOOTS_PER_STEP = 6;
+
+export interface BuildInput {
+  buildId: string;
+  templateId: string;
+  host: string;
+  stages: StageOutline[];
+  /** Whether the disk must have a minimum of free space after the steps. */
+  grow: boolean;
+}
+
+/** The work of one build on its host. Each finished step is a snapshot there, so a lost machine costs only one step. */
+export class Run {
+  /** What is under way, for the report of a failure. */
+  current: { number: string; title?: string } = { number: BASE_STEP };
+  readonly #input: BuildInput;
+  readonly #images = new Map<number, SealedImage>();
+  readonly #stages = new Map<number, StageState>();
+  readonly #machines = new Set<string>();
+  #caching = Promise.resolve();
+  #operation = 0;
+
+  constructor(input: BuildInput) {
+    this.#input = input;
+  }
+
+  /** Pins each image, and returns their digests. */
+  async resolveImages(): Promise<string[]> {
+    const { host, buildId, stages } = this.#input;
+    for (const { index: stage, from } of stages) {
+      if (!('image' in from)) continue;
+      this.#images.set(stage, await askHost(host, `Resolve ${from.image}`, (h) => h.resolveImage({ buildId, stage })));
+    }
+    return [...this.#images.values()].map(({ digest }) => digest);
+  }
+
+  async build(): Promise<BuildProduct> {
+    let state: StageState = { snapshotId: '' };
+    for (const stage of this.#input.stages) {
+      this.current = { number: BASE_STEP };
+      state = await this.#begin(stage);
+      this.#stages.set(stage.index, state);
+      for (const [index, step] of stage.steps.entries()) await this.#step(stage.index, index, step);
+    }
+    this.current = { number: FINAL_STEP, title: 'Starting the template' };
+    return this.#finish(state);
+  }
+
+  /** Ends the machines, and waits until the finished steps are cached. */
+  async cleanUp(): Promise<void> {
+    await this.#endMachines();
+    await this.#caching;
+  }
+
+  async #begin({ index: stage, from }: StageOutline): Promise<StageState> {
+    const { host, buildId } = this.#input;
+    if ('stage' in from) {
+      // The machine goes with the disk that it is about to change.
+      const parent = this.#stateOf(from.stage);
+      this.#stages.set(from.stage, { snapshotId: parent.snapshotId });
+      return parent;
+    }
+    const { snapshotId } = this.#next();
+    if ('template' in from) {
+      const parentId = from.unflushed ? await this.#flush(from.snapshot.id) : from.snapshot.id;
+      await askHost(host, `Take the disk of ${from.template}`, (h) => h.inheritDisk({ buildId, snapshotId, parentId }));
+    } else {
+      const image = this.#images.get(stage);
+      const layers = await pullLayers(host, { buildId, stage }, image?.layers ?? []);
+      await askHost(host, 'Size the disk', (h) => h.saveImageDisk({ buildId, snapshotId, layers, image }));
+    }
+    return { snapshotId };
+  }
+
+  /** Restores a sandbox's snapshot, so that what it had not yet written reaches its disk. */
+  async #flush(parentId: string): Promise<string> {
+    const { host, templateId } = this.#input;
+    const machine = { id: this.#newMachineId(), epoch: 1 };
+    const capture = { ...machine, ...this.#next(), memory: false, stop: true };
+    await askHost(host, 'Restore the snapshot', (h) =>
+      h.startMachine({ ...machine, snapshotId: parentId, templateId }),
+    );
+    await askHost(host, 'Flush its disk', (h) => h.captureMachine(capture));
+    return capture.snapshotId;
+  }
+
+  async #step(stage: number, step: number, outline: StageOutline['steps'][number]): Promise<void> {
+    const { host } = this.#input;
+    this.current = outline;
+    const own = this.#stateOf(stage);
+    const source = outline.sourceStage === undefined ? undefined : this.#stateOf(outline.sourceStage);
+    const { snapshotId, cacheKey } = await this.#advance(own, source, async (advance) => {
+      const answer = await askHost(host, outline.title, (h) => h.runBuildStep({ ...advance, stage, step, source }));
+      return 'boot' in answer ? answer : { ...answer, snapshotId: advance.snapshotId };
+    });
+    own.snapshotId = snapshotId;
+    if (cacheKey === undefined) return;
+    this.#caching = this.#caching
+      .then(() => askHost(host, `Cache ${outline.title}`, (h) => h.cacheBuildStep({ snapshotId, cacheKey })))
+      .catch((error: unknown) => log.warn('a step was not cached', { reason: reasonFor(error).message }));
+  }
+
+  async #finish(state: StageState): Promise<BuildProduct> {
+    const { host, buildId, grow } = this.#input;
+    if (grow) {
+      const request = { buildId, parentId: state.snapshotId, snapshotId: this.#next().snapshotId };
+      await askHost(host, 'Grow the disk', (h) => h.growDisk(request));
+      state.snapshotId = request.snapshotId;
+    }
+    const { snapshotId, resources, cacheKey } = await this.#advance(state, undefined, (advance) =>
+      askHost(host, 'Start the template and take its snapshot', (h) => h.startTemplate(advance)),
+    );
+    await this.cleanUp();
+    if (cacheKey !== undefined) {
+      await askHost(host, 'Make the snapshot durable', (h) => h.storeTemplate({ snapshotId, cacheKey }));
+    }
+    return { snapshot: { id: snapshotId, host }, resources };
+  }
+
+  /** Work that is cached needs no machine, so one is booted only when the host asks for it. */
+  async #advance<Done extends object>(
+    own: StageState,
+    source: StageState | undefined,
+    work: (advance: Advance) => Promise<Done | NeedsBoot>,
+  ): Promise<Done> {
+    const { host, buildId, templateId } = this.#input;
+    for (let boots = 0; ; boots++) {
+      const answer = await work({ buildId, from: own, ...this.#next() });
+      if (!('boot' in answer)) return answer;
+      if (boots === MAX_BOOTS_PER_STEP) throw refusal('failed', 'its machine keeps ending; give it more memory');
+      const [wanted, other] = answer.boot === 'source' && source ? [source, own] : [own, source];
+      wanted.machineId = undefined;
+      await this.#endMachines((other ?? this.#nextSource())?.machineId);
+      const request = { id: (wanted.machineId = this.#newMachineId()), snapshotId: wanted.snapshotId, templateId };
+      await askHost(host, wanted === own ? 'Boot' : 'Boot the stage to copy from', (h) => h.bootBuildMachine(request));
+    }
+  }
+
+  /** The stage that will be copied from next, whose machine is worth keeping. So a build has at most two. */
+  #nextSource(): StageState | undefined {
+    const steps = this.#input.stages.flatMap((stage) => stage.steps);
+    const at = steps.findIndex((step) => step === this.current);
+    const coming = at < 0 ? [] : steps.slice(at);
+    return this.#stages.get(coming.find(({ sourceStage }) => sourceStage !== undefined)?.sourceStage ?? -1);
+  }
+
+  async #endMachines(except?: string): Promise<void> {
+    for (const id of [...this.#machines].filter((id) => id !== except)) {
+      await askHost(this.#input.host, 'End the machine', (h) => h.endSandbox({ id }));
+      this.#machines.delete(id);
+    }
+  }
+
+  #newMachineId(): string {
+    const id = uuid4().replaceAll('-', '').slice(0, 20);
+    this.#machines.add(id);
+    return id;
+  }
+
+  #next(): { operation: number; snapshotId: string } {
+    const operation = ++this.#operation;
+    return { operation, snapshotId: `${this.#input.buildId}-${operation}` };
+  }
+
+  #stateOf(stage: number): StageState {
+    const state = this.#stages.get(stage);
+    if (!state) throw refusal('invalid', `stage ${stage} does not come before this one`);
+    return state;
+  }
+}

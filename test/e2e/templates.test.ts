@@ -1,0 +1,18 @@
+// One server and one registry serve all of these, so they are parts of one file.
+import { afterAll, beforeAll, describe } from 'vitest';
+import { dockerBuilds } from './templates/docker.ts';
+import { images } from './templates/images.ts';
+import { requests } from './templates/requests.ts';
+import { restarts } from './templates/restarts.ts';
+import { sdkBuilds } from './templates/sdk.ts';
+import { World } from './templates/world.ts';
+
+const world = new World();
+beforeAll(() => world.start());
+afterAll(() => world.stop());
+
+describe('SDK builds:', () => sdkBuilds(world));
+describe('requests:', () => requests(world));
+describe('Docker builds:', () => dockerBuilds(world));
+describe('images:', () => images(world));
+describe('restarts:', () => restarts(world));
