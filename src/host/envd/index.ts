@@ -2,11 +2,12 @@
 import { addAbortListener, setMaxListeners } from 'node:events';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Logger } from 'pino';
-import { authenticate, parseUrl } from './auth.ts';
+import { authenticate, parseUrl, queryUser } from './auth.ts';
 import type { Method } from './connect.ts';
 import { download } from './download.ts';
+import { Path } from './entries.ts';
 import { EnvdError, toEnvdError } from './errors.ts';
-import { type EnvdSandbox, type Exchange, sendJson } from './exchange.ts';
+import { bodyOf, type EnvdSandbox, type Exchange, parse, sendJson, write } from './exchange.ts';
 import { filesystemService } from './filesystem-service.ts';
 import { processService } from './process-service.ts';
 import { compose, upload } from './upload.ts';
@@ -45,6 +46,16 @@ function variables({ res, sandbox }: Exchange): void {
   sendJson(res, 200, sandbox.env);
 }
 
+/** Not E2B's: a tar out of a path or into a folder, which keeps modes and links in an image that has no `tar`. */
+async function archive(exchange: Exchange): Promise<void> {
+  const { req, res, url, sandbox, signal } = exchange;
+  const at = { path: parse(Path.min(1), url.searchParams.get('path')), user: queryUser(exchange), signal };
+  res.setHeader('Content-Type', 'application/x-tar');
+  if (req.method === 'POST') await sandbox.agent.extractTar({ ...at, owner: at.user, tar: bodyOf(exchange) });
+  else for await (const bytes of await sandbox.agent.createTar(at)) await write(exchange, bytes as Buffer);
+  res.end();
+}
+
 const service = (name: string, methods: Record<string, Method>): [string, Method][] =>
   Object.entries(methods).map(([method, handler]) => [`POST /${name}/${method}`, handler]);
 
@@ -52,6 +63,8 @@ const ROUTES = new Map<string, Method>([
   ['GET /files', plain(download)],
   ['POST /files', plain(upload)],
   ['POST /files/compose', plain(compose)],
+  ['GET /files/archive', plain(archive)],
+  ['POST /files/archive', plain(archive)],
   ['GET /metrics', plain(metrics)],
   ['GET /envs', plain(variables)],
   ...service('process.Process', processService),

@@ -1,0 +1,86 @@
+import { text } from 'node:stream/consumers';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { z } from 'zod';
+import { AenvError } from '../../domain/errors.ts';
+import type { Credentials } from './credentials.ts';
+import { isBroken, isKind, parseAnswer, send } from './http.ts';
+
+const POLL_MS = 250;
+/** Long enough for the server to restart. */
+const OUTAGE_MS = 60_000;
+
+/** Builds a path, and escapes each value that is put into it. */
+export const route = (parts: TemplateStringsArray, ...values: (string | number)[]): string =>
+  String.raw(parts, ...values.map(encodeURIComponent));
+
+export async function unlessNotFound<T>(call: Promise<T>): Promise<T | undefined> {
+  try {
+    return await call;
+  } catch (error) {
+    if (isKind(error, 'not-found')) return undefined;
+    throw error;
+  }
+}
+
+/** Repeats `check` until it says that the wait is over, and sits out a short outage. */
+export async function poll(check: () => Promise<boolean>): Promise<void> {
+  for (let answeredAt = Date.now(); ; await sleep(POLL_MS)) {
+    try {
+      if (await check()) return;
+      answeredAt = Date.now();
+    } catch (error) {
+      if (!isKind(error, 'unavailable') || Date.now() - answeredAt > OUTAGE_MS) throw error;
+    }
+  }
+}
+
+/** The server's control plane. */
+export class Api {
+  readonly url: string;
+  readonly #apiKey: string;
+
+  constructor({ url, apiKey }: Credentials) {
+    this.url = url;
+    this.#apiKey = apiKey;
+  }
+
+  async get<T>(path: string, schema: z.ZodType<T>): Promise<T> {
+    return parseAnswer(schema, (await this.#call('GET', path)).body);
+  }
+
+  async post<T>(path: string, body: object, schema: z.ZodType<T>): Promise<T> {
+    return parseAnswer(schema, (await this.#call('POST', path, body)).body);
+  }
+
+  /** For calls whose answer says nothing. */
+  async send(method: 'POST' | 'DELETE', path: string, body?: object): Promise<void> {
+    await this.#call(method, path, body);
+  }
+
+  /** Every page. */
+  async list<T>(path: string, item: z.ZodType<T>, filters: Record<string, string | undefined> = {}): Promise<T[]> {
+    const pages: T[][] = [];
+    let nextToken: string | undefined;
+    do {
+      const query = new URLSearchParams();
+      for (const [name, value] of Object.entries({ ...filters, nextToken })) if (value) query.set(name, value);
+      const page = await this.#call('GET', `${path}?${query.toString()}`);
+      pages.push(parseAnswer(z.array(item), page.body));
+      nextToken = page.nextToken;
+    } while (nextToken);
+    return pages.flat();
+  }
+
+  async #call(method: string, path: string, body?: object): Promise<{ body: string; nextToken?: string }> {
+    const headers = { 'x-api-key': this.#apiKey, 'content-type': 'application/json' };
+    try {
+      const response = await send(new URL(this.url + path), { method, headers, body: body && JSON.stringify(body) });
+      return { body: await text(response), nextToken: response.headers['x-next-token']?.toString() };
+    } catch (error) {
+      if (isBroken(error)) throw new AenvError('unavailable', `The connection to ${this.url} broke; try again.`);
+      if (!isKind(error, 'unauthenticated')) throw error;
+      const remedy = 'run `aenv auth` with the key that `aenv env` prints on the server';
+      throw new AenvError('unauthenticated', `${this.url} refused the API key; ${remedy}.`);
+    }
+  }
+}

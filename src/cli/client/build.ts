@@ -1,0 +1,69 @@
+import { stat } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { basename, dirname, join } from 'node:path';
+import { InspectedImage } from '../../domain/docker-build.ts';
+import { AenvError, unlessMissing } from '../../domain/errors.ts';
+import { BuildContext } from '../dockerfile/context.ts';
+import { parseDockerfile } from '../dockerfile/parse.ts';
+import { planBuild, type PlanOptions, unusedArgs } from '../dockerfile/plan.ts';
+import type { Api } from './api.ts';
+import { checkName, submit, type SubmitOptions } from './builds.ts';
+import { loginFor } from './logins.ts';
+import { note } from './output.ts';
+import { withProgress } from './progress.ts';
+import { withScratch } from './scratch.ts';
+import { readTextFile } from './text-file.ts';
+import { Uploads } from './uploads.ts';
+
+export interface BuildOptions extends SubmitOptions {
+  file?: string;
+  image?: string;
+  target?: string;
+  buildArg?: string[];
+  cache?: boolean;
+}
+
+/** `path` is a Dockerfile, whose folder is then the context, or it is the context. */
+async function locate(path: string, file: string | undefined): Promise<{ folder: string; dockerfile: string }> {
+  const isFolder = (await unlessMissing(stat(path)))?.isDirectory();
+  if (file !== undefined && !isFolder)
+    throw new AenvError('invalid', `With --file, ${path} must be the context's folder.`);
+  const dockerfile = isFolder ? (file ?? join(path, 'Dockerfile')) : path;
+  if (!(await unlessMissing(stat(dockerfile)))) {
+    throw new AenvError('not-found', `${dockerfile} does not exist; give the path of a Dockerfile.`);
+  }
+  return { folder: isFolder ? path : dirname(path), dockerfile };
+}
+
+/** As under Docker, a name alone takes its value from the environment. */
+function buildArgsOf(given: string[], env: NodeJS.ProcessEnv): Map<string, string> {
+  const args = new Map<string, string>();
+  for (const text of given) {
+    const [name = '', ...rest] = text.split('=');
+    const value = rest.length > 0 ? rest.join('=') : env[name];
+    if (value !== undefined) args.set(name, value);
+  }
+  return args;
+}
+
+export async function build(api: Api, path: string, options: BuildOptions): Promise<void> {
+  checkName(options.name);
+  const { folder, dockerfile } = await locate(path, options.file);
+  const file = parseDockerfile(await readTextFile(dockerfile), basename(dockerfile));
+  const context = await BuildContext.open(folder, dockerfile);
+  const buildArgs = buildArgsOf(options.buildArg ?? [], process.env);
+  for (const name of unusedArgs(file, buildArgs)) note(`Warning: no ARG declares ${name}, so it has no effect.`);
+
+  const inspect: PlanOptions['inspect'] = async (image) => {
+    const login = await loginFor(image, process.env);
+    return { ...(await api.post('/images/inspect', { image, login }, InspectedImage)), login };
+  };
+  await withScratch(join(tmpdir(), 'aenv-build-'), async (scratch) => {
+    const uploads = new Uploads(scratch);
+    const { image, target } = options;
+    const plan = await withProgress(`Reading ${dockerfile} and its files`, () =>
+      planBuild(file, { context, uploads, inspect, buildArgs, image, target }),
+    );
+    await submit(api, { ...plan, force: options.cache === false || undefined }, uploads, options);
+  });
+}

@@ -1,0 +1,244 @@
+// Declares the client commands. Each loads its code only when it runs, so that all of them start quickly.
+import { Argument, type Command, InvalidArgumentError, Option } from 'commander';
+import type { Api } from './api.ts';
+import { COMPLETION_SCRIPTS, completions } from './completion.ts';
+import { addResourceOptions, wholeNumber } from './resources.ts';
+
+const sandboxes = () => import('./sandboxes.ts');
+const shell = () => import('./shell.ts');
+const transfer = () => import('./transfer.ts');
+const templates = () => import('./templates.ts');
+const snapshots = () => import('./snapshots.ts');
+const nodes = () => import('./nodes.ts');
+
+/** An action that calls a module's function with the server, and then the command's arguments and options. */
+const calling =
+  <Name extends string>(load: () => Promise<Record<Name, (api: Api, ...args: never[]) => Promise<void>>>, name: Name) =>
+  async (...args: unknown[]): Promise<void> => {
+    const [module, { Api }, { findCredentials }] = await Promise.all([
+      load(),
+      import('./api.ts'),
+      import('./credentials.ts'),
+    ]);
+    await module[name](new Api(await findCredentials(process.env)), ...(args.slice(0, -1) as never[]));
+  };
+
+const output = (): Option =>
+  new Option('-o, --output <format>', 'by default a table on a terminal, and JSON elsewhere').choices([
+    'table',
+    'json',
+  ]);
+
+const seconds = (description: string): Option =>
+  new Option('--timeout <seconds>', description).argParser(wholeNumber(1));
+
+const user = (): Option => new Option('-u, --user <user>', "act as this user (default: the template's)");
+
+const wait = (): Option => new Option('--wait', 'wait until it is durable, and so survives its node');
+
+const metadata = (description: string): Option =>
+  new Option('--metadata <key=value>', `${description}; repeatable`).argParser(
+    (text, given: string[][] | undefined) => {
+      const pairs = given ?? [];
+      const [, key, value] = /^([^=]+)=(.*)$/s.exec(text) ?? [];
+      if (key === undefined || value === undefined) throw new InvalidArgumentError('Write it as key=value.');
+      if (pairs.some(([known]) => known === key)) throw new InvalidArgumentError('Give each key once.');
+      return [...pairs, [key, value]];
+    },
+  );
+
+const addBuildOptions = (command: Command): Command =>
+  addResourceOptions(command)
+    .option('--start-cmd <command>', 'a shell command to leave running in the template')
+    .option('--ready-cmd <command>', 'a shell command to retry until it succeeds, before the template is saved')
+    .addOption(
+      new Option('--probe <port>', 'wait until this port accepts a connection')
+        .argParser(wholeNumber(1, 65_535))
+        .conflicts('readyCmd'),
+    )
+    .option('-d, --detach', 'do not wait for the build')
+    .addOption(seconds('stop waiting after this long').conflicts('detach'));
+
+function addTemplateCommands(program: Command): void {
+  const pull = program
+    .command('pull <image>')
+    .description('make a template from an image: a name, or the path of an OCI layout or a `docker save` archive')
+    .option('--name <name>', "the template's name (default: the last part of the image's)");
+  addBuildOptions(pull).action(calling(() => import('./pull.ts'), 'pull'));
+
+  const build = program
+    .command('build <dockerfile>')
+    .description('make a template from a Dockerfile, or from a folder that holds one')
+    .requiredOption('--name <name>', "the template's name")
+    .option('--image <image>', 'use this image in place of the one in FROM')
+    .option('-f, --file <path>', 'the Dockerfile, when the argument is the context')
+    .option('--build-arg <name=value>', 'set an ARG; repeatable', (text, all: string[] | undefined) => [
+      ...(all ?? []),
+      text,
+    ])
+    .option('--target <stage>', 'the stage that becomes the template (default: the last)')
+    .option('--no-cache', 'run every step again');
+  addBuildOptions(build).action(calling(() => import('./build.ts'), 'build'));
+
+  const template = program.command('template').alias('templates').description('list, watch and delete templates');
+  template
+    .command('list')
+    .alias('ls')
+    .description('list templates')
+    .addOption(output())
+    .action(calling(templates, 'list'));
+  template
+    .command('watch <template>')
+    .description("follow a template's latest build")
+    .addOption(seconds('stop waiting after this long'))
+    .action(calling(templates, 'watch'));
+  template
+    .command('delete <template...>')
+    .alias('rm')
+    .description('delete templates; their sandboxes go on')
+    .action(calling(templates, 'remove'));
+}
+
+function addUseCommands(program: Command): void {
+  const start = program
+    .command('start <template>')
+    .description('start a sandbox from a template or a snapshot, and open a shell in it')
+    .option('-d, --detach', 'print its id, and open no shell')
+    .addOption(seconds('pause it after this long (default: 300)'))
+    .addOption(metadata('label it'))
+    .option('--secure', 'commands and files need its access token (the default)')
+    .option('--no-secure', 'commands and files need only its id')
+    .option('--cold', 'start from an image, with the size that the next options give');
+  addResourceOptions(start).action(calling(shell, 'start'));
+
+  program
+    .command('connect <id>')
+    .alias('cn')
+    .description('open a shell in a sandbox')
+    .addOption(user())
+    .action(calling(shell, 'connect'));
+  program
+    .command('exec <id> <command...>')
+    .description('run a program in a sandbox, with this input and output, and exit as it does')
+    .addOption(user())
+    .passThroughOptions()
+    .action(calling(shell, 'exec'));
+  program
+    .command('upload <id> <local> <remote>')
+    .description('copy a file or a folder into a sandbox, over the files that are there')
+    .addOption(user())
+    .option('--force', 'also let a folder replace a file')
+    .action(calling(transfer, 'upload'));
+  program
+    .command('download <id> <remote>')
+    .argument('[local]', 'where it goes', '.')
+    .description('copy a file or a folder out of a sandbox')
+    .addOption(user())
+    .option('--force', 'replace local files')
+    .action(calling(transfer, 'download'));
+}
+
+function addLifecycleCommands(program: Command): void {
+  program
+    .command('list')
+    .alias('ls')
+    .description('list running and paused sandboxes')
+    .addOption(metadata('only those with this label'))
+    .addOption(output())
+    .action(calling(sandboxes, 'list'));
+  program.command('pause <id>').description('pause a sandbox').addOption(wait()).action(calling(sandboxes, 'pause'));
+  program
+    .command('resume <id>')
+    .description('resume a sandbox')
+    .addOption(seconds('let it run for at least this long (default: 300)'))
+    .action(calling(sandboxes, 'resume'));
+  program
+    .command('timeout <id>')
+    .argument('<seconds>', 'counted from now', wholeNumber(0))
+    .description("set when a sandbox's time is up")
+    .action(calling(sandboxes, 'setDeadline'));
+  program
+    .command('fork <id>')
+    .description('start copies of a running sandbox, and print their ids')
+    .option('--count <n>', 'how many (default: 1)', wholeNumber(1))
+    .addOption(seconds('their time (default: 300)'))
+    .action(calling(sandboxes, 'fork'));
+  program
+    .command('rollback <id> <snapshot>')
+    .description('return a sandbox to a snapshot, keeping its id')
+    .action(calling(sandboxes, 'rollback'));
+  program
+    .command('history <id>')
+    .description('show what happened to a sandbox, also after it has ended')
+    .addOption(output())
+    .action(calling(sandboxes, 'history'));
+  program
+    .command('delete [id...]')
+    .alias('rm')
+    .description('end sandboxes')
+    .addOption(metadata('end all with this label'))
+    .action(calling(sandboxes, 'remove'));
+}
+
+function addSnapshotCommands(program: Command): void {
+  const snapshot = program.command('snapshot').alias('snap').description('create, list and delete snapshots');
+  snapshot
+    .command('create <id>')
+    .description('save a sandbox as a snapshot that others can start from')
+    .option('--name <name>', "the snapshot's name")
+    .addOption(wait())
+    .action(calling(snapshots, 'create'));
+  snapshot
+    .command('list')
+    .alias('ls')
+    .description('list snapshots')
+    .option('--sandbox-id <id>', 'only those of this sandbox')
+    .addOption(output())
+    .action(calling(snapshots, 'list'));
+  snapshot
+    .command('retry <snapshot>')
+    .description('store a snapshot or a paused sandbox again, after that has failed')
+    .addOption(wait())
+    .action(calling(snapshots, 'retry'));
+  snapshot
+    .command('delete <snapshot...>')
+    .alias('rm')
+    .description('delete snapshots')
+    .action(calling(snapshots, 'remove'));
+}
+
+function addNodeCommands(program: Command): void {
+  const node = program.command('node').description("list and drain the fleet's hosts");
+  node.command('list').alias('ls').description('list nodes').addOption(output()).action(calling(nodes, 'list'));
+  node
+    .command('drain <name>')
+    .description("move a node's sandboxes to others, and wait until all that it holds is durable")
+    .option('-d, --detach', 'do not wait')
+    .action(calling(nodes, 'drain'));
+  node.command('undrain <name>').description('let a node take sandboxes again').action(calling(nodes, 'undrain'));
+}
+
+export function addClientCommands(program: Command): void {
+  program
+    .command('auth')
+    .description("store a server's URL and API key, and ask for what no flag or variable gives")
+    .option('--url <url>', 'or AENV_URL')
+    .option('--key, --api-key <key>', 'or AENV_API_KEY')
+    .action(async (options: { url?: string; apiKey?: string }) => (await import('./auth.ts')).auth(options));
+  addTemplateCommands(program);
+  addUseCommands(program);
+  addLifecycleCommands(program);
+  addSnapshotCommands(program);
+  addNodeCommands(program);
+
+  program
+    .command('completion')
+    .description("print a shell's completion script")
+    .addArgument(new Argument('<shell>').choices(Object.keys(COMPLETION_SCRIPTS)))
+    .action((name: keyof typeof COMPLETION_SCRIPTS) => void process.stdout.write(COMPLETION_SCRIPTS[name]));
+  program.command('__complete [words...]', { hidden: true }).action((words: string[]) => {
+    const found = completions(program, words);
+    process.stdout.write(found.map((word) => `${word}\n`).join(''));
+    process.exitCode = found.length > 0 ? 0 : 1;
+  });
+}

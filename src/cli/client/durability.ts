@@ -1,0 +1,25 @@
+import { z } from 'zod';
+import { AenvError } from '../../domain/errors.ts';
+import { DurabilityReport } from '../../domain/fleet-api.ts';
+import { type Api, poll } from './api.ts';
+import { withProgress } from './progress.ts';
+
+const Report = DurabilityReport.partial().extend({ state: z.string().optional() });
+
+/** `path` is that of a snapshot or a paused sandbox, and `name` is what `aenv snapshot retry` calls it. */
+export function waitUntilDurable(api: Api, path: string, name: string): Promise<void> {
+  return withProgress(`Storing ${name}`, () =>
+    poll(async () => {
+      const { durability, durabilityError, state } = await api.get(path, Report);
+      if (durability === 'failed') {
+        const cause = durabilityError ? ` (${durabilityError.replace(/\.$/, '')})` : '';
+        const remedy = `check the store, and run \`aenv snapshot retry ${name}\``;
+        throw new AenvError('failed', `${name} is only on its node, since storing it failed${cause}; ${remedy}.`);
+      }
+      if (durability) return durability === 'durable';
+      if (state === 'running')
+        throw new AenvError('conflict', `Sandbox ${name} was resumed meanwhile; pause it again.`);
+      throw new AenvError('unsupported', `The server does not say whether ${name} is durable; upgrade it.`);
+    }),
+  );
+}

@@ -1,0 +1,63 @@
+// Results go to standard output, and all that is said about them to standard error.
+
+export type OutputFormat = 'table' | 'json';
+export interface OutputOptions {
+  output?: OutputFormat;
+}
+
+export type Columns<T> = Record<string, (row: T) => string | number | undefined>;
+
+/** Control characters, and those that reorder or break a line. */
+const UNSAFE = /[\p{Cc}\p{Bidi_Control}\u2028\u2029]/gu;
+const SHORT_ESCAPES: Partial<Record<string, string>> = { '\n': '\\n', '\r': '\\r', '\t': '\\t' };
+
+const escaped = (char: string): string => `\\u${char.charCodeAt(0).toString(16).padStart(4, '0')}`;
+
+/** Users' text, in a form that a terminal shows and does not obey. */
+export const printable = (text: string): string => text.replace(UNSAFE, (char) => SHORT_ESCAPES[char] ?? escaped(char));
+
+export const print = (line: string): void => void process.stdout.write(`${printable(line)}\n`);
+export const note = (line: string): void => void process.stderr.write(`${printable(line)}\n`);
+
+export function formatTable<T>(rows: T[], columns: Columns<T>): string[] {
+  const cells = rows.map((row) => Object.values(columns).map((cell) => printable(String(cell(row) ?? '') || '-')));
+  const lines = [Object.keys(columns), ...cells];
+  const widths = Object.keys(columns).map((_, at) =>
+    lines.reduce((max, line) => Math.max(max, line[at]?.length ?? 0), 0),
+  );
+  return lines.map((line) =>
+    line
+      .map((cell, at) => cell.padEnd(widths[at] ?? 0))
+      .join('  ')
+      .trimEnd(),
+  );
+}
+
+export const wantsJson = ({ output }: OutputOptions): boolean => (output ? output === 'json' : !process.stdout.isTTY);
+
+export function printJson(value: unknown): void {
+  const json = JSON.stringify(value, undefined, 2).replace(UNSAFE, (char) => (char === '\n' ? char : escaped(char)));
+  process.stdout.write(`${json}\n`);
+}
+
+export function printList<T>(rows: T[], options: OutputOptions, columns: Columns<T>): void {
+  if (wantsJson(options)) printJson(rows);
+  else process.stdout.write(`${formatTable(rows, columns).join('\n')}\n`);
+}
+
+const scaled = (value: number, units: [name: string, size: number][]): string => {
+  const [name, size] = units.findLast(([, from]) => value >= from) ?? units[0] ?? ['', 1];
+  return `${Number((value / size).toFixed(1))} ${name}`;
+};
+
+export const formatBytes = (bytes: number): string =>
+  scaled(
+    bytes,
+    ['B', 'KiB', 'MiB', 'GiB', 'TiB'].map((name, power) => [name, 1024 ** power]),
+  );
+
+export const formatDuration = (ms: number): string =>
+  scaled(ms, Object.entries({ ms: 1, s: 1_000, min: 60_000, h: 3_600_000, d: 86_400_000 }));
+
+/** In this machine's time zone, to the second. */
+export const formatTime = (time: string): string => new Date(time).toLocaleString('sv-SE');

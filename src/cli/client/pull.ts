@@ -1,0 +1,53 @@
+import { stat } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { basename, join, posix, resolve } from 'node:path';
+import { AenvError, unlessMissing } from '../../domain/errors.ts';
+import { parseImageReference } from '../../domain/image-reference.ts';
+import type { Api } from './api.ts';
+import { checkName, submit, type SubmitOptions } from './builds.ts';
+import { loginFor } from './logins.ts';
+import { withProgress } from './progress.ts';
+import { withScratch } from './scratch.ts';
+import { treeOf } from './tar.ts';
+import { Uploads } from './uploads.ts';
+
+const ARCHIVE_SUFFIX = /\.(tar|tar\.gz|tgz)$/;
+/** As skopeo and podman write them. */
+const TRANSPORT = /^(oci|oci-archive|docker-archive):(?=[./])/;
+
+const asName = (text: string): string => text.toLowerCase().replace(/[^a-z0-9_-]+/g, '-');
+
+/** A file called `ubuntu` must not stand in for that image, so a path has to look like one. */
+async function localPath(text: string): Promise<string | undefined> {
+  const path = text.replace(TRANSPORT, '');
+  if (/^[./]/.test(path) || (ARCHIVE_SUFFIX.test(path) && !path.includes(':'))) return path;
+  const isLayout = await stat(join(path, 'oci-layout')).catch(() => undefined);
+  return isLayout && path;
+}
+
+async function addArchive(path: string, uploads: Uploads): Promise<string> {
+  const stats = await unlessMissing(stat(path));
+  if (!stats) throw new AenvError('not-found', `${path} does not exist; check the path.`);
+  if (stats.isFile()) return uploads.addFile(path);
+  if (!(await stat(join(path, 'index.json')).catch(() => undefined))) {
+    throw new AenvError('invalid', `${path} has no index.json; give an OCI layout, or a file from \`docker save\`.`);
+  }
+  const [, ...content] = await treeOf({ name: '.', path, stats });
+  return uploads.addItems(content.map((item) => ({ ...item, name: posix.normalize(item.name) })));
+}
+
+export async function pull(api: Api, image: string, options: Partial<SubmitOptions>): Promise<void> {
+  const path = await localPath(image);
+  const ownName = path
+    ? basename(resolve(path)).replace(ARCHIVE_SUFFIX, '')
+    : posix.basename(parseImageReference(image).repository);
+  const name = options.name ?? asName(ownName);
+  checkName(name);
+  await withScratch(join(tmpdir(), 'aenv-pull-'), async (scratch) => {
+    const uploads = new Uploads(scratch);
+    const source = path
+      ? { from: { archive: await withProgress(`Reading ${path}`, () => addArchive(path, uploads)) } }
+      : { from: { image }, login: await loginFor(image, process.env) };
+    await submit(api, { stages: [{ ...source, steps: [] }] }, uploads, { ...options, name });
+  });
+}

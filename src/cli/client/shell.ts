@@ -1,0 +1,84 @@
+// `start`, `connect` and `exec`.
+import { AenvError } from '../../domain/errors.ts';
+import { type Api, route } from './api.ts';
+import { runInTerminal, runPiped } from './attach.ts';
+import { Connection, Guest } from './guest.ts';
+import { isKind } from './http.ts';
+import { withTemplate } from './ids.ts';
+import { note, print } from './output.ts';
+import { withProgress } from './progress.ts';
+import { resourceFields, type ResourceOptions } from './resources.ts';
+import type { MetadataOptions } from './sandboxes.ts';
+
+/** The server takes `sh` where an image has no bash. Not a login shell, whose profile would reset the image's PATH. */
+const SHELL = '/bin/bash';
+const KEEP_ALIVE_SECONDS = 60;
+const COMMAND_NOT_FOUND = 127;
+
+export interface StartOptions extends ResourceOptions, MetadataOptions {
+  detach?: boolean;
+  timeout?: number;
+  secure?: boolean;
+  cold?: boolean;
+}
+
+export interface UserOptions {
+  user?: string;
+}
+
+const hasTerminal = (): boolean => process.stdin.isTTY && process.stdout.isTTY;
+
+async function shell(api: Api, guest: Guest, { keepAlive }: { keepAlive: boolean }): Promise<void> {
+  const extend = (): void => {
+    // If the sandbox has gone, the shell's own stream says so.
+    api
+      .send('POST', route`/sandboxes/${guest.id}/refreshes`, { duration: 2 * KEEP_ALIVE_SECONDS })
+      .catch(() => undefined);
+  };
+  if (keepAlive) extend();
+  const timer = keepAlive ? setInterval(extend, KEEP_ALIVE_SECONDS * 1000) : undefined;
+  try {
+    process.exitCode = await (hasTerminal() ? runInTerminal(guest, [SHELL, '-i']) : runPiped(guest, [SHELL]));
+  } finally {
+    clearInterval(timer);
+  }
+}
+
+export async function start(api: Api, target: string, options: StartOptions): Promise<void> {
+  const { cold, detach, timeout, secure = true, metadata = [] } = options;
+  const resources = resourceFields(options);
+  if (!cold && Object.values(resources).some((value) => value !== undefined)) {
+    throw new AenvError(
+      'invalid',
+      "A template fixes its sandboxes' size; add --cold, or give the size to `aenv pull`.",
+    );
+  }
+  const body = { timeout, secure, autoPause: true, metadata: Object.fromEntries(metadata) };
+  const sandbox = await withProgress(`Starting ${target}`, () =>
+    cold
+      ? api.post('/sandboxes-cold', { ...body, ...resources, image: target }, Connection)
+      : withTemplate(api, target, (templateID) => api.post('/v2/sandboxes', { ...body, templateID }, Connection)),
+  );
+  const id = sandbox.sandboxID;
+  if (detach) return print(id);
+  note(`Started sandbox ${id}.`);
+  await shell(api, new Guest(api.url, sandbox), { keepAlive: timeout === undefined });
+  if (hasTerminal()) note(`Sandbox ${id} runs on, and pauses when its time is up; \`aenv rm ${id}\` ends it.`);
+}
+
+export async function connect(api: Api, prefix: string, { user }: UserOptions): Promise<void> {
+  await shell(api, await Guest.open(api, prefix, user), { keepAlive: true });
+}
+
+export async function exec(api: Api, prefix: string, words: string[], { user }: UserOptions): Promise<void> {
+  const argv = words[0] === '--' ? words.slice(1) : words;
+  if (!argv[0]) throw new AenvError('invalid', 'There is no command; write `aenv exec <id> <command...>`.');
+  const guest = await Guest.open(api, prefix, user);
+  try {
+    process.exitCode = await runPiped(guest, argv);
+  } catch (error) {
+    if (!isKind(error, 'failed') || !error.message.includes('there is no program')) throw error;
+    process.exitCode = COMMAND_NOT_FOUND;
+    throw new AenvError('not-found', `The sandbox has no program "${argv[0]}"; for a shell's syntax, use sh -c '...'.`);
+  }
+}

@@ -1,0 +1,184 @@
+// Turns a Dockerfile into the stages that the server builds.
+import type { DockerBuild, InspectedImage } from '../../domain/docker-build.ts';
+import { AenvError } from '../../domain/errors.ts';
+import type { Uploads } from '../client/uploads.ts';
+import type { BuildContext } from './context.ts';
+import { allowFlags, type Dockerfile, type Instruction, invalid, placed } from './parse.ts';
+import { commandsOf, declaredArgs, isProxyArg, Stage, type StageState, stateOf } from './stage.ts';
+import { expand, splitWords, type Variables } from './words.ts';
+
+const PLATFORM = { PLATFORM: 'linux/amd64', OS: 'linux', ARCH: 'amd64', VARIANT: '' };
+
+type PlannedStage = DockerBuild['stages'][number];
+
+export interface PlanOptions {
+  context: BuildContext;
+  uploads: Uploads;
+  inspect: (image: string) => Promise<InspectedImage & Pick<PlannedStage, 'login'>>;
+  buildArgs?: Variables;
+  /** Replaces the image that the template's stage descends from. */
+  image?: string;
+  /** The stage that becomes the template. @default the last */
+  target?: string;
+}
+
+/** A FROM and the instructions up to the next. */
+interface Section {
+  from: Instruction;
+  base: string;
+  name?: string;
+  body: Instruction[];
+}
+
+interface Planned {
+  index: number;
+  state: StageState;
+}
+
+async function at<T>({ place }: Instruction, work: () => T | Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (error) {
+    throw placed(place, error);
+  }
+}
+
+class Planner {
+  readonly #stages: PlannedStage[] = [];
+  readonly #sections: Section[] = [];
+  readonly #globalArgs = new Map<string, string>();
+  /** Undefined while a section is being planned. */
+  readonly #planned = new Map<Section, Planned | undefined>();
+  readonly #copiedImages = new Map<string, number>();
+  readonly #file: Dockerfile;
+  readonly #options: PlanOptions;
+  readonly #buildArgs: Variables;
+  #replaced: Section | undefined;
+
+  constructor(file: Dockerfile, options: PlanOptions) {
+    this.#file = file;
+    this.#options = options;
+    this.#buildArgs = options.buildArgs ?? new Map();
+    for (const [key, value] of Object.entries(PLATFORM)) {
+      this.#globalArgs.set(`BUILD${key}`, value).set(`TARGET${key}`, value);
+    }
+  }
+
+  async plan(): Promise<DockerBuild> {
+    for (const instruction of this.#file.instructions) await at(instruction, () => this.#read(instruction));
+    const { target, image } = this.#options;
+    const last = target === undefined ? this.#sections.at(-1) : this.#named(target);
+    if (this.#sections.length === 0) throw invalid(`${this.#file.name} has no FROM; begin it with one.`);
+    if (!last) throw invalid(`${this.#file.name} has no stage "${target ?? ''}"; check --target.`);
+    if (image !== undefined) this.#replaced = this.#rootOf(last);
+    const { state } = await this.#build(last);
+    return { stages: this.#stages, ...commandsOf(state) };
+  }
+
+  #global(word: string): string {
+    return expand(word, { variables: this.#globalArgs, escape: this.#file.escape });
+  }
+
+  #read(instruction: Instruction): void {
+    const { keyword, rest } = instruction;
+    const current = this.#sections.at(-1);
+    if (keyword === 'FROM') this.#sections.push(this.#section(instruction));
+    else if (current) current.body.push(instruction);
+    else if (keyword !== 'ARG') throw invalid(`${keyword} stands before the first FROM; move it below.`);
+    else {
+      for (const [name, fallback] of declaredArgs(rest, this.#file.escape)) {
+        const value = this.#buildArgs.get(name) ?? (fallback && this.#global(fallback));
+        if (value !== undefined) this.#globalArgs.set(name, value);
+      }
+    }
+  }
+
+  #section(from: Instruction): Section {
+    allowFlags(from, 'platform');
+    const [base = '', as, name, ...extra] = splitWords(from.rest, this.#file.escape);
+    if (as !== undefined && (as.toUpperCase() !== 'AS' || !/^[a-z][\w.-]*$/i.test(name ?? '') || extra.length > 0)) {
+      throw invalid('write FROM image, or FROM image AS name, where the name begins with a letter.');
+    }
+    if (name && this.#named(name)) throw invalid(`there is a stage "${name}" already; rename one.`);
+    return { from, base: this.#global(base), name: name?.toLowerCase(), body: [] };
+  }
+
+  #named(name: string, among = this.#sections): Section | undefined {
+    return among.find((section) => section.name === name.toLowerCase());
+  }
+
+  #parentOf(section: Section): Section | undefined {
+    return this.#named(section.base, this.#sections.slice(0, this.#sections.indexOf(section)));
+  }
+
+  #rootOf(section: Section): Section {
+    const parent = this.#parentOf(section);
+    return parent ? this.#rootOf(parent) : section;
+  }
+
+  /** Plans what a section needs and then the section, so a stage that nothing needs is never built. */
+  async #build(section: Section): Promise<Planned> {
+    const known = this.#planned.get(section);
+    if (known) return known;
+    if (this.#planned.has(section)) throw invalid('this stage would need itself; copy from an earlier one.');
+    this.#planned.set(section, undefined);
+
+    const { state, ...source } = await at(section.from, () => this.#start(section));
+    const stage = new Stage(state, {
+      context: this.#options.context,
+      uploads: this.#options.uploads,
+      escape: this.#file.escape,
+      buildArgs: this.#buildArgs,
+      globalArgs: this.#globalArgs,
+      stageOf: (name) => this.#stageOf(name),
+    });
+    for (const instruction of section.body) await at(instruction, () => stage.apply(instruction));
+    const planned = { index: this.#stages.push({ ...source, steps: stage.steps }) - 1, state: stage.state };
+    this.#planned.set(section, planned);
+    return planned;
+  }
+
+  async #start(section: Section): Promise<Omit<PlannedStage, 'steps'> & { state: StageState }> {
+    const platform = this.#global(section.from.flags.get('platform') ?? '');
+    if (!/^((linux\/)?(amd64|x86_64)(\/v[1-3]?)?|linux)?$/i.test(platform)) {
+      throw new AenvError('unsupported', `sandboxes are linux/amd64, not ${platform}; remove --platform.`);
+    }
+    const parent = this.#parentOf(section);
+    if (!parent) return this.#image(section === this.#replaced ? (this.#options.image ?? '') : section.base);
+    const { index, state } = await this.#build(parent);
+    return { from: { stage: index }, state };
+  }
+
+  async #image(name: string): Promise<Omit<PlannedStage, 'steps'> & { state: StageState }> {
+    if (name === '') throw invalid('the image name is empty; declare its ARG above the first FROM, with a value.');
+    if (name === 'scratch') return { from: { image: name }, state: stateOf({ env: {}, entrypoint: [], cmd: [] }) };
+    const { image, login, ...config } = await this.#options.inspect(name);
+    return { from: { image }, login, state: stateOf(config) };
+  }
+
+  /** `name` is a stage's name or number, or else an image. */
+  async #stageOf(name: string): Promise<number> {
+    const isNumber = /^\d+$/.test(name);
+    const section = isNumber ? this.#sections[Number(name)] : this.#named(name);
+    if (section) return (await this.#build(section)).index;
+    if (isNumber) throw invalid(`there is no stage ${name}; the first is 0.`);
+    let index = this.#copiedImages.get(name);
+    if (index === undefined) {
+      const { from, login } = await this.#image(name);
+      index = this.#stages.push({ from, login, steps: [] }) - 1;
+      this.#copiedImages.set(name, index);
+    }
+    return index;
+  }
+}
+
+export const planBuild = (file: Dockerfile, options: PlanOptions): Promise<DockerBuild> =>
+  new Planner(file, options).plan();
+
+/** The names that no ARG declares, which are most likely misspelled. */
+export function unusedArgs({ instructions, escape }: Dockerfile, buildArgs: Variables): string[] {
+  const declared = instructions
+    .filter(({ keyword }) => keyword === 'ARG')
+    .flatMap(({ rest }) => splitWords(rest, escape).map((word) => word.split('=')[0]));
+  return [...buildArgs.keys()].filter((name) => !declared.includes(name) && !isProxyArg(name));
+}

@@ -1,0 +1,184 @@
+import type { DockerStep, InspectedImage } from '../../domain/docker-build.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { argvOf, healthArgv, runArgv, shellQuoted } from './commands.ts';
+import { type CopyScope, planCopy } from './copy.ts';
+import { type Instruction, invalid, jsonForm } from './parse.ts';
+import { expand, splitWords, type Variables } from './words.ts';
+
+const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
+const MAX_LABEL = 200;
+
+/** These reach every RUN without an ARG. */
+export const isProxyArg = (name: string): boolean => /^(https?|ftp|no|all)_proxy$/i.test(name);
+
+/** What a stage hands down to one that starts from it. */
+export interface StageState {
+  env: Map<string, string>;
+  args: Map<string, string>;
+  shell: string[];
+  entrypoint: string[];
+  cmd: string[];
+  health?: string[];
+  /** The Dockerfile has named a command. An image's own, which is mostly a shell, is not started. */
+  starts: boolean;
+}
+
+export const stateOf = ({ env, entrypoint, cmd }: Omit<InspectedImage, 'image'>): StageState => ({
+  env: new Map([['PATH', DEFAULT_PATH], ...Object.entries(env)]),
+  args: new Map(),
+  shell: ['/bin/sh', '-c'],
+  entrypoint,
+  cmd,
+  starts: false,
+});
+
+export function commandsOf({ starts, entrypoint, cmd, health }: StageState): { startCmd?: string; readyCmd?: string } {
+  const argv = starts ? [...entrypoint, ...cmd] : [];
+  return argv.length === 0 ? {} : { startCmd: shellQuoted(argv), readyCmd: health && shellQuoted(health) };
+}
+
+/** The names of an ARG, each with its default as it is written. */
+export function declaredArgs(rest: string, escape: string): [name: string, fallback: string | undefined][] {
+  return splitWords(rest, escape).map((word) => {
+    const [, name, fallback] = /^([^=]+)(?:=(.*))?$/s.exec(word) ?? [];
+    if (name === undefined) throw invalid('ARG needs a name before "=".');
+    return [name, fallback];
+  });
+}
+
+function envPairs(rest: string, escape: string): [string, string][] {
+  const words = splitWords(rest, escape);
+  const [first = ''] = words;
+  if (!first.includes('=') && words.length > 1) return [[first, rest.slice(first.length).trimStart()]];
+  return words.map((word) => {
+    const at = word.indexOf('=');
+    if (at <= 0) throw invalid(`"${word}" is not name=value; put quotes around a value that has spaces.`);
+    return [word.slice(0, at), word.slice(at + 1)];
+  });
+}
+
+function labelOf({ place, keyword, flags, rest }: Instruction): string {
+  const words = [place, keyword, ...[...flags].map(([name, value]) => `--${name}${value && `=${value}`}`), rest];
+  const label = words.join(' ').replace(/\s+/g, ' ');
+  return label.length > MAX_LABEL ? `${label.slice(0, MAX_LABEL).toWellFormed()}…` : label;
+}
+
+export interface StageScope extends Omit<CopyScope, 'variables'> {
+  /** From `--build-arg`. */
+  buildArgs: Variables;
+  /** Declared before the first FROM. */
+  globalArgs: Variables;
+}
+
+/** Turns one stage's instructions into steps, in order. */
+export class Stage {
+  readonly steps: DockerStep[] = [];
+  readonly state: StageState;
+  readonly #scope: StageScope;
+  #hasCmd = false;
+
+  constructor(inherited: StageState, scope: StageScope) {
+    this.state = structuredClone(inherited);
+    this.#scope = scope;
+  }
+
+  async apply(instruction: Instruction): Promise<void> {
+    const { keyword, rest } = instruction;
+    const { state, steps } = this;
+    const { escape, uploads } = this.#scope;
+    const label = labelOf(instruction);
+    switch (keyword) {
+      case 'RUN':
+        steps.push({ type: 'RUN', label, argv: runArgv(instruction, state.shell), buildArgs: this.#runArgs() });
+        return;
+      case 'COPY':
+      case 'ADD':
+        for (const copy of await planCopy(instruction, { ...this.#scope, variables: this.#variables() })) {
+          steps.push({ ...copy, label });
+        }
+        return;
+      case 'ENV':
+        steps.push({ type: 'ENV', label, variables: this.#setEnv(rest) });
+        return;
+      case 'WORKDIR':
+        steps.push({ type: 'WORKDIR', label, path: this.#required(keyword, rest) });
+        return;
+      case 'USER':
+        steps.push({ type: 'USER', label, user: this.#required(keyword, rest) });
+        return;
+      case 'VOLUME':
+        // A container finds a folder there.
+        for (const word of jsonForm(rest) ?? splitWords(rest, escape)) {
+          const from = { filesHash: await uploads.addItems([]) };
+          steps.push({
+            type: 'COPY',
+            label,
+            from,
+            sources: ['.'],
+            dest: `/${this.#required(keyword, word)}/`.replace(/\/+/g, '/'),
+          });
+        }
+        return;
+      case 'ARG':
+        return this.#declare(rest);
+      case 'ONBUILD':
+        throw new AenvError('unsupported', 'ONBUILD is not supported; write its instruction where it should run.');
+      default:
+        return this.#configure(instruction);
+    }
+  }
+
+  /** EXPOSE, LABEL, MAINTAINER and STOPSIGNAL describe an image, and change nothing in a sandbox. */
+  #configure(instruction: Instruction): void {
+    const { keyword, rest } = instruction;
+    const { state } = this;
+    if (keyword === 'SHELL') {
+      state.shell = jsonForm(rest) ?? [];
+      if (state.shell.length === 0) throw invalid('SHELL takes a JSON array, such as ["/bin/bash", "-c"].');
+    } else if (keyword === 'CMD') {
+      state.cmd = argvOf(rest, state.shell);
+      state.starts = this.#hasCmd = true;
+    } else if (keyword === 'ENTRYPOINT') {
+      state.entrypoint = argvOf(rest, state.shell);
+      state.starts = true;
+      if (!this.#hasCmd) state.cmd = [];
+    } else if (keyword === 'HEALTHCHECK') {
+      state.health = healthArgv(instruction, state.shell);
+    }
+  }
+
+  #variables(): Variables {
+    return new Map([...this.state.args, ...this.state.env]);
+  }
+
+  #literal(word: string): string {
+    return expand(word, { variables: this.#variables(), escape: this.#scope.escape });
+  }
+
+  #required(keyword: string, word: string): string {
+    const value = this.#literal(word);
+    if (value === '') throw invalid(`${keyword} ${word} is empty; set its variable with ARG or ENV in this stage.`);
+    return value;
+  }
+
+  /** Every value sees the variables as they were before the instruction. */
+  #setEnv(rest: string): Record<string, string> {
+    const pairs = envPairs(rest, this.#scope.escape).map(
+      ([name, value]) => [this.#required('ENV', name), this.#literal(value)] as const,
+    );
+    for (const [name, value] of pairs) this.state.env.set(name, value);
+    return Object.fromEntries(pairs);
+  }
+
+  #declare(rest: string): void {
+    const { buildArgs, globalArgs, escape } = this.#scope;
+    for (const [name, fallback] of declaredArgs(rest, escape)) {
+      const value = buildArgs.get(name) ?? (fallback === undefined ? globalArgs.get(name) : this.#literal(fallback));
+      if (value !== undefined) this.state.args.set(name, value);
+    }
+  }
+
+  #runArgs(): Record<string, string> {
+    return Object.fromEntries([...[...this.#scope.buildArgs].filter(([name]) => isProxyArg(name)), ...this.state.args]);
+  }
+}

@@ -1,0 +1,291 @@
+import { execFileSync } from 'node:child_process';
+import { createHash } from 'node:crypto';
+import { once } from 'node:events';
+import { chmod, mkdir, symlink, utimes, writeFile } from 'node:fs/promises';
+import { createServer } from 'node:http';
+import { join } from 'node:path';
+import { gzipSync, zstdCompressSync } from 'node:zlib';
+import * as fc from 'fast-check';
+import { describe, expect, onTestFinished, test } from 'vitest';
+import { readTextFile } from '../../src/cli/client/text-file.ts';
+import { Uploads } from '../../src/cli/client/uploads.ts';
+import { BuildContext } from '../../src/cli/dockerfile/context.ts';
+import { parseDockerfile } from '../../src/cli/dockerfile/parse.ts';
+import { planBuild, unusedArgs } from '../../src/cli/dockerfile/plan.ts';
+import { expand } from '../../src/cli/dockerfile/words.ts';
+import { DockerBuild } from '../../src/domain/docker-build.ts';
+import { AenvError } from '../../src/domain/errors.ts';
+import { file, tar } from '../support/image-tar.ts';
+import { folderWith } from '../support/setup.ts';
+
+const IMAGE = { env: { PATH: '/opt/bin:/bin', LANG: 'C' }, entrypoint: ['/init'], cmd: ['bash'] };
+
+async function planIn(folder, { args = {}, ...options } = {}) {
+  const path = join(folder, 'Dockerfile');
+  const uploads = new Uploads(await folderWith());
+  const build = await planBuild(parseDockerfile(await readTextFile(path), 'Dockerfile'), {
+    context: await BuildContext.open(folder, path),
+    uploads,
+    inspect: async (image) => ({ ...IMAGE, image: `${image}@pinned` }),
+    buildArgs: new Map(Object.entries(args)),
+    ...options,
+  });
+  expect(DockerBuild.safeParse(build).error).toBeUndefined();
+  const read = (step, ...flags) =>
+    String(execFileSync('tar', [...flags, '-f', uploads.paths.get(step.from.filesHash)]));
+  const names = (step) => read(step, '-t').split('\n').filter(Boolean);
+  return { ...build, steps: build.stages.at(-1).steps, read, names };
+}
+
+const plan = async (text, files = {}, options) => planIn(await folderWith({ Dockerfile: text, ...files }), options);
+const commands = async (text, options) =>
+  (await plan(`FROM a\n${text}`, {}, options)).steps.filter(({ argv }) => argv).map(({ argv }) => argv.at(-1));
+
+test.each([
+  ['$a-${a}b$', 'one-oneb$'],
+  [`'$a' "$a \\$a \\n" \\$a`, '$a one $a \\n $a'],
+  ['${none:-x$a} ${empty:-x} ${empty-x}.', 'xone x .'],
+  ['${a:+y} ${empty:+y}.${empty+y} ${none+y}.', 'y .y .'],
+  ['${none:-${also:-"}"}}', '}'],
+  ['${path#*/} ${path##*/} ${path%.*} ${path%%.*}', 'b/c.tar.gz c.tar.gz a/b/c.tar a/b/c'],
+  ['${path/./-} ${path//./-} ${path#\\*}', 'a/b/c-tar.gz a/b/c-tar-gz a/b/c.tar.gz'],
+  ['$(date) $constructor', '$(date) '],
+])('%s expands to %s', (text, expected) => {
+  const variables = new Map(Object.entries({ a: 'one', empty: '', path: 'a/b/c.tar.gz' }));
+  expect(expand(text, { variables, escape: '\\' })).toBe(expected);
+});
+
+describe('instructions', () => {
+  test('ENV sees the image, and the variables from before its own line', async () => {
+    const { steps } = await plan(
+      'FROM a\nENV PATH=/x:$PATH A="1 2" B=$A\nENV C  it is\\ $A\nWORKDIR /a b/$A\nUSER ${U:-app}',
+    );
+    expect(steps).toMatchObject([
+      { type: 'ENV', variables: { PATH: '/x:/opt/bin:/bin', A: '1 2', B: '' } },
+      { type: 'ENV', variables: { C: 'it is 1 2' }, label: 'Dockerfile:3 ENV C it is\\ $A' },
+      { type: 'WORKDIR', path: '/a b/1 2' },
+      { type: 'USER', user: 'app' },
+    ]);
+  });
+
+  test('an ARG holds from its line on, in its stage and in those that start from it', async () => {
+    const text = `ARG V=1 HIDDEN=h\nFROM a:$V AS one\nRUN x\nARG V W=w$V TARGETARCH UNSET\nFROM one\nARG LANG=no\nWORKDIR $LANG$HIDDEN\nRUN y`;
+    const args = { V: '2', TYPO: 't', https_proxy: 'p' };
+    const { stages, steps } = await plan(text, {}, { args });
+    expect(stages[0].from).toEqual({ image: 'a:2@pinned' });
+    expect(stages[0].steps[0].buildArgs).toEqual({ https_proxy: 'p' });
+    expect(steps[0].path).toBe('C');
+    expect(steps[1].buildArgs).toEqual({ https_proxy: 'p', V: '2', W: 'w2', TARGETARCH: 'amd64', LANG: 'no' });
+    expect(unusedArgs(parseDockerfile(text, ''), new Map(Object.entries(args)))).toEqual(['TYPO']);
+  });
+
+  test('RUN is left to the shell, across continuations, comments and blank lines', async () => {
+    expect(await commands('RUN a $X \\  \n  # note\n\n  && b\\\nc # kept\nRUN d \\\\\nRUN [ -f x ]')).toEqual([
+      'a $X   && bc # kept',
+      'd \\\\',
+      '[ -f x ]',
+    ]);
+    const { steps } = await plan('# escape=`\nFROM a\nRUN ["a", `\n "$b"]\nSHELL ["bash", "-ec"]\nRUN c\\');
+    expect(steps.map(({ argv }) => argv)).toEqual([
+      ['a', '$b'],
+      ['bash', '-ec', 'c\\'],
+    ]);
+  });
+
+  test('here-documents', async () => {
+    const text = `RUN <<EOF\n# kept\n\nFROM \\\nEOF\nRUN cat <<-'A' 3<< B >x\n\t$a\n\tA\nb\nB\nRUN echo "1 <<2"\nRUN last`;
+    expect(await commands(text)).toEqual([
+      '# kept\n\nFROM \\\n',
+      `cat <<-'A' 3<< B >x\n$a\nA\nb\nB`,
+      'echo "1 <<2"',
+      'last',
+    ]);
+  });
+
+  test('a here-document with #! runs under that interpreter', async () => {
+    const { steps } = await plan('FROM a\nRUN <<EOF\n#!/usr/bin/env node\nconsole.log(`$0 ${1 + 1}`)\nEOF');
+    expect(steps[0].argv.slice(-3)).toEqual([
+      '#!/usr/bin/env node\nconsole.log(`$0 ${1 + 1}`)\n',
+      '/usr/bin/env',
+      'node',
+    ]);
+  });
+
+  test.each([
+    ['EXPOSE 80\nLABEL a=b', undefined],
+    ['CMD ["serve", "it\'s $X"]', `/init serve 'it'\\''s $X'`],
+    ['ENTRYPOINT ["run"]', 'run'],
+    ['CMD ["x"]\nENTRYPOINT ["run"]', 'run x'],
+    ['ENTRYPOINT []\nCMD a && b', `/bin/sh -c 'a && b'`],
+  ])('%j starts %s', async (text, startCmd) => {
+    expect((await plan(`FROM a\n${text}`)).startCmd).toBe(startCmd);
+  });
+
+  test('HEALTHCHECK is the ready command of what is started', async () => {
+    const health = 'FROM a\nHEALTHCHECK --interval=5s CMD ["check"]\n';
+    expect((await plan(`${health}CMD x`)).readyCmd).toBe('check');
+    expect((await plan(health)).readyCmd).toBeUndefined();
+  });
+});
+
+describe('stages', () => {
+  const TEXT = `FROM a AS Tools\nRUN t\nFROM unused\nCOPY missing /\nFROM scratch AS data\nFROM tools
+COPY --from=2 --chown=1:2 --chmod=0640 /x/*.so $LANG /lib/\nCOPY --from=b:1 /y .\nCOPY --from=TOOLS /z /z`;
+
+  test('only those that the template needs are built, each before its user', async () => {
+    const { stages, steps } = await plan(TEXT);
+    expect(stages.map(({ from }) => from)).toEqual([
+      { image: 'a@pinned' },
+      { image: 'scratch' },
+      { image: 'b:1@pinned' },
+      { stage: 0 },
+    ]);
+    expect(steps).toMatchObject([
+      { from: { stage: 1 }, sources: ['/x/*.so', 'C'], dest: '/lib/', owner: '1:2', mode: 0o640 },
+      { from: { stage: 2 }, dest: './' },
+      { from: { stage: 0 }, dest: '/z' },
+    ]);
+  });
+
+  test('--image replaces what the template descends from, and --target picks a stage', async () => {
+    expect((await plan(TEXT, {}, { image: 'other' })).stages[0].from).toEqual({ image: 'other@pinned' });
+    expect((await plan(TEXT, {}, { target: 'tools' })).stages).toHaveLength(1);
+  });
+});
+
+describe('COPY and ADD', () => {
+  const FILES = { 'a.txt': 'a', '.b.txt': 'b', 'c d': 'c', 'src/x': 'x', 'src/deep/y': 'y' };
+
+  test.each([
+    ['a.txt /new', ['a.txt'], ['a.txt']],
+    ['["c d", "/to/"]', ['.'], ['c d']],
+    ['src /to', ['.'], ['deep', 'deep/y', 'x']],
+    ['*.txt none* src/d??p /to/', ['.'], ['.b.txt', 'a.txt', 'y']],
+    ['../../[a].txt /to/', ['.'], ['a.txt']],
+  ])('COPY %s', async (words, sources, expected) => {
+    const { steps, names } = await plan(`FROM a\nCOPY ${words}`, FILES);
+    expect([steps[0].sources, names(steps[0])]).toEqual([sources, expected]);
+  });
+
+  test('a link that is named is followed within the context, and one in a folder stays a link', async () => {
+    const folder = await folderWith({
+      Dockerfile: 'FROM a\nCOPY src/up /x\nCOPY src /y',
+      'etc/passwd': 'ours',
+      ...FILES,
+    });
+    await symlink('/etc/passwd', join(folder, 'src/up'));
+    const { steps, read } = await planIn(folder);
+    expect(read(steps[0], '-xO')).toBe('ours');
+    expect(read(steps[1], '-tv')).toMatch(/^l.* 0\/0 .* up -> \/etc\/passwd$/m);
+  });
+
+  test('the hash follows content and modes, and not times', async () => {
+    const folder = await folderWith({ Dockerfile: 'FROM a\nCOPY src /', ...FILES });
+    const hash = async () => (await planIn(folder)).steps[0].from.filesHash;
+    const hashes = [await hash()];
+    await utimes(join(folder, 'src/x'), 1, 1);
+    expect(await hash()).toBe(hashes[0]);
+    const path = join(folder, 'src/x');
+    for (const change of [() => chmod(path, 0o600), () => writeFile(path, 'z'), () => mkdir(`${path}-empty`)]) {
+      await change();
+      hashes.push(await hash());
+    }
+    expect(new Set(hashes).size).toBe(4);
+  });
+
+  test.each([
+    ['src\n!src/deep/y\n*.txt\nc*', ['src', 'src/deep', 'src/deep/y']],
+    ['*\n!**/x', ['src', 'src/x']],
+    ['\uFEFF/src/\r\n# a.txt\r\nA.TXT\r\nc++\r\n.b.txt \r\n', ['a.txt', 'c d']],
+  ])('.dockerignore %j', async (rules, expected) => {
+    const files = { ...FILES, 'c++': '', '.dockerignore': `${rules}\nDockerfile\n.dockerignore` };
+    const { steps, names } = await plan('FROM a\nCOPY . /', files);
+    expect(names(steps[0])).toEqual(expected);
+  });
+
+  test("the Dockerfile's own ignore file wins", async () => {
+    const files = { ...FILES, '.dockerignore': 'a.txt', 'Dockerfile.dockerignore': 'src' };
+    await expect(plan('FROM a\nCOPY a.txt /\nCOPY src/x /', files)).rejects.toThrow('Dockerfile:3: src/x is excluded');
+  });
+
+  test('a here-document is a file, with variables unless its name is quoted', async () => {
+    const { steps, read, names } = await plan(`FROM a\nCOPY <<one <<"two" /to/\n'$LANG' \\$x\none\n$LANG\ntwo`);
+    expect([names(steps[0]), read(steps[0], '-xO')]).toEqual([['one', 'two'], `'C' $x\n$LANG\n`]);
+  });
+
+  test('ADD unpacks what is a tar, whatever its name', async () => {
+    const archive = tar([file('in/side')]);
+    const files = {
+      plain: archive,
+      gz: gzipSync(archive),
+      zst: zstdCompressSync(archive),
+      'text.tar.gz': gzipSync('x'),
+    };
+    const { steps, names } = await plan('FROM a\nADD plain gz text.tar.gz zst /to/\nCOPY gz /to/', files);
+    expect(steps.map(names)).toEqual([['in/side'], ['in/side'], ['text.tar.gz'], ['in/side'], ['gz']]);
+  });
+
+  test('ADD fetches a URL, and checks its checksum', async () => {
+    const server = createServer((req, res) => res.writeHead(req.url === '/f.txt' ? 200 : 404).end('fetched'));
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    onTestFinished(() => void server.close());
+    const url = `http://127.0.0.1:${server.address().port}/f.txt`;
+    const sum = createHash('sha256').update('fetched').digest('hex');
+    const { steps, read } = await plan(`FROM a\nADD --checksum=sha256:${sum} ${url} /to/`);
+    expect(read(steps[0], '-tv')).toMatch(/^-rw------- .* 7 .* f\.txt$/m);
+    await expect(plan(`FROM a\nADD --checksum=sha256:0 ${url} /`)).rejects.toThrow(`has sha256:${sum}`);
+    await expect(plan(`FROM a\nADD ${url}x /`)).rejects.toThrow('status 404');
+  });
+});
+
+test.each([
+  ['RUN x\nFROM a', '1: RUN stands before the first FROM'],
+  ['FROM a\nRUN x\n  && y', '3: "&&" is not an instruction'],
+  ['FROM a\nRUN <<A\nx\nA\nRUN --mount=type=secret,id=k y', '5: RUN --mount is not supported'],
+  ['FROM a\nRUN --network=none y', '2: RUN --network is not supported'],
+  ['FROM a\nRUN <<EOF\nx\n EOF', '2: the here-document never ends'],
+  ['FROM a\n\nONBUILD RUN x', '3: ONBUILD is not supported'],
+  ['FROM --platform=linux/arm64 a', '1: sandboxes are linux/amd64'],
+  ['FROM $BASE', '1: the image name is empty'],
+  ['FROM a b', '1: write FROM image'],
+  ['FROM a AS x\nFROM a AS X', '2: there is a stage "X" already'],
+  ['FROM a AS x\nCOPY --from=x a b', '2: this stage would need itself'],
+  ['FROM a AS x\nCOPY nothing /\nFROM x', '2: nothing is not in the build context'],
+  ['FROM a\nCOPY --parents a b', '2: COPY --parents is not supported'],
+  ['FROM a\nCOPY --from a b c', '2: --from needs a value'],
+  ['FROM a\nCOPY --chmod=+x Dockerfile b', '2: --chmod must be octal'],
+  ['FROM a\nCOPY a', '2: COPY needs a source and then a destination'],
+  ['FROM a\nENV A=1 2', '2: "2" is not name=value'],
+  ['FROM a\nENV A="1', '2: a " is never closed'],
+  ['FROM a\nENV A="${B:?say which}"', '2: B is needed (say which)'],
+  ['FROM a\nWORKDIR', '2: WORKDIR has no arguments'],
+  ['# syntax=example/other\nFROM a', '1: the syntax example/other is not supported'],
+  [Buffer.from('# caf\xe9\nFROM a\nENV A=caf\xe9', 'latin1'), '3: this is not UTF-8'],
+])('%j is refused at line %s', async (text, message) => {
+  await expect(plan(text)).rejects.toThrow(`Dockerfile:${message}`);
+});
+
+test('CRLF, a byte-order mark, UTF-16 and lower case give the same build', async () => {
+  const text =
+    '# syntax=docker/dockerfile:1\nFROM a AS x\nENV A=é \\\n B=2\nRUN <<EOF\necho $A\nEOF\nCOPY <<F /f\n$B\nF\nCMD ["x"]\n';
+  const crlf = text.replaceAll('\n', '\r\n');
+  const lower = text.replace(/^(FROM|ENV|RUN|COPY|CMD)| AS /gm, (word) => word.toLowerCase());
+  const built = async (source) => JSON.stringify(await plan(source));
+  for (const variant of [crlf, `\uFEFF${crlf}`, Buffer.from(`\uFEFF${crlf}`, 'utf16le'), lower, text.trimEnd()]) {
+    expect(await built(variant)).toBe(await built(text));
+  }
+});
+
+test('any text is parsed, or refused with its line', () => {
+  const pieces = 'FROM RUN COPY ENV ARG <<A <<- A \\ ` " \' # = ${ } [ ] -- escape x'.split(' ');
+  const texts = fc.array(fc.constantFrom(...pieces, ' ', ' ', '\n', '\n', '\t'), { maxLength: 40, size: 'max' });
+  const check = (parts) => {
+    try {
+      parseDockerfile(`FROM a\nRUN ${parts.join('')}`, 'Dockerfile');
+    } catch (error) {
+      expect(error).toBeInstanceOf(AenvError);
+      expect([error.kind, error.message]).toEqual(['invalid', expect.stringMatching(/^Dockerfile:\d+: /)]);
+    }
+  };
+  fc.assert(fc.property(texts, check), { seed: 1, numRuns: 2_000 });
+});
