@@ -3,7 +3,19 @@ import { isBuiltin } from 'node:module';
 import { dirname, relative, resolve, sep } from 'node:path';
 
 /** A folder may import those after it. */
-const ORDER = ['cli', 'setup', 'api', 'worker', 'workflows', 'activities', 'host', 'temporal', 'store', 'domain'];
+const ORDER = [
+  'cli',
+  'setup',
+  'api',
+  'worker',
+  'workflows',
+  'activities',
+  'host',
+  'fleet',
+  'temporal',
+  'store',
+  'domain',
+];
 const NOT_FOR_API = ['worker', 'host'];
 const FREE_OF_IO = ['zod', 'ipaddr.js', 'node:buffer', 'node:crypto', 'node:path', 'node:path/posix', 'node:util'];
 

@@ -24,4 +24,17 @@ export const activity =
     }
   };
 
+/** Has each activity wait for `check`, whose failure is retried, and shows its work to `track`. */
+export function guarded<T extends object>(
+  activities: T,
+  check: () => Promise<void>,
+  track: (work: Promise<unknown>) => Promise<unknown>,
+): T {
+  const guard = activity<void, void>(check);
+  const entries = Object.entries(activities as Record<string, (input: unknown) => Promise<unknown>>);
+  return Object.fromEntries(
+    entries.map(([name, run]) => [name, (input: unknown) => guard().then(() => track(run(input)))]),
+  ) as T;
+}
+
 export const workflowIdOf = ({ info }: Context): string => info.workflowExecution?.workflowId ?? '';

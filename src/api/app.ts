@@ -4,6 +4,7 @@ import { secretsMatch } from '../domain/secrets.ts';
 import { sendError } from './errors.ts';
 import { createRoutes } from './routes/create.ts';
 import { lifecycleRoutes } from './routes/lifecycle.ts';
+import { nodeRoutes } from './routes/nodes.ts';
 import { queryRoutes } from './routes/queries.ts';
 import { snapshotRoutes } from './routes/snapshots.ts';
 import { unsupportedRoutes } from './routes/unsupported.ts';
@@ -26,7 +27,7 @@ const requireKey =
 
 /** The control plane. */
 export function createApp(services: Services, apiKey: string): Express {
-  const { client, logger } = services;
+  const { client, fleet, logger } = services;
   const onError: ErrorRequestHandler = (error, _req, res, _next) => {
     const refused = error instanceof AenvError && error.kind === 'exhausted';
     if (res.locals.unsafeToRetry && !refused && !res.headersSent) res.set('Should-Retry', 'false');
@@ -37,6 +38,7 @@ export function createApp(services: Services, apiKey: string): Express {
       .disable('x-powered-by')
       .disable('etag')
       .get('/health', async (_req, res) => {
+        if ((await fleet.live()).length === 0) throw new AenvError('unavailable', 'No host has joined the fleet yet.');
         await client.withDeadline(Date.now() + HEALTH_TIMEOUT_MS, () => client.workflowService.getSystemInfo({}));
         res.sendStatus(204);
       })
@@ -47,6 +49,7 @@ export function createApp(services: Services, apiKey: string): Express {
       .use(unsupportedRoutes())
       .use(buildRoutes(services), templateRoutes(services))
       .use(createRoutes(services), lifecycleRoutes(services), queryRoutes(services), snapshotRoutes(services))
+      .use(nodeRoutes(services))
       .use((req) => {
         throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
       })

@@ -15,6 +15,7 @@ const STATUS: Record<ErrorKind, number> = {
   exhausted: 429,
   failed: 500,
   unavailable: 503,
+  'host-lost': 410,
 };
 
 /** A failure that E2B's clients recognise by its `error_code`. */

@@ -1,5 +1,6 @@
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import { isIPv6 } from 'node:net';
 import { AenvError, hasCode } from '../domain/errors.ts';
 import { SERVER_OPTIONS } from '../domain/http.ts';
 import { createApp } from './app.ts';
@@ -8,23 +9,24 @@ import { SandboxProxy, targetOf } from './proxy.ts';
 import { createServices, type ServiceOptions } from './services.ts';
 
 export interface FrontDoorOptions extends ServiceOptions {
-  port: number;
   apiKey: string;
 }
 
 export interface FrontDoor {
   url: string;
   /** Until this is called, and again after `refuse`, every request gets a 503. */
-  admit(): void;
+  admit(): Promise<void>;
   refuse(reason: string): void;
   close(): void;
 }
 
 export async function startFrontDoor(options: FrontDoorOptions): Promise<FrontDoor> {
-  const { port, apiKey, logger } = options;
+  const { settings, apiKey, logger } = options;
+  const { bind, port } = settings;
   const services = createServices(options);
+  const { fleet, locator } = services;
   const app = createApp(services, apiKey);
-  const proxy = new SandboxProxy(services.hosts);
+  const proxy = new SandboxProxy(locator, fleet.channel);
   let refusal: string | undefined = 'The server is starting; try again shortly.';
 
   const server = createServer(SERVER_OPTIONS, (req, res) => {
@@ -34,18 +36,22 @@ export async function startFrontDoor(options: FrontDoorOptions): Promise<FrontDo
     if (target) proxy.handle(req, res, target).catch((error: unknown) => sendError(res, error, logger));
     else app(req, res);
   });
-  await once(server.listen({ port, host: '127.0.0.1', backlog: 4096 }), 'listening').catch((error: unknown) => {
+  await once(server.listen({ port, host: bind, backlog: 4096 }), 'listening').catch((error: unknown) => {
+    if (hasCode(error, 'EADDRNOTAVAIL')) throw new AenvError('invalid', `AENV_BIND: ${bind} is not this machine's.`);
     if (!hasCode(error, 'EADDRINUSE')) throw error;
     throw new AenvError('conflict', `Port ${port} is in use; stop what listens there, or set AENV_PORT.`);
   });
 
   return {
-    url: `http://127.0.0.1:${port}`,
-    admit: () => void (refusal = undefined),
+    url: `http://${isIPv6(bind) ? `[${bind}]` : bind}:${port}`,
+    async admit() {
+      await fleet.read();
+      refusal = undefined;
+    },
     refuse: (reason) => void (refusal = reason),
     close() {
       server.close().closeAllConnections();
-      proxy.close();
+      fleet.channel.close();
     },
   };
 }

@@ -1,11 +1,11 @@
 import { createHash } from 'node:crypto';
 import type { Client } from '@temporalio/client';
 import pLimit from 'p-limit';
-import { sandboxWorkflowId } from '../domain/names.ts';
+import { FINAL_REVISION } from '../domain/host.ts';
+import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, type ClientState, Sandbox, SandboxState } from '../domain/sandbox.ts';
 import { METADATA_HASH_LENGTH, SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
-import { SANDBOX_WORKFLOW } from '../workflows/sandbox/messages.ts';
-import type { RecentChanges } from './recent-changes.ts';
+import type { AnsweredChanges } from './answered-changes.ts';
 import type { Sandboxes } from './sandboxes.ts';
 import { type Span, windowsOf } from './windows.ts';
 
@@ -35,7 +35,7 @@ export interface ListQuery {
 export interface ListingOptions {
   client: Client;
   sandboxes: Sandboxes;
-  recent: RecentChanges;
+  changes: AnsweredChanges;
 }
 
 export const metadataHashes = (metadata: Record<string, string>): string[] =>
@@ -114,14 +114,15 @@ export class Listing {
 
   /** The true state of each sandbox whose row in the index is out of date. Undefined means that it has ended. */
   async #aheadOfIndex(): Promise<Map<string, Sandbox | undefined>> {
-    const { client, recent, sandboxes } = this.#options;
+    const { client, changes, sandboxes } = this.#options;
+    const recent = await changes.collect();
     const ids = recent.ids();
     for (let first = 0; first < ids.length; first += IDS_PER_QUERY) {
       const names = ids.slice(first, first + IDS_PER_QUERY).map((id) => `'${sandboxWorkflowId(id)}'`);
       const query = `WorkflowId IN (${names.join(', ')}) AND ExecutionStatus != 'ContinuedAsNew'`;
       for await (const row of client.workflow.list({ query })) {
         const { facts, status } = Sandbox.parse(row.memo);
-        recent.indexed(facts.id, row.status.name === 'RUNNING' ? status.revision : Infinity);
+        recent.indexed({ id: facts.id, revision: row.status.name === 'RUNNING' ? status.revision : FINAL_REVISION });
       }
     }
     const read = async (id: string): Promise<[string, Sandbox | undefined]> => [id, await sandboxes.find(id)];

@@ -9,18 +9,19 @@ import {
 } from '@temporalio/client';
 import type { UpdateDefinition } from '@temporalio/common';
 import { AenvError } from '../domain/errors.ts';
-import { isId, sandboxWorkflowId } from '../domain/names.ts';
+import { FINAL_REVISION } from '../domain/host.ts';
+import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
 import {
   killSignal,
   type Reply,
-  SANDBOX_WORKFLOW,
   type SandboxInput,
   startedUpdate,
   startOptions,
+  wakeUpdate,
 } from '../workflows/sandbox/messages.ts';
-import type { Hosts } from './hosts.ts';
-import type { RecentChanges } from './recent-changes.ts';
+import type { AnsweredChanges } from './answered-changes.ts';
+import type { Routes } from './routes-cache.ts';
 
 /** Clients give up after 60 s unless told otherwise, and a large fork or snapshot may need longer. */
 const CALL_TIMEOUT_MS = 600_000;
@@ -31,8 +32,8 @@ export const sandboxNotFound = (id: string): AenvError =>
 
 export interface SandboxesOptions {
   client: Client;
-  hosts: Hosts;
-  recent: RecentChanges;
+  routes: Routes;
+  changes: AnsweredChanges;
 }
 
 /** The front door's side of the sandbox workflow. */
@@ -54,7 +55,7 @@ export class Sandboxes {
     });
     try {
       const options = { updateId: startedUpdate.name, startWorkflowOperation };
-      return this.#seen(
+      return await this.#seen(
         await this.#within(CALL_TIMEOUT_MS, () => client.workflow.executeUpdateWithStart(startedUpdate, options)),
       );
     } catch (error) {
@@ -68,7 +69,7 @@ export class Sandboxes {
     try {
       const update = (): Promise<Reply> =>
         this.#handle(id).executeUpdate(startedUpdate, { updateId: startedUpdate.name });
-      return this.#seen(await this.#within(CALL_TIMEOUT_MS, update));
+      return await this.#seen(await this.#within(CALL_TIMEOUT_MS, update));
     } catch (error) {
       if (error instanceof WorkflowNotFoundError) return this.#startOfClosed(id);
       throw error;
@@ -85,6 +86,22 @@ export class Sandboxes {
     const sandbox = await this.find(id);
     if (!sandbox) throw sandboxNotFound(id);
     return sandbox;
+  }
+
+  /** The host of a sandbox that clients see as running, once it has a machine there. */
+  async awake(id: string): Promise<string | undefined> {
+    const sandbox = await this.find(id);
+    if (!sandbox || CLIENT_STATE[sandbox.status.state] !== 'running') return undefined;
+    const { status } = await this.send(id, wakeUpdate, {});
+    return status.state === 'running' ? status.host : undefined;
+  }
+
+  /** Whether the sandbox exists, or did: `refused` if it ended only because no host would take it. */
+  async standing(id: string): Promise<'new' | 'refused' | 'made'> {
+    const sandbox = (await this.#describe(id))?.sandbox;
+    if (!sandbox) return 'new';
+    const kind = sandbox.status.end?.kind;
+    return kind === 'exhausted' || kind === 'unavailable' ? 'refused' : 'made';
   }
 
   /** Temporal allows a workflow only ten updates in flight, so a call that equals the one before it shares its reply. */
@@ -114,15 +131,17 @@ export class Sandboxes {
         if (!(error instanceof WorkflowFailedError)) throw error;
       });
     });
-    this.#options.hosts.forget(id);
-    this.#options.recent.add(id, Infinity);
+    const { routes, changes } = this.#options;
+    await changes.record({ id, revision: FINAL_REVISION }, routes.get(id));
+    routes.forget(id);
   }
 
   async #startOfClosed(id: string): Promise<Reply> {
     const sandbox = (await this.#describe(id))?.sandbox;
     if (!sandbox) throw sandboxNotFound(id);
     const { end } = sandbox.status;
-    if (end?.reason === 'start-failed') throw new AenvError('failed', `Sandbox ${id} did not start: ${end.detail}`);
+    if (end?.reason === 'start-failed')
+      throw new AenvError(end.kind ?? 'failed', `Sandbox ${id} did not start: ${end.detail}`);
     return { changed: false, ...sandbox };
   }
 
@@ -146,10 +165,10 @@ export class Sandboxes {
     }
   }
 
-  #seen(reply: Reply): Reply {
+  async #seen(reply: Reply): Promise<Reply> {
     const { facts, status } = reply;
-    this.#options.hosts.remember(facts.id, status.host);
-    this.#options.recent.add(facts.id, status.revision);
+    this.#options.routes.set(facts.id, status.host);
+    await this.#options.changes.record({ id: facts.id, revision: status.revision }, status.host);
     return reply;
   }
 

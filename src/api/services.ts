@@ -1,22 +1,26 @@
 import type { Client } from '@temporalio/client';
 import type { Logger } from 'pino';
 import type { ClusterSecret } from '../domain/secrets.ts';
+import type { Settings } from '../domain/settings.ts';
+import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
+import { Fleet } from '../fleet/index.ts';
+import { Placement } from '../fleet/placement.ts';
 import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
-import { Hosts } from './hosts.ts';
+import { AnsweredChanges } from './answered-changes.ts';
 import { Listing } from './listing.ts';
-import { RecentChanges } from './recent-changes.ts';
+import { Locator } from './locator.ts';
+import { Routes } from './routes-cache.ts';
 import { SandboxViews } from './routes/sandbox-views.ts';
 import { Sandboxes } from './sandboxes.ts';
 import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 
 export interface ServiceOptions {
+  settings: Settings;
   client: Client;
   store: ObjectStore;
   secret: ClusterSecret;
-  /** What follows `<port>-<id>.` in a sandbox's host names. */
-  domain: string;
   logger: Logger;
 }
 
@@ -25,28 +29,36 @@ export interface Services extends ServiceOptions {
   catalog: Catalog;
   builds: BuildService;
   images: ImageTemplates;
-  hosts: Hosts;
+  fleet: Fleet;
+  durable: DurableSnapshots;
+  placement: Placement;
+  locator: Locator;
   sandboxes: Sandboxes;
   listing: Listing;
   views: SandboxViews;
 }
 
 export function createServices(options: ServiceOptions): Services {
-  const { client, store, secret, domain } = options;
-  const hosts = new Hosts(store, secret);
-  const recent = new RecentChanges();
-  const sandboxes = new Sandboxes({ client, hosts, recent });
-  const listing = new Listing({ client, sandboxes, recent });
+  const { settings, client, store, secret } = options;
+  const fleet = new Fleet(store, secret);
+  const durable = new DurableSnapshots(store, client);
+  const routes = new Routes();
+  const changes = new AnsweredChanges(fleet);
+  const sandboxes = new Sandboxes({ client, routes, changes });
+  const placement = new Placement(fleet, durable);
   const catalog = new Catalog(store);
-  const builds = new BuildService({ client, store, secret, hosts });
+  const builds = new BuildService({ client, store, secret, placement });
   return {
     ...options,
     catalog,
     builds,
-    images: new ImageTemplates({ client, store, secret, catalog, hosts, builds }),
-    hosts,
+    images: new ImageTemplates({ client, store, secret, catalog, placement, builds }),
+    fleet,
+    durable,
+    placement,
+    locator: new Locator({ fleet, routes, sandboxes }),
     sandboxes,
-    listing,
-    views: new SandboxViews(secret, domain),
+    listing: new Listing({ client, sandboxes, changes }),
+    views: new SandboxViews(secret, settings.domain ?? `localhost:${settings.port}`),
   };
 }

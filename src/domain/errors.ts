@@ -6,6 +6,7 @@ export const ERROR_KINDS = [
   'unsupported',
   'exhausted',
   'unavailable',
+  'host-lost',
   'failed',
 ] as const;
 export type ErrorKind = (typeof ERROR_KINDS)[number];

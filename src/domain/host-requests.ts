@@ -7,7 +7,11 @@ export interface MachineRef {
   epoch: number;
 }
 
+/** The type of the event that the sandbox's history shows for a request. */
+export type Purpose = 'start' | 'pause' | 'resume' | 'suspend' | 'wake' | 'snapshot' | 'fork' | 'rollback' | 'move';
+
 export interface StartRequest extends MachineRef {
+  purpose?: Purpose;
   snapshotId: string;
   /** Shown to commands as `E2B_TEMPLATE_ID`. */
   templateId: string;
@@ -16,9 +20,12 @@ export interface StartRequest extends MachineRef {
   unsecured?: boolean;
   /** Boot from the snapshot's disk, and ignore its memory. */
   boot?: boolean;
+  /** It has just left this host and could not go on, so it gets its place back even if the host is full or draining. */
+  returning?: boolean;
 }
 
 export interface CaptureRequest extends MachineRef {
+  purpose?: Purpose;
   /** Rises with each capture of one sandbox. */
   operation: number;
   snapshotId: string;

@@ -9,8 +9,16 @@ export const HostName = z.string().regex(/^[a-z0-9][a-z0-9-]{0,62}$/);
 
 /** The task queue that every worker serves. */
 export const SHARED_QUEUE = 'aenv';
-export const hostQueue = (host: string): string => `aenv/host/${host}`;
+const HOST_QUEUES = 'aenv/host/';
+export const hostQueue = (host: string): string => HOST_QUEUES + host;
+export const hostOfQueue = (queue: string): string | undefined =>
+  queue.startsWith(HOST_QUEUES) ? queue.slice(HOST_QUEUES.length) : undefined;
+
+export const SANDBOX_WORKFLOW = 'sandbox';
+export const PERSIST_WORKFLOW = 'persistSnapshot';
+export const HOST_LOST_SIGNAL = 'hostLost';
 
 export const sandboxWorkflowId = (id: string): string => `sandbox/${id}`;
+export const hostWorkflowId = (host: string): string => `host/${host}`;
 export const persistWorkflowId = (snapshotId: string): string => `snapshot/${snapshotId}`;
 export const buildWorkflowId = (buildId: string): string => `build/${buildId}`;

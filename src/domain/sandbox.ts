@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { ERROR_KINDS } from './errors.ts';
 import { Resources } from './machine.ts';
 import { SnapshotRef } from './manifest.ts';
 import { HostName, Id } from './names.ts';
@@ -29,7 +30,12 @@ export const CLIENT_STATE: Record<SandboxState, ClientState | undefined> = {
 export const EndReason = z.enum(['killed', 'timeout', 'out-of-memory', 'machine-failed', 'host-lost', 'start-failed']);
 export type EndReason = z.infer<typeof EndReason>;
 
-export const SandboxEnd = z.object({ reason: EndReason, detail: z.string().optional() });
+export const SandboxEnd = z.object({
+  reason: EndReason,
+  detail: z.string().optional(),
+  /** Of a start that failed. */
+  kind: z.enum(ERROR_KINDS).optional(),
+});
 export type SandboxEnd = z.infer<typeof SandboxEnd>;
 
 /** What never changes about a sandbox. */

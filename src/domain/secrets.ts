@@ -30,11 +30,6 @@ export class ClusterSecret {
     return this.token('envd', sandboxId);
   }
 
-  /** What a front door shows to a host. */
-  get hostToken(): string {
-    return this.token('host', '');
-  }
-
   /** Encrypts a value, so that it can stand in a history or a manifest. */
   seal(value: unknown): string {
     const nonce = randomBytes(NONCE_BYTES);

@@ -7,6 +7,11 @@ import { describeIssues } from './record.ts';
 const PORT_MESSAGE = 'must be a port from 1 to 65535';
 const Port = z.coerce.number(PORT_MESSAGE).int(PORT_MESSAGE).min(1, PORT_MESSAGE).max(65_535, PORT_MESSAGE);
 
+const COUNT_MESSAGE = 'must be a whole number above 0';
+const Count = z.coerce.number(COUNT_MESSAGE).int(COUNT_MESSAGE).min(1, COUNT_MESSAGE);
+
+const Address = z.union([z.ipv4(), z.ipv6()], 'must be an IP address');
+
 const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
 
 const SIZE = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|b)?$/i;
@@ -31,9 +36,17 @@ const commaSeparated = <T>(item: z.ZodType<T, string>): z.ZodType<T[], string> =
 const Settings = z.object({
   home: z.string().default('/var/lib/aenv'),
   cacheDir: z.string().default('/var/cache/aenv'),
+  bind: Address.default('127.0.0.1'),
+  allowPlainHttp: z.stringbool('must be true or false').default(false),
   port: Port.default(8000),
+  workerAddress: Address.optional(),
+  workerPort: Port.default(8001),
   temporalPort: Port.default(7233),
   temporalUiPort: Port.default(8233),
+  temporalUiUrl: z
+    .url({ protocol: /^https?$/, error: 'must be a URL such as https://temporal.example.com' })
+    .optional(),
+  clusterSecret: z.string().min(32, 'must have at least 32 characters; `openssl rand -hex 32` makes one').optional(),
   apiKey: z
     .string()
     .regex(/^[\x21-\x7e]+$/, 'must be printable ASCII without spaces')
@@ -52,17 +65,27 @@ const Settings = z.object({
   store: z.string().optional(),
   s3Endpoint: z.url({ protocol: /^https?$/, error: 'must be a URL such as https://s3.example.com' }).optional(),
   cacheSize: Bytes.prefault('10GiB'),
+  maxSandboxes: Count.default(4_000),
+  maxGuestMemory: Bytes.optional(),
+  hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
+  persistAttempts: Count.default(15),
   logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
 });
 export type Settings = z.infer<typeof Settings>;
 
 const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
 
+function requireSafeBinding(settings: Settings): Settings {
+  if (settings.allowPlainHttp || /^(127\.|::1$)/.test(settings.bind)) return settings;
+  const remedy = 'put a proxy with TLS in front and set AENV_ALLOW_PLAIN_HTTP=true';
+  throw new AenvError('invalid', `AENV_BIND: keys would cross the network as plain HTTP; ${remedy}.`);
+}
+
 /** An empty variable counts as unset. */
 export function parseSettings(environment: Record<string, string | undefined>): Settings {
   const given = Object.keys(Settings.shape).map((key) => [key, environment[variableOf(key)] || undefined]);
   const parsed = Settings.safeParse(Object.fromEntries(given));
-  if (parsed.success) return parsed.data;
+  if (parsed.success) return requireSafeBinding(parsed.data);
   const issues = parsed.error.issues.map((issue) => ({ ...issue, path: issue.path.slice(0, 1).map(variableOf) }));
   throw new AenvError('invalid', `${describeIssues(new z.ZodError(issues))}.`);
 }

@@ -22,6 +22,7 @@ import { BlockDaemon } from './layers/daemon.ts';
 import { chooseDriver } from './machines/choose.ts';
 import type { MachineDriver } from './machines/machine.ts';
 import { HostNetwork } from './network/index.ts';
+import { Capacity } from './sandboxes/capacity.ts';
 import { Launcher } from './sandboxes/launcher.ts';
 import { Ledger } from './sandboxes/ledger.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
@@ -118,7 +119,17 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const driver = await chooseDriver({ toolchain, preference: settings.vmm, blocks, probe, logger });
 
   const { vmm } = driver;
-  const supervisor = new Supervisor({ launcher: launcherOf(driver), ledger, blocks, snapshots, vmm, secret, logger });
+  const capacity = new Capacity(settings);
+  const supervisor = new Supervisor({
+    launcher: launcherOf(driver),
+    ledger,
+    capacity,
+    blocks,
+    snapshots,
+    vmm,
+    secret,
+    logger,
+  });
   cleanup.add(() => supervisor.detach());
   await supervisor.recover();
   await ledger.forgetLongEnded();

@@ -7,8 +7,7 @@ export const keys = {
   manifest: (snapshotId: string): string => `snapshots/${sharded(snapshotId)}.json`,
   vmmState: (snapshotId: string): string => `snapshots/${sharded(snapshotId)}.state`,
   template: (id: string): string => `templates/${sharded(id)}.json`,
-  host: (name: string): string => `hosts/${name}.json`,
-  hosts: 'hosts/',
+  fleet: 'fleet.json',
   /** Empty objects that list the templates of one kind. An entry may outlive its template. */
   indexEntry: (index: string, templateId: string): string => `${index}${sharded(templateId)}`,
   builtIndex: 'index/built/',

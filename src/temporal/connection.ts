@@ -1,17 +1,27 @@
 import {
   Client,
   Connection,
+  type ConnectionOptions,
   defaultGrpcRetryOptions,
   isGrpcServiceError,
   makeGrpcRetryInterceptor,
 } from '@temporalio/client';
 
-export interface TemporalEndpoint {
+export interface TemporalEndpoint extends Pick<ConnectionOptions, 'tls'> {
   address: string;
   namespace: string;
+  apiKey?: string;
+  metadata?: Record<string, string>;
 }
 
-export const GRPC_STATUS = { deadlineExceeded: 4, resourceExhausted: 8, unavailable: 14 } as const;
+export const GRPC_STATUS = {
+  invalidArgument: 3,
+  deadlineExceeded: 4,
+  notFound: 5,
+  alreadyExists: 6,
+  resourceExhausted: 8,
+  unavailable: 14,
+} as const;
 
 /** A busy server or workflow is worth waiting for. One that is down is not: the caller should hear that at once. */
 function retryInterceptor(): ReturnType<typeof makeGrpcRetryInterceptor> {
@@ -26,9 +36,9 @@ function retryInterceptor(): ReturnType<typeof makeGrpcRetryInterceptor> {
 }
 
 /** Connects at the first call. */
-export function temporalClient({ address, namespace }: TemporalEndpoint): Client {
+export function temporalClient({ namespace, ...server }: TemporalEndpoint): Client {
   const connection = Connection.lazy({
-    address,
+    ...server,
     interceptors: [retryInterceptor()],
     channelArgs: {
       'grpc.initial_reconnect_backoff_ms': 50,

@@ -10,12 +10,12 @@ import { AenvError } from '../domain/errors.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { privateFolder } from '../store/files.ts';
 import { temporalClient, type TemporalEndpoint } from './connection.ts';
+import { ATTRIBUTE_TYPES } from './namespace.ts';
 import { DYNAMIC_CONFIG, RETENTION_DAYS, SQLITE_PRAGMAS } from './tuning.ts';
 
 const LOOPBACK = '127.0.0.1';
 const START_TIMEOUT_MS = 120_000;
 const STOP_TIMEOUT_MS = 1_000;
-const TYPE_NAMES = { KEYWORD: 'Keyword', INT: 'Int', KEYWORD_LIST: 'KeywordList' };
 
 export interface EmbeddedTemporalOptions {
   program: string;
@@ -36,7 +36,9 @@ function serverArguments({ directory, port, uiPort }: EmbeddedTemporalOptions): 
     ...[`--ip=${LOOPBACK}`, `--port=${port}`, `--ui-port=${uiPort}`, `--db-filename=${join(directory, 'temporal.db')}`],
     ...SQLITE_PRAGMAS.map((pragma) => `--sqlite-pragma=${pragma}`),
     ...Object.entries(DYNAMIC_CONFIG).map(([key, value]) => `--dynamic-config-value=${key}=${JSON.stringify(value)}`),
-    ...Object.values(SEARCH_ATTRIBUTES).map(({ name, type }) => `--search-attribute=${name}=${TYPE_NAMES[type]}`),
+    ...Object.values(SEARCH_ATTRIBUTES).map(
+      ({ name, type }) => `--search-attribute=${name}=${ATTRIBUTE_TYPES[type].name}`,
+    ),
   ];
 }
 

@@ -1,9 +1,14 @@
+import { isDeepStrictEqual } from 'node:util';
 import type { Client } from '@temporalio/client';
 import type { Logger } from 'pino';
 import { derivedId, randomId } from '../domain/ids.ts';
+import type { SnapshotRef } from '../domain/manifest.ts';
 import { buildWorkflowId, SHARED_QUEUE } from '../domain/names.ts';
 import { BASE_TEMPLATE, DEFAULT_TAG } from '../domain/template.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
+import { VERSION } from '../domain/version.ts';
+import type { DurableSnapshots } from '../fleet/durable-snapshots.ts';
+import type { Fleet } from '../fleet/index.ts';
 import type { Host } from '../host/host.ts';
 import { type Catalog, templateIdOf } from '../store/catalog.ts';
 import { failureOf } from '../temporal/failures.ts';
@@ -15,31 +20,37 @@ export interface BaseTemplateOptions {
   client: Client;
   catalog: Catalog;
   host: Host;
+  fleet: Fleet;
+  durable: DurableSnapshots;
   toolchain: Toolchain;
   logger: Logger;
 }
 
-async function canRestore({ snapshots, driver }: Host, snapshotId: string): Promise<boolean> {
-  const manifest = await snapshots.load(snapshotId).catch(() => undefined);
-  return manifest?.memory !== undefined && driver.incompatibility(manifest.memory.vmm) === undefined;
+/** Whether this host or another could start that snapshot. */
+async function isUsable({ host, fleet, durable }: BaseTemplateOptions, snapshot: SnapshotRef): Promise<boolean> {
+  const manifest = (await host.snapshots.find(snapshot.id)) ?? (await durable.manifestOf(snapshot.id));
+  const others = (await fleet.read()).filter(({ name, lostAt }) => name !== host.name && !lostAt);
+  const vmm = manifest?.memory?.vmm;
+  if (!vmm) return others.some(({ name }) => name === snapshot.host);
+  return !host.driver.incompatibility(vmm) || others.some((other) => isDeepStrictEqual(other.vmm, vmm));
 }
 
-/** Builds `base` if it is missing, or if its file system, kernel, agent, VMM or CPU has changed. A user's own `base` stays. */
-export async function ensureBaseTemplate({
-  client,
-  catalog,
-  host,
-  toolchain,
-  logger,
-}: BaseTemplateOptions): Promise<void> {
+/**
+ * Builds `base` if it is missing, is from another release, or starts on no host. A user's own `base` stays. Each host
+ * makes a file system of its own at set-up, so a change of that counts only on the host that built `base`.
+ */
+export async function ensureBaseTemplate(options: BaseTemplateOptions): Promise<void> {
+  const { client, catalog, host, toolchain, logger } = options;
   const { base, kernel, initramfs } = toolchain;
-  const recipe = RECIPE_PREFIX + derivedId(base.layerId, kernel, initramfs, host.vmm.name, host.vmm.version);
+  const release = `${RECIPE_PREFIX}${VERSION}`;
+  const recipe = `${release}-${derivedId(base.layerId, kernel, initramfs, host.vmm.name, host.vmm.version)}`;
   const current = (await catalog.resolve({ name: BASE_TEMPLATE, tag: DEFAULT_TAG }))?.build;
   if (current && !current.recipe?.startsWith(RECIPE_PREFIX)) return;
-  if (current?.recipe === recipe && (await canRestore(host, current.snapshot.id))) return;
+  const upToDate = current?.recipe?.startsWith(current.snapshot.host === host.name ? recipe : `${release}-`);
+  if (current && upToDate && (await isUsable(options, current.snapshot))) return;
 
   logger.info('Booting the base template.');
-  const workflowId = buildWorkflowId(recipe);
+  const workflowId = buildWorkflowId(release);
   // A second emulated CPU only slows a guest down.
   const size = { cpuCount: host.vmm.name === 'qemu' ? 1 : 2, memoryMiB: 512 };
   const build = (): Promise<void> =>

@@ -1,81 +1,119 @@
-import { once } from 'node:events';
-import type { AddressInfo } from 'node:net';
 import type { Client } from '@temporalio/client';
 import { createBaseActivities } from '../activities/base.ts';
 import { createCatalogActivities } from '../activities/catalog.ts';
+import { guarded } from '../activities/define.ts';
+import { createFleetActivities } from '../activities/fleet.ts';
 import { createMachineActivities } from '../activities/machines.ts';
 import { createPersistActivities } from '../activities/persist.ts';
+import { createPresenceActivities } from '../activities/presence.ts';
 import type { Cleanup } from '../domain/cleanup.ts';
-import { FORMAT } from '../domain/record.ts';
+import { leaseMs } from '../domain/host-timing.ts';
+import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
+import { Fleet } from '../fleet/index.ts';
+import { Placement } from '../fleet/placement.ts';
 import { type HostOptions, openHost } from '../host/host.ts';
 import { Catalog } from '../store/catalog.ts';
-import { registerHost } from '../store/hosts.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { ensureBaseTemplate } from './base-template.ts';
 import { buildActivities } from './builds.ts';
 import { workflowBundle } from './bundle.ts';
+import { Drain } from './drain.ts';
+import { Membership } from './membership.ts';
 import { Owners } from './owners.ts';
-import { createHostServer } from './server.ts';
+import { questions } from './questions.ts';
+import { listen, serveHost } from './server.ts';
 import { startTemporalWorkers } from './temporal-workers.ts';
 
 export interface WorkerOptions extends HostOptions {
   endpoint: TemporalEndpoint;
   client: Client;
+  /** Where the rest of the fleet reaches this host. */
+  address: string;
+  port: number;
 }
 
 export interface RunningWorker {
+  name: string;
   /** Resolves once sandboxes can be created here, and those that the last stop suspended run again. */
   prepare(): Promise<void>;
+  /** For a stop that is to leave no machine running. */
+  suspendAll(): Promise<void>;
   /** Rejects if the worker breaks down. */
   finished: Promise<unknown>;
 }
 
-/** Starts the host process's parts. `cleanup` gets what stops them, which begins by suspending the sandboxes. */
+/** Starts the host process's parts. `cleanup` gets what stops them, which leaves the machines running. */
 export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Promise<RunningWorker> {
   const { settings, toolchain, store, secret, endpoint, client, logger } = options;
   const bundlePath = await workflowBundle(settings.cacheDir);
   const host = await openHost(options, cleanup);
-  const { supervisor, blocks, snapshots } = host;
+  const { name, supervisor, blocks, snapshots } = host;
   const catalog = new Catalog(store);
+  const fleet = new Fleet(store, secret);
+  cleanup.add(() => fleet.channel.close());
+  const durable = new DurableSnapshots(store, client);
+  const placement = new Placement(fleet, durable);
 
-  const server = createHostServer({ supervisor, secret, logger });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
+  const { server, url } = await listen(name, secret, options.address, options.port);
   cleanup.add(() => server.close().closeAllConnections());
-  const url = `http://127.0.0.1:${(server.address() as AddressInfo).port}`;
-  await registerHost(store, { format: FORMAT, name: host.name, url, vmm: host.vmm });
+  const lostAfterSeconds = settings.hostLostSeconds;
+  const record = { name, url, vmm: host.vmm };
+  const membership = new Membership({ record, lostAfterSeconds, client, store, supervisor, logger });
+  const owners = new Owners({ client, supervisor, logger });
+  const drain = new Drain({ host, owners, durable, logger });
+  serveHost(server, { supervisor, membership, questions: questions({ host, membership, drain, logger }), logger });
 
   const builds = buildActivities(options, host, cleanup);
+  const hostActivities = {
+    ...createMachineActivities(supervisor),
+    ...builds.host,
+    ...createPersistActivities(host.persister, settings.persistAttempts),
+    ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),
+  };
   const workers = await startTemporalWorkers({
     endpoint,
-    host: host.name,
+    host: name,
     bundlePath,
-    sharedActivities: { ...createCatalogActivities(catalog), ...builds.shared },
+    sharedActivities: {
+      ...createCatalogActivities(catalog),
+      ...builds.shared,
+      ...createFleetActivities({ client, store, placement, durable, leaseMs: leaseMs(lostAfterSeconds) }),
+    },
     hostActivities: {
-      ...createMachineActivities(supervisor),
-      ...builds.host,
-      ...createPersistActivities(host.persister),
-      ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),
+      ...guarded(
+        hostActivities,
+        () => membership.require(),
+        (work) => drain.track(work),
+      ),
+      ...createPresenceActivities(lostAfterSeconds),
     },
     logger,
   });
   cleanup.add(() => workers.stop());
-
-  const owners = new Owners({ client, supervisor, logger });
-  owners.watch();
   cleanup.add(async () => {
+    drain.stop();
     await supervisor.stopStarting();
-    const running = supervisor.running().length;
-    if (running > 0) logger.info(`Pausing ${running} sandboxes; the next start resumes them.`);
-    const left = await owners.suspendAll().finally(() => owners.stop());
-    if (left > 0)
-      throw new Error(`${left} sandboxes could not be paused; they keep running, and the next start adopts them`);
+    owners.stop();
+    membership.stop();
   });
 
   return {
+    name,
     finished: workers.finished,
     async prepare() {
-      await ensureBaseTemplate({ client, catalog, host, toolchain, logger });
+      await membership.join();
+      owners.watch();
+      drain.watch();
+      if (!supervisor.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
       await owners.wakeAll();
+    },
+    async suspendAll() {
+      await supervisor.stopStarting();
+      const running = supervisor.running().length;
+      if (running > 0) logger.info(`Pausing ${running} sandboxes; the next start resumes them.`);
+      const left = await owners.suspendAll();
+      if (left === 0) return;
+      throw new Error(`${left} sandboxes could not be paused; they keep running, and the next start adopts them`);
     },
   };
 }

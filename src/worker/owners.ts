@@ -2,18 +2,19 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, WorkflowNotFoundError } from '@temporalio/client';
 import pLimit from 'p-limit';
 import type { Logger } from 'pino';
-import { AenvError } from '../domain/errors.ts';
+import { AenvError, messageOf } from '../domain/errors.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
 import type { Entry } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { failureOf } from '../temporal/failures.ts';
-import { machineDiedSignal, suspendUpdate, wakeUpdate } from '../workflows/sandbox/messages.ts';
+import { machineDiedSignal, moveUpdate, suspendUpdate, wakeUpdate } from '../workflows/sandbox/messages.ts';
 
 const RETRY_MS = 1_000;
-const ORPHAN_CHECK_MS = 30_000;
+const ORPHAN_CHECK_MS = 10_000;
 const ORPHAN_CHECK_PACE_MS = 20;
 const CALL_TIMEOUT_MS = 10_000;
 const SUSPEND_TIMEOUT_MS = 120_000;
+const MOVE_TIMEOUT_MS = 1_200_000;
 const PARALLEL_CALLS = 4;
 
 export interface OwnersOptions {
@@ -24,6 +25,8 @@ export interface OwnersOptions {
 
 /** What a host says to the workflows that own its machines. */
 export class Owners {
+  /** How many moves are under way. */
+  moving = 0;
   readonly #client: Client;
   readonly #supervisor: Supervisor;
   readonly #logger: Logger;
@@ -52,7 +55,8 @@ export class Owners {
     const running = this.#supervisor.entries().filter(({ machine }) => machine);
     await this.#forEach(running, 'suspend', async ({ id, owner }) => {
       // A build starts its step again.
-      if (owner !== sandboxWorkflowId(id)) return this.#supervisor.abandon(id);
+      if (owner !== sandboxWorkflowId(id))
+        return this.#supervisor.abandon(id, { reason: 'machine-failed', detail: 'The server stopped.' });
       await this.#supervisor.setWakeAtStart(id, true);
       const handle = this.#client.workflow.getHandle(owner);
       await this.#within(SUSPEND_TIMEOUT_MS, () =>
@@ -67,22 +71,42 @@ export class Owners {
     const suspended = this.#supervisor.entries().filter(({ wakeAtStart }) => wakeAtStart);
     if (suspended.length > 0) this.#logger.info(`Resuming ${suspended.length} sandboxes.`);
     await this.#forEach(suspended, 'resume', async ({ id, owner }) => {
-      await this.#within(SUSPEND_TIMEOUT_MS, () => this.#client.workflow.getHandle(owner).executeUpdate(wakeUpdate));
+      await this.#within(SUSPEND_TIMEOUT_MS, () =>
+        this.#client.workflow.getHandle(owner).executeUpdate(wakeUpdate, { args: [{}] }),
+      );
       await this.#supervisor.setWakeAtStart(id, false);
     });
   }
 
-  async #forEach(entries: Entry[], action: string, work: (entry: Entry) => Promise<void>): Promise<void> {
+  /** Has every running sandbox moved to another host, and returns why one could not be. A build is left to finish. */
+  moveAll(from: string): Promise<string | undefined> {
+    const running = this.#supervisor
+      .entries()
+      .filter(({ id, owner, machine }) => machine && owner === sandboxWorkflowId(id));
+    return this.#forEach(running, 'move', async ({ owner }) => {
+      const handle = this.#client.workflow.getHandle(owner);
+      this.moving++;
+      await this.#within(MOVE_TIMEOUT_MS, () => handle.executeUpdate(moveUpdate, { args: [{ from }] })).finally(
+        () => this.moving--,
+      );
+    });
+  }
+
+  /** Returns the last problem. */
+  async #forEach(entries: Entry[], action: string, work: (entry: Entry) => Promise<void>): Promise<string | undefined> {
+    let problem: string | undefined;
     await pLimit(PARALLEL_CALLS).map(entries, async (entry) => {
       try {
         await work(entry);
       } catch (error) {
         const reason = failureOf(error);
         const ended = reason instanceof AenvError && reason.kind === 'not-found';
-        if (ended || error instanceof WorkflowNotFoundError) await this.#supervisor.end(entry.id);
-        else this.#logger.warn({ err: reason, sandbox: entry.id }, `could not ${action} a sandbox`);
+        if (ended || error instanceof WorkflowNotFoundError) return this.#supervisor.end(entry.id);
+        problem = messageOf(reason);
+        this.#logger.warn({ sandbox: entry.id, reason: problem }, `could not ${action} a sandbox`);
       }
     });
+    return problem;
   }
 
   /** Empties the outbox. It is on disk, so a death that is not reported now is reported after the next start. */
@@ -108,10 +132,10 @@ export class Owners {
 
   /** A workflow that an operator has terminated or reset never ends its machine. Only Temporal's word counts as proof. */
   async #reclaimOrphans(): Promise<void> {
-    for (let all = true; !this.#stopped.signal.aborted; all = false) {
+    while (!this.#stopped.signal.aborted) {
       for (const { id, owner, machine } of this.#supervisor.entries()) {
         if (this.#stopped.signal.aborted) return;
-        if (!machine && !all) continue;
+        if (!machine) continue;
         try {
           if (!(await this.#isOpen(owner))) {
             this.#logger.warn({ sandbox: id }, 'ending a sandbox whose workflow has closed');
@@ -122,6 +146,9 @@ export class Owners {
         }
         await this.#rest(ORPHAN_CHECK_PACE_MS);
       }
+      await this.#supervisor
+        .forgetIdle()
+        .catch((err: unknown) => this.#logger.warn({ err }, 'could not tidy the ledger'));
       await this.#rest(ORPHAN_CHECK_MS);
     }
   }

@@ -1,45 +1,70 @@
-import { createServer, type IncomingMessage, type Server, type ServerResponse } from 'node:http';
-import express, { type Express } from 'express';
+import { createSocket } from 'node:dgram';
+import { lookup } from 'node:dns/promises';
+import { once } from 'node:events';
+import type { IncomingMessage, RequestListener, ServerResponse } from 'node:http';
+import { createServer, type Server } from 'node:https';
+import { type AddressInfo, isIPv6 } from 'node:net';
 import type { Logger } from 'pino';
-import { z } from 'zod';
+import { AenvError, hasCode, messageOf } from '../domain/errors.ts';
 import { ENVD_PORT } from '../domain/guest.ts';
-import { HOST_HEADERS, type HostedSandbox, notRunningBody } from '../domain/host.ts';
+import { HOST_HEADERS, notRunningBody } from '../domain/host.ts';
 import { sendJson, SERVER_OPTIONS } from '../domain/http.ts';
-import { type ClusterSecret, secretsMatch } from '../domain/secrets.ts';
-import { createEnvd, signatureMatches } from '../host/envd/index.ts';
-import type { RunningSandbox, Supervisor } from '../host/sandboxes/supervisor.ts';
+import type { ClusterSecret } from '../domain/secrets.ts';
+import { hostTlsOptions } from '../fleet/channel.ts';
+import { createEnvd } from '../host/envd/index.ts';
+import type { Supervisor } from '../host/sandboxes/supervisor.ts';
+import type { Membership } from './membership.ts';
 
-const SignedRequest = z.object({ url: z.string(), method: z.string() });
+export interface Listening {
+  server: Server;
+  url: string;
+}
+
+/** This machine's address on the way to `address`. Connecting a UDP socket sends nothing. */
+export async function addressTowards(address: string): Promise<string> {
+  const { hostname } = new URL(`tcp://${address}`);
+  const peer = await lookup(hostname.replace(/^\[|\]$/g, ''), { order: 'ipv4first' });
+  const socket = createSocket(peer.family === 6 ? 'udp6' : 'udp4');
+  try {
+    socket.connect(1, peer.address);
+    await once(socket, 'connect');
+    return socket.address().address;
+  } finally {
+    socket.close();
+  }
+}
+
+/** The host's own server, which only holders of the cluster secret can connect to. */
+export async function listen(name: string, secret: ClusterSecret, address: string, port: number): Promise<Listening> {
+  const server = createServer({ ...SERVER_OPTIONS, ...hostTlsOptions(secret, name), noDelay: true });
+  await once(server.listen({ host: address, port, backlog: 4096 }), 'listening').catch((error: unknown) => {
+    const remedy = hasCode(error, 'EADDRINUSE')
+      ? 'AENV_WORKER_PORT'
+      : 'AENV_WORKER_ADDRESS to an address of this machine';
+    throw new AenvError('conflict', `Cannot listen on ${address}:${port} (${messageOf(error)}); set ${remedy}.`);
+  });
+  const url = `https://${isIPv6(address) ? `[${address}]` : address}:${(server.address() as AddressInfo).port}`;
+  return { server, url };
+}
 
 export interface HostServerOptions {
   supervisor: Supervisor;
-  secret: ClusterSecret;
+  membership: Pick<Membership, 'holdsLease' | 'require'>;
+  questions: RequestListener;
   logger: Logger;
 }
 
-function questions(supervisor: Supervisor): Express {
-  const answer = (res: ServerResponse, sandbox: RunningSandbox | undefined): void => {
-    if (sandbox) sendJson(res, 200, { id: sandbox.id, epoch: sandbox.epoch } satisfies HostedSandbox);
-    else res.writeHead(404).end();
-  };
-  return express()
-    .get('/sandboxes/:id', (req, res) => answer(res, supervisor.find(req.params.id)))
-    .get('/signer', (req, res) => {
-      const { url, method } = SignedRequest.parse(req.query);
-      const signer = supervisor.running().find(({ accessToken }) => signatureMatches(url, method, accessToken));
-      answer(res, signer);
-    });
-}
-
-/** The host's own HTTP server, for front doors only: sandbox traffic, and questions about what runs here. */
-export function createHostServer({ supervisor, secret, logger }: HostServerOptions): Server {
+/** Serves sandbox traffic and the fleet's questions, for as long as the host holds its lease. */
+export function serveHost(server: Server, { supervisor, membership, questions, logger }: HostServerOptions): void {
   const envd = createEnvd({ logger });
-  const app = questions(supervisor);
-  const { hostToken } = secret;
 
-  function serveTraffic(req: IncomingMessage, res: ServerResponse, id: string): void {
+  function route(req: IncomingMessage, res: ServerResponse): void {
+    const id = req.headers[HOST_HEADERS.sandbox];
+    if (typeof id !== 'string') return questions(req, res);
     const sandbox = supervisor.find(id);
     if (!sandbox) return sendJson(res, 502, notRunningBody(id), { [HOST_HEADERS.absent]: '1' });
+    // The front door holds the body back until now, so that it can still send it to another host.
+    res.writeContinue();
     if (Number(req.headers[HOST_HEADERS.port]) !== ENVD_PORT) {
       return sendJson(res, 501, { code: 501, message: 'Traffic to the ports of a sandbox is not supported yet.' });
     }
@@ -47,14 +72,13 @@ export function createHostServer({ supervisor, secret, logger }: HostServerOptio
     envd(req, res, sandbox);
   }
 
-  return createServer(SERVER_OPTIONS, (req, res) => {
-    const id = req.headers[HOST_HEADERS.sandbox];
-    if (!secretsMatch(String(req.headers[HOST_HEADERS.token]), hostToken)) {
-      sendJson(res, 401, { code: 401, message: 'This port is for front doors.' });
-    } else if (typeof id === 'string') {
-      serveTraffic(req, res, id);
-    } else {
-      app(req, res);
-    }
-  });
+  function serve(req: IncomingMessage, res: ServerResponse): void {
+    if (membership.holdsLease) return route(req, res);
+    membership
+      .require()
+      .then(() => route(req, res))
+      .catch((error: unknown) => sendJson(res, 503, { code: 503, message: messageOf(error) }));
+  }
+
+  server.on('request', serve).on('checkContinue', serve);
 }

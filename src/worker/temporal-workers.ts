@@ -44,10 +44,11 @@ function installRuntime(logger: Logger): void {
 export async function startTemporalWorkers(options: TemporalWorkersOptions): Promise<TemporalWorkers> {
   const { endpoint, host, logger } = options;
   installRuntime(logger);
-  const connection = await NativeConnection.connect({ address: endpoint.address });
+  const { namespace, ...server } = endpoint;
+  const connection = await NativeConnection.connect(server);
   const common = {
     connection,
-    namespace: endpoint.namespace,
+    namespace,
     identity: host,
     maxConcurrentActivityTaskExecutions: 1_000,
     maxHeartbeatThrottleInterval: '3s',

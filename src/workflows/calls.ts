@@ -1,5 +1,6 @@
 import {
   ActivityFailure,
+  type ActivityOptions,
   ApplicationFailure,
   isCancellation,
   proxyActivities,
@@ -8,12 +9,14 @@ import {
 import type { BaseActivities } from '../activities/base.ts';
 import type { BuildStepActivities } from '../activities/build-steps.ts';
 import type { CatalogActivities } from '../activities/catalog.ts';
+import type { FleetActivities } from '../activities/fleet.ts';
 import type { ImageActivities } from '../activities/images.ts';
 import type { MachineActivities } from '../activities/machines.ts';
+import type { PersistActivities } from '../activities/persist.ts';
 import { type ErrorKind, isErrorKind, messageOf } from '../domain/errors.ts';
 import { hostQueue } from '../domain/names.ts';
 
-type HostActivities = MachineActivities & BaseActivities & ImageActivities & BuildStepActivities;
+type HostActivities = MachineActivities & PersistActivities & BaseActivities & ImageActivities & BuildStepActivities;
 
 export const HEARTBEAT_TIMEOUT = '10s';
 
@@ -33,22 +36,45 @@ const isAnswer = (error: unknown): boolean =>
   isCancellation(error) ||
   (error.cause instanceof ApplicationFailure && error.cause.nonRetryable === true);
 
+/** Activities that any worker runs. */
+export const shared = (summary: string, options: ActivityOptions = {}): FleetActivities & CatalogActivities =>
+  proxyActivities<FleetActivities & CatalogActivities>({
+    summary,
+    scheduleToCloseTimeout: '45s',
+    heartbeatTimeout: HEARTBEAT_TIMEOUT,
+    retry: { initialInterval: '200ms', maximumInterval: '3s' },
+    cancellationType: 'TRY_CANCEL',
+    ...options,
+  });
+
+async function isLost(host: string): Promise<boolean> {
+  try {
+    return await shared(`Is ${host} lost?`).isHostLost({ host });
+  } catch (error) {
+    if (isCancellation(error)) throw error;
+    return false;
+  }
+}
+
 /**
- * Calls a host until it answers, with a result or a final failure. A timeout is no answer: the host may have done the
- * work, or may yet do it, so only asking again can tell.
+ * Calls a host until it answers, with a result or a final failure, or is lost. A timeout is no answer: the host may
+ * have done the work, or may yet do it, so only asking again can tell.
  */
 export async function askHost<T>(
   host: string,
   summary: string,
   call: (host: HostActivities) => Promise<T>,
+  options: ActivityOptions = {},
 ): Promise<T> {
   const activities = proxyActivities<HostActivities>({
     taskQueue: hostQueue(host),
     summary,
+    scheduleToStartTimeout: '10s',
     scheduleToCloseTimeout: '15m',
     heartbeatTimeout: HEARTBEAT_TIMEOUT,
     retry: { initialInterval: '200ms', maximumInterval: '3s' },
     cancellationType: 'TRY_CANCEL',
+    ...options,
   });
   for (;;) {
     try {
@@ -56,13 +82,8 @@ export async function askHost<T>(
     } catch (error) {
       if (isAnswer(error)) throw error;
     }
+    if (await isLost(host)) throw refusal('host-lost', `Host ${host} was lost.`);
   }
 }
 
-export const catalog = (summary: string): CatalogActivities =>
-  proxyActivities<CatalogActivities>({
-    summary,
-    scheduleToCloseTimeout: '45s',
-    heartbeatTimeout: HEARTBEAT_TIMEOUT,
-    retry: { initialInterval: '200ms', maximumInterval: '3s' },
-  });
+export const catalog: (summary: string) => CatalogActivities = shared;

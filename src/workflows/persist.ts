@@ -1,24 +1,16 @@
 import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
-import { CancellationScope, ParentClosePolicy, proxyActivities, startChild } from '@temporalio/workflow';
-import type { PersistActivities } from '../activities/persist.ts';
+import { CancellationScope, ParentClosePolicy, startChild } from '@temporalio/workflow';
 import type { SnapshotRef } from '../domain/manifest.ts';
-import { hostQueue, persistWorkflowId } from '../domain/names.ts';
-import { HEARTBEAT_TIMEOUT } from './calls.ts';
+import { persistWorkflowId } from '../domain/names.ts';
+import { askHost } from './calls.ts';
 
-const onHost = (host: string, summary: string): PersistActivities =>
-  proxyActivities<PersistActivities>({
-    taskQueue: hostQueue(host),
-    summary,
-    // Long enough for a server that was stopped over a holiday. Failed attempts run out much sooner.
-    scheduleToCloseTimeout: '30 days',
-    heartbeatTimeout: HEARTBEAT_TIMEOUT,
-    retry: { initialInterval: '1s', maximumInterval: '1m', maximumAttempts: 15 },
-  });
+/** The host says when the attempts have run out. */
+const UPLOAD = { scheduleToCloseTimeout: '1 day', retry: { initialInterval: '1s', maximumInterval: '1m' } } as const;
 
 /** Makes a snapshot survive its host. If this fails, the layers stay there: reset it or start it again. */
 export async function persistSnapshot({ id: snapshotId, host }: SnapshotRef): Promise<void> {
-  await onHost(host, 'Compress and upload the new layers').uploadLayers({ snapshotId });
-  await onHost(host, 'Publish the manifest').publishManifest({ snapshotId });
+  await askHost(host, 'Compress and upload the new layers', (h) => h.uploadLayers({ snapshotId }), UPLOAD);
+  await askHost(host, 'Publish the manifest', (h) => h.publishManifest({ snapshotId }), UPLOAD);
 }
 
 /** Resolves once the persist has started. It outlives the caller. */

@@ -1,9 +1,10 @@
 import { randomUUID } from 'node:crypto';
-import { renameSync } from 'node:fs';
+import { renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { afterAll, beforeAll, expect, test } from 'vitest';
-import { eventually, output, TestServer } from '../support/server.ts';
+import { keys } from '../../src/store/keys.ts';
+import { eventually, marked, output, TestServer } from '../support/server.ts';
 
 let server;
 beforeAll(async () => void (server = await TestServer.start()));
@@ -201,4 +202,50 @@ test('a workflow that continues as new keeps its sandbox, its listing and its an
   const listed = await Sandbox.list({ query: { metadata: { long: 'lived' } } }).nextItems();
   expect(listed.map(({ sandboxId }) => sandboxId)).toEqual([sbx.sandboxId]);
   await sbx.kill();
+});
+
+test('a rollback brings back files and processes under the same id and token, and the events tell the life', async () => {
+  const { sandbox: sbx, expectIntact } = await marked();
+  const path = `/sandboxes/${sbx.sandboxId}`;
+  const { snapshotId: snapshotID } = await sbx.createSnapshot();
+  await sbx.setTimeout(600_000);
+  const endAt = await endAtOf(sbx);
+  await sbx.commands.run('pkill sleep; rm /dev/shm/mark; touch later');
+
+  expect((await server.api('POST', `${path}/rollback`, { snapshotID: 'no-such' })).status).toBe(404);
+  expect((await server.api('POST', `${path}/rollback`, { snapshotID })).body.sandboxID).toBe(sbx.sandboxId);
+  await expectIntact();
+  expect([await sbx.files.exists('later'), await endAtOf(sbx)]).toEqual([false, endAt]);
+  await sbx.pause();
+  await server.api('POST', `${path}/rollback`, { snapshotID });
+  await expectIntact();
+  await sbx.kill();
+
+  const { events, endReason, temporalUrl } = (await server.api('GET', `${path}/events`)).body;
+  const story = ['start', 'snapshot', 'timeout-set', 'suspend', 'rollback', 'pause', 'rollback', 'end'];
+  expect([events.map(({ type }) => type), endReason]).toEqual([story, 'killed']);
+  expect(events[0]).toMatchObject({ summary: 'Start from base', node: expect.any(String) });
+  expect(events[0].durationMs).toBeGreaterThan(0);
+  expect((await fetch(temporalUrl)).status).toBe(200);
+});
+
+test('a rollback to a snapshot that does not start leaves the sandbox as it was', async () => {
+  const sbx = await Sandbox.create();
+  const { snapshotId: snapshotID } = await sbx.createSnapshot();
+  await server.temporal.workflow.getHandle(`snapshot/${sbx.sandboxId}-1`).result();
+  const { expectIntact } = await marked(sbx);
+  for (const path of [`host/snapshots/${sbx.sandboxId}-1.state`, `store/${keys.vmmState(`${sbx.sandboxId}-1`)}`]) {
+    writeFileSync(join(server.home, path), 'damaged');
+  }
+  expect((await server.api('POST', `/sandboxes/${sbx.sandboxId}/rollback`, { snapshotID })).status).toBe(500);
+  await expectIntact();
+  await sbx.kill();
+});
+
+test('a guest whose kernel gives up for lack of memory ends as out-of-memory', async () => {
+  const sbx = await Sandbox.create();
+  const panic = 'echo 2 > /proc/sys/vm/panic_on_oom; mount -t tmpfs -o size=2G big /mnt; fallocate -l 1G /mnt/big';
+  await expect(sbx.commands.run(panic, { user: 'root' })).rejects.toThrow();
+  await reaches(sbx, 'gone');
+  expect((await server.api('GET', `/sandboxes/${sbx.sandboxId}/events`)).body.endReason).toBe('out-of-memory');
 });

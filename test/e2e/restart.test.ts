@@ -1,10 +1,9 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
-import { AENV, eventually, output, TestServer } from '../support/server.ts';
+import { AENV, eventually, marked, TestServer } from '../support/server.ts';
 
 const networkState = () =>
   [
@@ -22,16 +21,6 @@ beforeAll(async () => {
   server = await TestServer.start();
 });
 afterAll(() => server?.destroy());
-
-/** A sandbox with a process and a file that exist only in its memory. */
-async function marked(options) {
-  const sandbox = await Sandbox.create(options);
-  const { pid } = await sandbox.commands.run('sleep 9999', { background: true, timeoutMs: 0 });
-  await sandbox.files.write('/dev/shm/mark', sandbox.sandboxId);
-  const expectIntact = async () =>
-    expect(await output(sandbox, `kill -0 ${pid} && cat /dev/shm/mark`)).toBe(sandbox.sandboxId);
-  return { sandbox, expectIntact };
-}
 
 function expectNothingLeft() {
   expect(server.processes()).toEqual([]);

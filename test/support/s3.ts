@@ -7,7 +7,13 @@ import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { CreateBucketCommand, DeleteObjectCommand, PutObjectCommand, S3Client } from '@aws-sdk/client-s3';
+import {
+  CreateBucketCommand,
+  DeleteObjectCommand,
+  ListObjectsV2Command,
+  PutObjectCommand,
+  S3Client,
+} from '@aws-sdk/client-s3';
 import { s3Program } from './toolchain.ts';
 
 export const S3_BUCKET = 'aenv-test';
@@ -90,6 +96,14 @@ export class TestS3 {
     this.exited = once(this.process, 'exit');
     closeSync(log);
     await this.#untilWritable();
+  }
+
+  /** Whether aenv's store has that key. */
+  async has(key) {
+    const { KeyCount } = await this.client.send(
+      new ListObjectsV2Command({ Bucket: S3_BUCKET, Prefix: `store/${key}` }),
+    );
+    return KeyCount > 0;
   }
 
   /** At once, as in an outage. What was written stays. */

@@ -1,3 +1,4 @@
+import { equal } from 'node:assert/strict';
 import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { appendFileSync, mkdtempSync, readdirSync, readFileSync, readlinkSync, rmSync } from 'node:fs';
@@ -5,6 +6,7 @@ import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { Sandbox } from 'e2b';
 import { temporalClient } from '../../src/temporal/connection.ts';
 
 export const AENV = join(import.meta.dirname, '../../bin/aenv.js');
@@ -28,7 +30,7 @@ export async function eventually(check, timeoutMs = 60_000) {
   }
 }
 
-function requireNoRouteOut() {
+export function requireNoRouteOut() {
   if (execFileSync('ip', ['route', 'show', 'default']).length > 0) {
     throw new Error('A test server needs a network namespace with no route out; run it with `npm test`.');
   }
@@ -42,28 +44,16 @@ const readOr = (read, fallback) => {
   }
 };
 
-/** `aenv serve` in a home of its own, started as a user would. */
-export class TestServer {
+/** One of aenv's servers in a home of its own, started as a user would. */
+export class AenvProcess {
   home = mkdtempSync(join(tmpdir(), 'aenv-home-'));
   log = '';
 
-  static async start(settings = {}) {
-    requireNoRouteOut();
-    const server = new TestServer();
-    const ports = { AENV_PORT: await freePort(), AENV_TEMPORAL_PORT: await freePort() };
-    server.settings = { AENV_HOME: server.home, ...ports, AENV_TEMPORAL_UI_PORT: await freePort(), ...settings };
-    server.url = `http://127.0.0.1:${server.settings.AENV_PORT}`;
-    try {
-      await server.start();
-    } catch (error) {
-      await server.destroy();
-      throw error;
-    }
-    return server;
-  }
-
-  async start() {
-    this.process = spawn(process.execPath, [AENV, 'serve'], {
+  /** `prefix` is a program that becomes the server, such as `nsenter`. */
+  spawn(command, prefix = []) {
+    const [file, ...args] = [...prefix, process.execPath, AENV, command];
+    this.logStart = this.log.length;
+    this.process = spawn(file, args, {
       env: { ...process.env, ...this.settings },
       stdio: ['ignore', 'pipe', 'pipe'],
       detached: true,
@@ -71,21 +61,21 @@ export class TestServer {
     for (const output of [this.process.stdout, this.process.stderr]) {
       output.on('data', (text) => {
         this.log += text;
-        if (process.env.AENV_TEST_LOG) appendFileSync(process.env.AENV_TEST_LOG, text);
+        if (process.env.AENV_TEST_LOG) appendFileSync(process.env.AENV_TEST_LOG, `${this.process.pid} ${text}`);
       });
     }
     this.exit = once(this.process, 'exit');
-    await eventually(async () => {
-      if (!this.running) throw new Error(`the server ended:\n${this.log}`);
-      return (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204;
-    }, 200_000);
+  }
 
-    const exports = execFileSync(process.execPath, [AENV, 'env'], { env: { ...process.env, ...this.settings } });
-    /** What `aenv env` prints. */
-    this.env = Object.fromEntries([...String(exports).matchAll(/^export (\w+)=(.*)$/gm)].map(([, ...pair]) => pair));
-    this.temporal ??= temporalClient({ address: this.env.TEMPORAL_ADDRESS, namespace: 'default' });
-    // The SDK would otherwise call its public default.
-    Object.assign(process.env, this.env);
+  until(check) {
+    return eventually(() => {
+      if (!this.running) throw new Error(`the server ended:\n${this.log}`);
+      return check();
+    }, 200_000);
+  }
+
+  untilLogged(text) {
+    return this.until(() => this.log.includes(text, this.logStart));
   }
 
   get running() {
@@ -109,10 +99,6 @@ export class TestServer {
     return { status: response.status, headers: response.headers, body: text ? JSON.parse(text) : undefined };
   }
 
-  workflow(sandboxId) {
-    return this.temporal.workflow.getHandle(`sandbox/${sandboxId}`);
-  }
-
   /** The processes that work in this home or name it. */
   processes() {
     return readdirSync('/proc')
@@ -131,13 +117,61 @@ export class TestServer {
     return this.processes().find(isVmm)?.pid;
   }
 
-  async destroy() {
-    await this.temporal?.connection.close();
-    await this.stop();
+  async destroy(signal = 'SIGINT') {
+    if (this.process) await this.stop(signal);
     for (const { pid } of this.processes()) readOr(() => process.kill(pid, 'SIGKILL'));
     rmSync(this.home, { recursive: true, force: true, maxRetries: 5 });
   }
 }
 
+/** `aenv serve`. */
+export class TestServer extends AenvProcess {
+  static async start(settings = {}) {
+    requireNoRouteOut();
+    const server = new TestServer();
+    const ports = { AENV_PORT: await freePort(), AENV_TEMPORAL_PORT: await freePort() };
+    server.settings = { AENV_HOME: server.home, ...ports, AENV_TEMPORAL_UI_PORT: await freePort(), ...settings };
+    server.url = `http://127.0.0.1:${server.settings.AENV_PORT}`;
+    try {
+      await server.start();
+    } catch (error) {
+      await server.destroy();
+      throw error;
+    }
+    return server;
+  }
+
+  async start() {
+    this.spawn('serve');
+    await this.until(async () => (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204);
+
+    const exports = execFileSync(process.execPath, [AENV, 'env'], { env: { ...process.env, ...this.settings } });
+    /** What `aenv env` prints. */
+    this.env = Object.fromEntries([...String(exports).matchAll(/^export (\w+)=(.*)$/gm)].map(([, ...pair]) => pair));
+    this.temporal ??= temporalClient({ address: this.env.TEMPORAL_ADDRESS, namespace: 'default' });
+    // The SDK would otherwise call its public default.
+    Object.assign(process.env, this.env);
+  }
+
+  workflow(sandboxId) {
+    return this.temporal.workflow.getHandle(`sandbox/${sandboxId}`);
+  }
+
+  async destroy() {
+    await this.temporal?.connection.close();
+    await super.destroy();
+  }
+}
+
 /** The trimmed output of a command. */
 export const output = async (sandbox, command, options) => (await sandbox.commands.run(command, options)).stdout.trim();
+
+/** A sandbox, or a new one with these options, with a process and a file that exist only in its memory. */
+export async function marked(given) {
+  const sandbox = given instanceof Sandbox ? given : await Sandbox.create(given);
+  const { pid } = await sandbox.commands.run('sleep 9999', { background: true, timeoutMs: 0 });
+  await sandbox.files.write('/dev/shm/mark', sandbox.sandboxId);
+  const expectIntact = async (copy = sandbox) =>
+    equal(await output(copy, `kill -0 ${pid} && cat /dev/shm/mark`), sandbox.sandboxId);
+  return { sandbox, expectIntact };
+}

@@ -1,3 +1,4 @@
+import { readFileSync } from 'node:fs';
 import { expect, test } from 'vitest';
 import { z } from 'zod';
 import { formatRange, overlaps, parseRange } from '../../src/domain/address-range.ts';
@@ -7,6 +8,7 @@ import { isId } from '../../src/domain/names.ts';
 import { ClusterSecret } from '../../src/domain/secrets.ts';
 import { parseSettings } from '../../src/domain/settings.ts';
 import { parseTemplateReference } from '../../src/domain/template.ts';
+import { VERSION } from '../../src/domain/version.ts';
 
 test('settings have defaults, and an empty variable is unset', () => {
   expect(parseSettings({ AENV_PORT: '', AENV_TEMPORAL_UI_PORT: '9000', AENV_CACHE_SIZE: '1.5G' })).toMatchObject({
@@ -69,4 +71,13 @@ test('calls with one key take turns, also after a failure, and other keys do not
   await expect(first).rejects.toThrow('failed');
   await second;
   expect(order).toEqual(['other', 'second']);
+});
+
+test("the version is the package's", () => {
+  expect(VERSION).toBe(JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8')).version);
+});
+
+test('serving plain HTTP beyond loopback must be asked for', () => {
+  expect(() => parseSettings({ AENV_BIND: '0.0.0.0' })).toThrow('AENV_ALLOW_PLAIN_HTTP');
+  expect(parseSettings({ AENV_BIND: '0.0.0.0', AENV_ALLOW_PLAIN_HTTP: 'true' }).bind).toBe('0.0.0.0');
 });

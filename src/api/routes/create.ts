@@ -45,33 +45,45 @@ function onTimeoutOf({ autoPause, autoPauseMemory }: CreateBody): SandboxFacts['
   return 'kill';
 }
 
-/** The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox. */
-function idempotencyKeyOf(req: Request, res: Response): string | undefined {
-  const key = parse(IdempotencyHeaders, req.headers)['idempotency-key'];
-  if (key === undefined) res.locals.unsafeToRetry = true;
-  return key;
+const idempotencyKeyOf = (req: Request): string | undefined =>
+  parse(IdempotencyHeaders, req.headers)['idempotency-key'];
+
+/** The id that a key stands for. A try that no host took does not count, so that the client's retry can succeed. */
+async function idOfKey({ sandboxes, secret }: Services, key: string): Promise<{ id: string; exists: boolean }> {
+  for (let attempt = 0; ; attempt++) {
+    const id = derivedId(secret.token('create', key), String(attempt));
+    const standing = await sandboxes.standing(id);
+    if (standing !== 'refused') return { id, exists: standing === 'made' };
+  }
 }
 
 /** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
-export function createRoutes({ images, hosts, sandboxes, secret, views, logger }: Services): Router {
+export function createRoutes(services: Services): Router {
+  const { images, placement, sandboxes, secret, views, logger } = services;
+
   const create =
     (defaultTimeout: number, cold = false) =>
     async (req: Request, res: Response) => {
       const body = parse(CreateBody, cold ? { ...req.body, templateID: parse(ColdBody, req.body).image } : req.body);
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
-      const key = idempotencyKeyOf(req, res);
+      const key = idempotencyKeyOf(req);
       const { template, build } = await (cold
         ? images.ofImage(body.templateID, sizeOf(parse(ColdBody, req.body)))
         : images.find(body.templateID));
       refuseResize(body, build.resources);
       const timeoutSeconds = body.timeout ?? defaultTimeout;
+      const { id, exists } = key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, key);
+      const { snapshot, resources } = build;
+      const host = exists ? snapshot.host : await placement.require({ snapshot, resources });
+      // The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox.
+      res.locals.unsafeToRetry = key === undefined;
       const facts: SandboxFacts = {
-        id: key === undefined ? randomId() : derivedId(secret.token('create', key)),
+        id,
         templateId: template.id,
         templateName: template.name,
         startedAt: new Date().toISOString(),
-        resources: build.resources,
+        resources,
         metadata: body.metadata ?? {},
         onTimeout,
         unsecured: body.secure === false || undefined,
@@ -81,13 +93,7 @@ export function createRoutes({ images, hosts, sandboxes, secret, views, logger }
       const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
       const reply = await sandboxes.create({
         facts,
-        status: {
-          revision: 0,
-          state: 'starting',
-          endAt,
-          host: await hosts.place(build.snapshot),
-          snapshot: build.snapshot,
-        },
+        status: { revision: 0, state: 'starting', endAt, host, snapshot },
         metadataHashes: metadataHashes(facts.metadata),
         start: { timeoutSeconds, sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined },
       });
@@ -108,7 +114,8 @@ export function createRoutes({ images, hosts, sandboxes, secret, views, logger }
     .post('/sandboxes/:id/fork', async (req, res) => {
       const { id } = req.params;
       const { count, timeout } = parse(ForkBody, req.body);
-      const key = idempotencyKeyOf(req, res);
+      const key = idempotencyKeyOf(req);
+      res.locals.unsafeToRetry = key === undefined;
       const requestId =
         key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
       const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));

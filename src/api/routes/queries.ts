@@ -4,13 +4,14 @@ import { isId } from '../../domain/names.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
 import { templateIdOf } from '../../store/catalog.ts';
 import { parse } from '../errors.ts';
+import { sandboxEvents } from '../events.ts';
 import type { Cursor } from '../listing.ts';
 import type { Services } from '../services.ts';
 import { MAX_PAGE, sendPage } from './paging.ts';
 import { ListQuery } from './sandbox-schemas.ts';
 
 /** The routes that read sandboxes. */
-export function queryRoutes({ catalog, listing, sandboxes, views }: Services): Router {
+export function queryRoutes({ catalog, client, durable, listing, sandboxes, settings, views }: Services): Router {
   /** A deleted template's sandboxes live on, so a name or id that the catalog lacks is still worth a search. */
   async function templateIdIn(text: string): Promise<string> {
     const name = parseTemplateReference(text)?.name ?? text;
@@ -41,6 +42,13 @@ export function queryRoutes({ catalog, listing, sandboxes, views }: Services): R
       res.json(running.map((sandbox) => views.listed(sandbox)));
     })
     .get('/sandboxes/:id', async (req, res) => {
-      res.json(views.detail(await sandboxes.get(req.params.id)));
+      const sandbox = await sandboxes.get(req.params.id);
+      const { state, snapshot } = sandbox.status;
+      // The rest of the answer needs no store.
+      const durability = state === 'paused' && (await durable.report(snapshot.id).catch(() => undefined));
+      res.json({ ...views.detail(sandbox), ...durability });
+    })
+    .get('/sandboxes/:id/events', async (req, res) => {
+      res.json(await sandboxEvents(client, req.params.id, settings.temporalUiUrl));
     });
 }

@@ -6,13 +6,13 @@ import { AenvError } from '../../domain/errors.ts';
 import { buildWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import type { Placement } from '../../fleet/placement.ts';
 import { BuildLogs } from '../../store/build-logs.ts';
 import { Builds } from '../../store/builds.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { Uploads } from '../../store/uploads.ts';
 import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
 import type { buildTemplate } from '../../workflows/build/workflow.ts';
-import type { Hosts } from '../hosts.ts';
 
 const CALL_TIMEOUT_MS = 30_000;
 const START_WITHIN_MS = 24 * 3600 * 1000;
@@ -23,7 +23,7 @@ export interface BuildServiceOptions {
   client: Client;
   store: ObjectStore;
   secret: ClusterSecret;
-  hosts: Hosts;
+  placement: Placement;
 }
 
 const interruption = (message: string): BuildFailure => ({ kind: 'conflict', message, interrupted: true });
@@ -34,15 +34,15 @@ export class BuildService {
   readonly logs: BuildLogs;
   readonly uploads: Uploads;
   readonly #client: Client;
-  readonly #hosts: Hosts;
+  readonly #placement: Placement;
   readonly #checkedLately = new Set<string>();
 
-  constructor({ client, store, secret, hosts }: BuildServiceOptions) {
+  constructor({ client, store, secret, placement }: BuildServiceOptions) {
     this.records = new Builds(store, secret);
     this.logs = new BuildLogs(store);
     this.uploads = new Uploads(store);
     this.#client = client;
-    this.#hosts = hosts;
+    this.#placement = placement;
   }
 
   async request(request: Pick<BuildRecord, 'templateId' | 'name' | 'tags' | 'size'>): Promise<BuildRecord> {
@@ -66,7 +66,7 @@ export class BuildService {
     const plan = { ...work, size };
     const uploads = await this.#uploadsOf(plan);
     const [parent] = plan.stages.flatMap(({ from }) => ('template' in from ? from.snapshot : []));
-    const host = await this.#hosts.place(parent);
+    const host = await this.#placement.require({ resources: size, snapshot: parent });
     if (!(await this.records.savePlan(buildId, { ...plan, uploads }))) {
       throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
     }

@@ -10,14 +10,15 @@ import { isId, SHARED_QUEUE } from '../../domain/names.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
+import type { Placement } from '../../fleet/placement.ts';
 import { BuildCache } from '../../store/build-cache.ts';
 import type { Catalog } from '../../store/catalog.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { failureOf } from '../../temporal/failures.ts';
 import type { inspectImage } from '../../workflows/build/images.ts';
-import type { Hosts } from '../hosts.ts';
 import type { BuildService } from './builds.ts';
 
+const SMALLEST_MACHINE = { cpuCount: 1, memoryMiB: 128 };
 const INSPECT_TIMEOUT_MS = 180_000;
 const DEFAULT_SIZE: BuildSize = { cpuCount: DEFAULT_CPU_COUNT, memoryMiB: DEFAULT_MEMORY_MIB };
 
@@ -26,7 +27,7 @@ export interface ImageTemplatesOptions {
   store: ObjectStore;
   secret: ClusterSecret;
   catalog: Catalog;
-  hosts: Hosts;
+  placement: Placement;
   builds: BuildService;
 }
 
@@ -108,9 +109,9 @@ export class ImageTemplates {
   }
 
   async #ask(image: string, credentials?: RegistryCredentials): ReturnType<typeof inspectImage> {
-    const { client, hosts, secret } = this.#options;
+    const { client, placement, secret } = this.#options;
     const origin = { image, sealedCredentials: credentials && secret.seal(credentials) };
-    const host = await hosts.place();
+    const host = await placement.require({ resources: SMALLEST_MACHINE });
     try {
       return await client.withDeadline(Date.now() + INSPECT_TIMEOUT_MS, () =>
         client.workflow.execute<typeof inspectImage>('inspectImage', {

@@ -21,6 +21,22 @@ export function addServerCommands(program: Command): void {
     });
 
   program
+    .command('api')
+    .description('run a front door of a fleet')
+    .action(async () => {
+      const settings = (await import('./home.ts')).loadSettings();
+      process.exit(await (await import('./api.ts')).runApi(settings));
+    });
+
+  program
+    .command('worker')
+    .description('set up this machine, and run it as a host of a fleet')
+    .action(async () => {
+      const { settings, toolchain } = await setUp();
+      process.exit(await (await import('./worker.ts')).runWorker(settings, toolchain));
+    });
+
+  program
     .command('setup')
     .description('fetch and build all that serving needs, after which it needs no network')
     .action(async () => {

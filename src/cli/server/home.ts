@@ -21,13 +21,14 @@ export function loadSettings(): Settings {
   // npm runs a script in the package's folder, but a relative path means the user's.
   const from = process.env.INIT_CWD ?? process.cwd();
   const absolute = (path: string): string => resolve(from, path);
-  const { home, cacheDir, firecracker, kernel } = settings;
+  const { home, cacheDir, firecracker, kernel, store } = settings;
   return {
     ...settings,
     home: absolute(home),
     cacheDir: absolute(cacheDir),
     firecracker: firecracker && absolute(firecracker),
     kernel: kernel && absolute(kernel),
+    store: store && (/^\w+:\//.test(store) ? store : absolute(store)),
   };
 }
 

@@ -1,42 +1,32 @@
 import { join } from 'node:path';
 import { startFrontDoor } from '../../api/index.ts';
-import { Cleanup } from '../../domain/cleanup.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import type { Settings } from '../../domain/settings.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
-import { DirectoryStore } from '../../store/directory-store.ts';
+import { joinFleet } from '../../store/hosts.ts';
+import { openStore } from '../../store/open-store.ts';
 import { temporalClient } from '../../temporal/connection.ts';
 import { embeddedEndpoint, EmbeddedTemporal } from '../../temporal/embedded.ts';
 import { startWorker } from '../../worker/index.ts';
 import { ensureSecret, lockHome, recordStart } from './home.ts';
+import { runServer } from './lifetime.ts';
 import { createLogger } from './logger.ts';
-
-/** npm and the terminal both deliver one Ctrl-C, so a second signal changes nothing. */
-const stopRequested = (): Promise<'stop'> =>
-  new Promise((resolve) => {
-    for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => resolve('stop'));
-  });
 
 /** Runs Temporal, a front door and a worker until a signal asks for a stop. Returns the exit status. */
 export async function serve(settings: Settings, toolchain: Toolchain): Promise<number> {
-  const { home, port } = settings;
+  const { home } = settings;
   const logger = createLogger(settings);
   await lockHome(home);
   const apiKey = settings.apiKey ?? (await ensureSecret(home, 'api-key'));
-  const secret = new ClusterSecret(await ensureSecret(home, 'cluster-secret'));
-  const store = new DirectoryStore(join(home, 'store'));
+  const secret = new ClusterSecret(settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret')));
+  const store = await openStore(settings);
+  await joinFleet(store, secret);
   const endpoint = embeddedEndpoint(settings.temporalPort);
-  const client = temporalClient(endpoint);
+  const shared = { store, secret, client: temporalClient(endpoint), logger };
 
-  let status = 0;
-  const cleanup = new Cleanup((error) => {
-    logger.error({ err: error }, 'the stop was not clean');
-    status = 1;
-  });
-  const stop = stopRequested();
-  try {
-    const domain = settings.domain ?? `localhost:${port}`;
-    const frontDoor = await startFrontDoor({ port, apiKey, domain, client, store, secret, logger });
+  return runServer(logger, async ({ cleanup, stop }) => {
+    const temporalUiUrl = settings.temporalUiUrl ?? `http://127.0.0.1:${settings.temporalUiPort}`;
+    const frontDoor = await startFrontDoor({ ...shared, settings: { ...settings, temporalUiUrl }, apiKey });
     cleanup.add(() => frontDoor.close());
     await recordStart(settings);
 
@@ -49,16 +39,13 @@ export async function serve(settings: Settings, toolchain: Toolchain): Promise<n
     });
     cleanup.add(() => temporal.stop());
 
-    const worker = await startWorker({ settings, toolchain, store, secret, endpoint, client, logger }, cleanup);
+    const place = { address: '127.0.0.1', port: 0 };
+    const worker = await startWorker({ ...shared, ...place, settings, toolchain, endpoint }, cleanup);
+    cleanup.add(() => worker.suspendAll());
     cleanup.add(() => frontDoor.refuse('The server is stopping.'));
-    if ((await Promise.race([worker.prepare(), stop, worker.finished])) !== 'stop') {
-      frontDoor.admit();
-      logger.info(`Serving on ${frontDoor.url}, with Temporal UI on ${temporal.uiUrl}. \`aenv env\` prints the key.`);
-      await Promise.race([stop, worker.finished]);
-    }
-    logger.info('Stopping.');
-  } finally {
-    await cleanup.run();
-  }
-  return status;
+    if ((await Promise.race([worker.prepare(), stop, worker.finished])) === 'stop') return;
+    await frontDoor.admit();
+    logger.info(`Serving on ${frontDoor.url}, with Temporal UI on ${temporal.uiUrl}. \`aenv env\` prints the key.`);
+    await Promise.race([stop, worker.finished]);
+  });
 }

@@ -14,6 +14,8 @@ import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/fil
 /** As long as Temporal keeps a closed history, after which nothing can ask for that sandbox again. */
 const ENDED_RETENTION_MS = 30 * 24 * 3600 * 1000;
 
+const IDLE_RETENTION_MS = 3600 * 1000;
+
 /** All that a later process needs to take over a running machine. */
 export const MachineRecord = z.object({
   epoch: z.int(),
@@ -93,7 +95,7 @@ export class Ledger {
   }
 
   async put(entry: Entry): Promise<void> {
-    await replaceFile(join(this.#open, `${entry.id}.json`), JSON.stringify(entry));
+    await replaceFile(this.#pathOf(entry.id), JSON.stringify(entry));
     this.#entries.set(entry.id, entry);
   }
 
@@ -103,8 +105,13 @@ export class Ledger {
 
   async end(id: string): Promise<void> {
     await writeFile(join(this.#ended, id), '');
-    await rm(join(this.#open, `${id}.json`), { force: true });
-    this.#entries.delete(id);
+    await this.#forget(id);
+  }
+
+  async forgetIfIdle(id: string): Promise<void> {
+    const entry = this.#entries.get(id);
+    if (!entry || (entry.machine ?? entry.death ?? entry.wakeAtStart)) return;
+    if ((await stat(this.#pathOf(id))).mtimeMs < Date.now() - IDLE_RETENTION_MS) await this.#forget(id);
   }
 
   async forgetLongEnded(): Promise<void> {
@@ -112,5 +119,14 @@ export class Ledger {
       const path = join(this.#ended, name);
       if ((await stat(path)).mtimeMs < Date.now() - ENDED_RETENTION_MS) await rm(path);
     }
+  }
+
+  async #forget(id: string): Promise<void> {
+    await rm(this.#pathOf(id), { force: true });
+    this.#entries.delete(id);
+  }
+
+  #pathOf(id: string): string {
+    return join(this.#open, `${id}.json`);
   }
 }

@@ -1,34 +1,36 @@
 import { EventEmitter, setMaxListeners } from 'node:events';
 import type { Logger } from 'pino';
 import { AenvError, messageOf } from '../../domain/errors.ts';
+import type { HostLoad, OfferRequest } from '../../domain/host.ts';
 import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
 import { KeyedMutex } from '../../domain/keyed-mutex.ts';
-import { Environment, type GuestConfig } from '../../domain/manifest.ts';
+import type { Resources } from '../../domain/machine.ts';
+import { sandboxWorkflowId } from '../../domain/names.ts';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
-import type { EnvdSandbox } from '../envd/index.ts';
+import { type Capacity, lackOfRoom } from './capacity.ts';
 import { capture, type CaptureTools, continueAfterCapture } from './capture.ts';
+import { causeOfDeath } from './death.ts';
 import type { Guest, Launcher } from './launcher.ts';
 import { type Entry, type Ledger, type MachineRecord, newEntry } from './ledger.ts';
+import { type RunningSandbox, runningSandbox, withEnv } from './running.ts';
 
 const START_TIMEOUT_MS = 600_000;
 
 export interface SupervisorOptions extends CaptureTools {
   launcher: Launcher;
   ledger: Ledger;
+  capacity: Capacity;
   secret: ClusterSecret;
-}
-
-/** A sandbox that takes traffic here. */
-export interface RunningSandbox extends EnvdSandbox {
-  epoch: number;
-  unsecured?: boolean;
 }
 
 interface Live {
   guest: Guest;
   sandbox: RunningSandbox;
   gone: AbortController;
+  resources: Resources;
+  /** New traffic waits for the outcome of a capture that would end the machine. */
+  leaving: boolean;
 }
 
 const stale = (id: string): AenvError => new AenvError('failed', `That machine of sandbox ${id} has ended.`);
@@ -43,13 +45,14 @@ const final = (action: string, error: unknown): AenvError =>
  * Does what workflows ask of this host's machines. Calls for one sandbox take turns, and each is safe to repeat: it
  * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new.
  */
-export class Supervisor extends EventEmitter<{ death: [] }> {
+export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
   readonly #options: SupervisorOptions;
   readonly #logger: Logger;
   readonly #live = new Map<string, Live>();
-  readonly #starting = new Map<string, AbortController>();
+  readonly #starting = new Map<string, { cancel: AbortController; admitted?: Resources }>();
   readonly #turns = new KeyedMutex();
   #closing = false;
+  #draining = false;
 
   constructor(options: SupervisorOptions) {
     super();
@@ -69,7 +72,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
 
   find(id: string): RunningSandbox | undefined {
     const live = this.#live.get(id);
-    return live?.gone.signal.aborted === false ? live.sandbox : undefined;
+    return live && !live.gone.signal.aborted && !live.leaving ? live.sandbox : undefined;
   }
 
   running(): RunningSandbox[] {
@@ -78,6 +81,27 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
 
   entries(): Entry[] {
     return this.#options.ledger.all();
+  }
+
+  load(): HostLoad {
+    const running = [...this.#live.values()].map(({ resources }) => resources);
+    const starting = [...this.#starting.values()].flatMap(({ admitted }) => admitted ?? []);
+    return this.#options.capacity.load({ running, starting });
+  }
+
+  /** Why a sandbox of that size would be refused now. */
+  refusalOf(size: OfferRequest['resources']): string | undefined {
+    if (this.#closing || this.#draining) return this.#closing ? 'the host is stopping' : 'the host is draining';
+    return lackOfRoom(this.load(), size);
+  }
+
+  get draining(): boolean {
+    return this.#draining;
+  }
+
+  setDraining(draining: boolean): void {
+    this.#draining = draining;
+    if (draining) this.emit('draining');
   }
 
   start(owner: string, request: StartRequest): Promise<void> {
@@ -93,7 +117,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       try {
         await this.#launch(entry, request);
       } catch (error) {
-        this.#logger.warn({ err: error, sandbox: id }, 'a machine did not start');
+        const refused = error instanceof AenvError && error.kind === 'exhausted';
+        this.#logger[refused ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a machine did not start');
         await this.#rememberFailure({ ...entry, endedEpoch: epoch });
         throw final('start the machine', error);
       }
@@ -106,12 +131,14 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     return this.#turns.run(id, async () => {
       if (!(await snapshots.find(snapshotId))) {
         const entry = ledger.get(id);
-        const guest = this.#live.get(id)?.guest;
-        if (!guest || entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) throw stale(id);
+        const live = this.#live.get(id);
+        if (!live || entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) throw stale(id);
         const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
+        live.leaving = request.stop;
         try {
-          await capture(this.#options, { guest, record: entry.machine, saveRecord }, request);
+          await capture(this.#options, { guest: live.guest, record: entry.machine, saveRecord }, request);
         } catch (error) {
+          live.leaving = false;
           this.#logger.warn({ err: error, sandbox: id }, 'a capture failed');
           await this.#rememberFailure({ ...(ledger.get(id) ?? entry), failedOperation: operation });
           throw final('take the snapshot', error);
@@ -123,13 +150,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
 
   /** Ends a sandbox for good, and whatever is being done to it. */
   async end(id: string): Promise<void> {
-    this.#starting.get(id)?.abort(stale(id));
-    const live = this.#live.get(id);
-    if (live) {
-      live.gone.abort();
-      live.guest.agent.close();
-      await live.guest.machine.kill();
-    }
+    await this.#interrupt(id);
     await this.#turns.run(id, async () => {
       await this.#destroy(id);
       await this.#options.ledger.end(id);
@@ -152,8 +173,22 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   }
 
   /** Ends a machine that is not worth saving. To its owner that is a death. */
-  abandon(id: string): Promise<void> {
-    return this.#turns.run(id, () => this.#retire(id, { reason: 'machine-failed', detail: 'The server stopped.' }));
+  async abandon(id: string, death: SandboxEnd): Promise<void> {
+    await this.#interrupt(id);
+    await this.#turns.run(id, () => this.#retire(id, death));
+  }
+
+  /** Returns how many machines there were. */
+  async abandonAll(death: SandboxEnd): Promise<number> {
+    const ids = [...new Set([...this.#live.keys(), ...this.#starting.keys()])];
+    await Promise.all(ids.map((id) => this.abandon(id, death)));
+    return ids.length;
+  }
+
+  /** Forgets the sandboxes that have had no machine here for so long that no call for one can still be on its way. */
+  async forgetIdle(): Promise<void> {
+    const { ledger } = this.#options;
+    for (const { id } of ledger.all()) await this.#turns.run(id, () => ledger.forgetIfIdle(id));
   }
 
   /** Leaves new starts to the next process, and waits for what is under way. */
@@ -172,17 +207,30 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     this.#live.clear();
   }
 
+  async #interrupt(id: string): Promise<void> {
+    this.#starting.get(id)?.cancel.abort(stale(id));
+    const live = this.#live.get(id);
+    live?.gone.abort();
+    live?.guest.agent.close();
+    await live?.guest.machine.kill();
+  }
+
   async #launch(entry: Entry, request: StartRequest): Promise<void> {
-    const { launcher, ledger, snapshots } = this.#options;
+    const { launcher, ledger, snapshots, secret } = this.#options;
     const cancel = new AbortController();
     const timeout = new AenvError('failed', 'The guest did not answer in time.');
     const timer = setTimeout(() => cancel.abort(timeout), START_TIMEOUT_MS);
-    this.#starting.set(entry.id, cancel);
+    this.#starting.set(entry.id, { cancel });
     let guest: Guest | undefined;
     try {
       const manifest = await snapshots.load(request.snapshotId);
+      // A build was admitted as a whole, when it was placed.
+      const isNew = entry.owner === sandboxWorkflowId(entry.id) && !request.returning;
+      const refusal = isNew && this.refusalOf(manifest.resources);
+      if (refusal) throw new AenvError('exhausted', `No host has room (${refusal}); try again shortly.`);
+      this.#starting.set(entry.id, { cancel, admitted: manifest.resources });
       const memory = request.boot ? undefined : manifest.memory;
-      const config = this.#withEnv(manifest.guest, request.sealedEnv);
+      const config = withEnv(secret, manifest.guest, request.sealedEnv);
       guest = await launcher.launch(request, { ...manifest, memory }, cancel.signal);
       const machine: MachineRecord = {
         epoch: request.epoch,
@@ -224,22 +272,11 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     await this.#retire(id, { reason: 'machine-failed', detail: 'The machine ended while the server was down.' });
   }
 
-  #serve(id: string, guest: Guest, { epoch, templateId, unsecured, guest: config }: MachineRecord): void {
+  #serve(id: string, guest: Guest, record: MachineRecord): void {
     const gone = new AbortController();
     setMaxListeners(0, gone.signal);
-    const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
-    const sandbox: RunningSandbox = {
-      id,
-      epoch,
-      unsecured,
-      agent: guest.agent,
-      accessToken: this.#options.secret.accessToken(id),
-      env: { ...config.env, ...this.#unseal(config.sealedEnv), ...identity },
-      user: config.user,
-      workdir: config.workdir,
-      gone: gone.signal,
-    };
-    const live = { guest, sandbox, gone };
+    const sandbox = runningSandbox(this.#options.secret, record, { id, agent: guest.agent, gone: gone.signal });
+    const live = { guest, sandbox, gone, resources: record.resources, leaving: false };
     this.#live.set(id, live);
     guest.machine.exited
       .then(async ({ detail }) => {
@@ -248,7 +285,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         gone.abort();
         guest.agent.close();
         await this.#turns.run(id, async () => {
-          if (this.#live.get(id) === live) await this.#retire(id, { reason: 'machine-failed', detail });
+          if (this.#live.get(id) === live) await this.#retire(id, causeOfDeath(guest.machine.pid, detail));
         });
       })
       .catch((error: unknown) => this.#logger.error({ err: error, sandbox: id }, 'could not record a death'));
@@ -285,15 +322,5 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     await this.#options.ledger.put(entry).catch((error: unknown) => {
       this.#logger.warn({ err: error, sandbox: entry.id }, 'could not record a failure');
     });
-  }
-
-  #withEnv(config: GuestConfig, added: string | undefined): GuestConfig {
-    // Unsealing first fails the start, and not a later command, if the secret is wrong.
-    const env = { ...this.#unseal(config.sealedEnv), ...this.#unseal(added) };
-    return added === undefined ? config : { ...config, sealedEnv: this.#options.secret.seal(env) };
-  }
-
-  #unseal(sealed: string | undefined): Environment {
-    return sealed === undefined ? {} : this.#options.secret.unseal(sealed, Environment);
   }
 }

@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto';
-import { readdir, readFile, rename, rm } from 'node:fs/promises';
+import { readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { AenvError, unlessMissing } from '../../domain/errors.ts';
 import { layersOf, Manifest } from '../../domain/manifest.ts';
@@ -11,6 +11,7 @@ import type { Blocks } from '../layers/blocks.ts';
 import { currentBootId } from '../process.ts';
 
 const UNSYNCED = '.unsynced';
+const DURABLE = '.durable';
 
 const sha256 = (bytes: Buffer): string => createHash('sha256').update(bytes).digest('hex');
 
@@ -66,9 +67,7 @@ export class LocalSnapshots {
 
   /** A snapshot from this host or from the store, with its VMM state in place. */
   async load(id: string): Promise<Manifest> {
-    const local = await this.find(id);
-    if (local) return local;
-    const manifest = await getRecord(this.#options.store, keys.manifest(id), Manifest);
+    const manifest = (await this.find(id)) ?? (await getRecord(this.#options.store, keys.manifest(id), Manifest));
     if (!manifest) throw new AenvError('failed', `Snapshot ${id} is neither on this host nor in the store.`);
     if (manifest.memory) await this.#fetchState(id, manifest.memory.stateSha256);
     return manifest;
@@ -92,6 +91,17 @@ export class LocalSnapshots {
       const manifest = await this.find(name.slice(0, -this.#unsyncedSuffix.length));
       if (manifest) await this.sync(manifest);
     }
+  }
+
+  async markDurable(id: string): Promise<void> {
+    await writeFile(this.#path(id, DURABLE), '');
+  }
+
+  /** The snapshots that only this host holds. */
+  async notDurable(): Promise<string[]> {
+    const names = new Set(await readdir(this.#options.directory));
+    const ids = [...names].flatMap((name) => /^([^.]+)\.(json|.*\.unsynced)$/.exec(name)?.[1] ?? []);
+    return [...new Set(ids)].filter((id) => !names.has(id + DURABLE));
   }
 
   async #fetchState(id: string, digest: string): Promise<void> {

@@ -81,6 +81,7 @@ export class Persister {
     };
     if (manifest.memory) await store.put(keys.vmmState(snapshotId), await readFile(snapshots.statePath(snapshotId)));
     await store.put(keys.manifest(snapshotId), JSON.stringify(manifest), null);
+    await snapshots.markDurable(snapshotId);
   }
 
   async #storedBytes(layer: Layer): Promise<number | undefined> {

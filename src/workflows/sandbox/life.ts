@@ -7,17 +7,19 @@ import {
   upsertMemo,
   upsertSearchAttributes,
 } from '@temporalio/workflow';
-import type { StartRequest } from '../../domain/host-requests.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
+import { SANDBOX_WORKFLOW } from '../../domain/names.ts';
 import type { SandboxEnd, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
-import { askHost, catalog, reasonFor, refusal } from '../calls.ts';
+import { catalog, reasonFor, refusal, shared } from '../calls.ts';
 import { startPersist } from '../persist.ts';
+import { findHost } from '../placing.ts';
+import { type CaptureOptions, type Counters, Machines, type StartOptions } from './machines.ts';
 import {
   type ForkRequest,
   type PauseRequest,
   type ResumeRequest,
-  SANDBOX_WORKFLOW,
+  type RollbackRequest,
   type SandboxInput,
   type SnapshotRequest,
   startOptions,
@@ -28,6 +30,8 @@ const FORKS_PER_TASK = 20;
 
 const EXPIRY_RETRY_SECONDS = 30;
 
+const UNTIL_ANSWERED = { scheduleToCloseTimeout: '1 day' } as const;
+
 const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 1000).toISOString();
 
 /**
@@ -37,20 +41,22 @@ const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 100
 export class Life {
   readonly facts: SandboxFacts;
   status: SandboxStatus;
-  epoch: number;
-  operation: number;
   /** Temporal limits a run's open children, abandoned ones included. */
   children = 0;
   /** Persists that have not started yet. This run must not close before they have. */
   persistsStarting = 0;
+  readonly #machines: Machines;
   readonly #metadataHashes: string[];
 
   constructor({ facts, status, progress, metadataHashes }: SandboxInput) {
     this.facts = facts;
     this.status = status;
-    this.epoch = progress?.epoch ?? 0;
-    this.operation = progress?.operation ?? 0;
+    this.#machines = new Machines(facts, progress, status.state === 'running' ? status.host : undefined);
     this.#metadataHashes = metadataHashes;
+  }
+
+  get counters(): Counters {
+    return { epoch: this.#machines.epoch, operation: this.#machines.operation };
   }
 
   /** When the TTL runs out, if it is counting. */
@@ -61,16 +67,16 @@ export class Life {
 
   async start({ timeoutSeconds, sealedEnv }: NonNullable<SandboxInput['start']>): Promise<void> {
     const { parent, templateName, templateId } = this.facts;
-    await this.#startMachine(parent ? `Start as a fork of ${parent}` : `Start from ${templateName ?? templateId}`, {
-      sealedEnv,
-    });
-    this.#publish({ state: 'running', endAt: fromNow(timeoutSeconds) });
+    const summary = parent ? `Start as a fork of ${parent}` : `Start from ${templateName ?? templateId}`;
+    const { snapshot, host: firstChoice } = this.status;
+    const host = await this.#machines.start(summary, snapshot, { purpose: 'start', sealedEnv }, { firstChoice });
+    this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds) });
   }
 
   async pause({ memory = true }: PauseRequest, summary = 'Pause'): Promise<boolean> {
     if (this.status.state === 'paused') return false;
     if (!memory) await this.wake();
-    const snapshot = await this.#snapshotOfNow(summary, { memory, stop: true });
+    const snapshot = await this.#snapshotOfNow(summary, { purpose: 'pause', memory, stop: true });
     this.#publish({ state: 'paused', snapshot, keptMemory: memory });
     return true;
   }
@@ -82,23 +88,60 @@ export class Life {
       return false;
     }
     const restore = memory && this.status.keptMemory;
-    await this.#startMachine(restore ? 'Resume' : 'Resume by booting', restore ? {} : { boot: true });
-    this.#publish({ state: 'running', endAt: fromNow(timeoutSeconds), keptMemory: undefined });
+    const host = await this.#restart(restore ? 'Resume' : 'Resume by booting', {
+      purpose: 'resume',
+      boot: !restore || undefined,
+    });
+    this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds), keptMemory: undefined });
     return true;
   }
 
   async suspend(reason: string): Promise<boolean> {
     if (this.status.state !== 'running') return false;
-    const snapshot = await this.#snapshotOfNow(`Suspend: ${reason}`, { memory: true, stop: true });
+    const snapshot = await this.#snapshotOfNow(`Suspend: ${reason}`, { purpose: 'suspend', memory: true, stop: true });
     this.#publish({ state: 'suspended', snapshot });
     return true;
   }
 
   async wake(): Promise<boolean> {
     if (this.status.state !== 'suspended') return false;
-    await this.#startMachine('Wake', {});
-    this.#publish({ state: 'running' });
+    this.#publish({ state: 'running', host: await this.#restart('Wake', { purpose: 'wake' }) });
     return true;
+  }
+
+  async move(from: string): Promise<boolean> {
+    if (this.status.state !== 'running' || this.status.host !== from) return false;
+    // Asked first, so that a machine with nowhere to go is not even stopped.
+    await findHost({ resources: this.facts.resources, leaving: from });
+    await this.suspend('its host is draining');
+    const host = await this.#orCarryOn(() =>
+      this.#machines.start(`Move from ${from}`, this.status.snapshot, { purpose: 'move' }, { leaving: from }),
+    );
+    this.#publish({ state: 'running', host });
+    return true;
+  }
+
+  /** The sandbox runs afterwards. If the snapshot does not start, the sandbox is as it was. */
+  async rollBack({ snapshot, name, timeoutSeconds }: RollbackRequest): Promise<boolean> {
+    const endAt = this.status.state === 'paused' ? fromNow(timeoutSeconds) : this.status.endAt;
+    await this.suspend('in case the rollback fails');
+    const host = await this.#orCarryOn(() =>
+      this.#machines.start(`Roll back to ${name}`, snapshot, { purpose: 'rollback' }, { prefer: this.status.host }),
+    );
+    this.#publish({ state: 'running', host, snapshot, endAt, keptMemory: undefined });
+    return true;
+  }
+
+  /** Fails with `host-lost` unless all of the sandbox is in the store. */
+  async loseHost(host: string): Promise<void> {
+    const { state, snapshot } = this.status;
+    if (this.status.host !== host) return;
+    if (state === 'running') {
+      this.#machines.host = undefined;
+      throw refusal('host-lost', `Host ${host} was lost while the sandbox ran on it.`);
+    }
+    if (await shared('Is its snapshot durable?', UNTIL_ANSWERED).isDurable({ snapshotId: snapshot.id })) return;
+    throw refusal('host-lost', `Host ${host} was lost before the sandbox's snapshot became durable.`);
   }
 
   setTimeout(seconds: number): boolean {
@@ -120,7 +163,7 @@ export class Life {
     try {
       await this.pause({ memory: this.facts.onTimeout === 'pause' }, 'Pause, as the TTL ran out');
     } catch (error) {
-      if (isCancellation(error)) throw error;
+      if (isCancellation(error) || reasonFor(error).type === 'host-lost') throw error;
       log.warn('the pause at expiry failed', { reason: reasonFor(error).message });
       this.setTimeout(EXPIRY_RETRY_SECONDS);
     }
@@ -129,7 +172,7 @@ export class Life {
 
   async snapshot({ templateId, name, tag, buildId, memory = true }: SnapshotRequest): Promise<boolean> {
     if (!memory && this.status.state !== 'running') await this.#requireDiskOnlySource();
-    const snapshot = await this.#snapshotOfNow('Snapshot', { memory, stop: false });
+    const snapshot = await this.#snapshotOfNow('Snapshot', { purpose: 'snapshot', memory, stop: false });
     const { id: sandboxId, resources } = this.facts;
     await catalog(`Name the snapshot ${name ?? templateId}`).publishTemplate({
       templateId,
@@ -142,6 +185,7 @@ export class Life {
 
   async fork({ children, timeoutSeconds }: ForkRequest): Promise<boolean> {
     const snapshot = await this.#snapshotOfNow(`Snapshot for a fork into ${children.length}`, {
+      purpose: 'fork',
       memory: true,
       stop: false,
     });
@@ -153,24 +197,39 @@ export class Life {
   }
 
   async end(end: SandboxEnd): Promise<void> {
-    await askHost(this.status.host, `End: ${end.reason}`, (host) => host.endSandbox({ id: this.facts.id }));
+    await this.#machines.end(`End: ${end.reason}`);
     this.#publish({ state: 'ended', end });
   }
 
-  async #startMachine(summary: string, options: Pick<StartRequest, 'sealedEnv' | 'boot'>): Promise<void> {
-    const { id, templateId, unsecured } = this.facts;
-    const request = { id, epoch: ++this.epoch, snapshotId: this.status.snapshot.id, templateId, unsecured, ...options };
-    await askHost(this.status.host, summary, (host) => host.startMachine(request));
+  /** Starts the sandbox's own snapshot, on its last host if that has room. */
+  #restart(summary: string, options: StartOptions): Promise<string> {
+    return this.#machines.start(summary, this.status.snapshot, options, { prefer: this.status.host });
+  }
+
+  /** If `start` fails, a sandbox that was suspended for it goes on where it was. */
+  async #orCarryOn(start: () => Promise<string>): Promise<string> {
+    try {
+      return await start();
+    } catch (error) {
+      if (isCancellation(error)) throw error;
+      const { state, snapshot, host: firstChoice } = this.status;
+      if (state === 'suspended') {
+        const options = { purpose: 'wake', returning: true } as const;
+        this.#publish({
+          state: 'running',
+          host: await this.#machines.start('Carry on', snapshot, options, { firstChoice }),
+        });
+      }
+      // What was lost is the snapshot that it asked for, and not its own.
+      const reason = reasonFor(error);
+      throw reason.type === 'host-lost' ? refusal('conflict', reason.message) : reason;
+    }
   }
 
   /** Captures the machine. A sandbox without one is already a snapshot. */
-  async #snapshotOfNow(summary: string, options: { memory: boolean; stop: boolean }): Promise<SnapshotRef> {
+  async #snapshotOfNow(summary: string, options: CaptureOptions): Promise<SnapshotRef> {
     if (this.status.state !== 'running') return this.status.snapshot;
-    const { id } = this.facts;
-    const operation = ++this.operation;
-    const snapshot = { id: `${id}-${operation}`, host: this.status.host };
-    const request = { id, epoch: this.epoch, operation, snapshotId: snapshot.id, ...options };
-    await askHost(snapshot.host, options.memory ? summary : `${summary} (disk only)`, (h) => h.captureMachine(request));
+    const snapshot = await this.#machines.capture(this.status.host, summary, options);
     // The start is recorded together with the reply, so the caller need not wait for it.
     this.children++;
     this.persistsStarting++;
@@ -217,8 +276,8 @@ export class Life {
     const before = this.status;
     this.status = { ...before, ...change, revision: before.revision + 1 };
     upsertMemo({ status: this.status });
-    if (this.status.state !== before.state) {
-      upsertSearchAttributes([{ key: SEARCH_ATTRIBUTES.state, value: this.status.state }]);
-    }
+    const changed = (['state', 'host'] as const).filter((name) => this.status[name] !== before[name]);
+    if (changed.length === 0) return;
+    upsertSearchAttributes(changed.map((name) => ({ key: SEARCH_ATTRIBUTES[name], value: this.status[name] })));
   }
 }

@@ -1,11 +1,10 @@
 import type { SearchAttributePair } from '@temporalio/common';
 import { defineSignal, defineUpdate } from '@temporalio/workflow';
 import type { MachineDeath } from '../../domain/host-requests.ts';
-import { sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import type { SnapshotRef } from '../../domain/manifest.ts';
+import { HOST_LOST_SIGNAL, sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
 import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
-
-export const SANDBOX_WORKFLOW = 'sandbox';
 
 /** What a workflow carries over when it continues as new. */
 export interface Progress {
@@ -54,6 +53,14 @@ export interface ForkRequest extends TimeoutRequest {
   children: string[];
 }
 
+export interface RollbackRequest {
+  snapshot: SnapshotRef;
+  /** What the user called it. */
+  name: string;
+  /** For a sandbox that was paused. */
+  timeoutSeconds: number;
+}
+
 /** Answers once the sandbox runs for the first time. */
 export const startedUpdate = defineUpdate<Reply>('started');
 export const pauseUpdate = defineUpdate<Reply, [PauseRequest]>('pause');
@@ -64,7 +71,9 @@ export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extend
 export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
 export const forkUpdate = defineUpdate<Reply, [ForkRequest]>('fork');
 export const suspendUpdate = defineUpdate<Reply, [{ reason: string }]>('suspend');
-export const wakeUpdate = defineUpdate<Reply>('wake');
+export const wakeUpdate = defineUpdate<Reply, [object]>('wake');
+export const rollbackUpdate = defineUpdate<Reply, [RollbackRequest]>('rollback');
+export const moveUpdate = defineUpdate<Reply, [{ from: string }]>('move');
 
 // Operators type these into Temporal UI, so their arguments are checked.
 export const pauseSignal = defineSignal<[unknown?]>('pause');
@@ -72,6 +81,8 @@ export const resumeSignal = defineSignal<[unknown?]>('resume');
 export const setTimeoutSignal = defineSignal<[unknown?]>('setTimeout');
 export const killSignal = defineSignal('kill');
 export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
+
+export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
 export interface SandboxIndex {
   memo: { facts: SandboxFacts; status: SandboxStatus };

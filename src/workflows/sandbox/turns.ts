@@ -31,7 +31,9 @@ export class Turns {
         this.#current = new CancellationScope();
         return await this.#current.run(async () => work());
       } catch (error) {
-        throw this.end ? this.gone() : reasonFor(error);
+        const reason = reasonFor(error);
+        if (reason.type === 'host-lost') this.end ??= { reason: 'host-lost', detail: reason.message };
+        throw this.end ? this.gone() : reason;
       } finally {
         this.#current = undefined;
         this.#pending--;
@@ -48,8 +50,8 @@ export class Turns {
   }
 
   gone(): Error {
-    const { reason, detail } = this.end ?? {};
-    if (reason === 'start-failed') return refusal('failed', `Sandbox ${this.#sandboxId} did not start: ${detail}`);
+    const { reason, detail, kind = 'failed' } = this.end ?? {};
+    if (reason === 'start-failed') return refusal(kind, `Sandbox ${this.#sandboxId} did not start: ${detail}`);
     return refusal('not-found', `Sandbox ${this.#sandboxId} was not found: it has ended (${reason}).`);
   }
 }

@@ -11,7 +11,7 @@ import {
   workflowInfo,
 } from '@temporalio/workflow';
 import { z } from 'zod';
-import { messageOf } from '../../domain/errors.ts';
+import { isErrorKind, messageOf } from '../../domain/errors.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxEnd, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { reasonFor } from '../calls.ts';
 import { Life } from './life.ts';
@@ -75,6 +75,8 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
   setHandler(messages.forkUpdate, (request) => update(() => life.fork(request)));
   setHandler(messages.suspendUpdate, ({ reason }) => update(() => life.suspend(reason)));
   setHandler(messages.wakeUpdate, () => update(() => life.wake()));
+  setHandler(messages.rollbackUpdate, (request) => update(() => life.rollBack(request)));
+  setHandler(messages.moveUpdate, ({ from }) => update(() => life.move(from)));
 
   setHandler(
     messages.pauseSignal,
@@ -101,9 +103,10 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
   setHandler(messages.machineDiedSignal, (death) =>
     signal('machineDied', () => {
       const { epoch, reason, detail } = death;
-      if (epoch === life.epoch && life.status.state === 'running') turns.finish({ reason, detail });
+      if (epoch === life.counters.epoch && life.status.state === 'running') turns.finish({ reason, detail });
     }),
   );
+  setHandler(messages.hostLostSignal, ({ host }) => signal('hostLost', () => life.loseHost(host)));
 }
 
 /** Keeps the TTL's timer. Returns the sandbox's end, or undefined when it is time to continue as new. */
@@ -134,6 +137,14 @@ async function live(life: Life, turns: Turns): Promise<SandboxEnd | undefined> {
   }
 }
 
+function endOfFailedStart(error: unknown): SandboxEnd {
+  if (isCancellation(error)) return { reason: 'killed' };
+  const { type, message: detail } = reasonFor(error);
+  return type === 'host-lost'
+    ? { reason: type, detail }
+    : { reason: 'start-failed', detail, kind: isErrorKind(type) ? type : undefined };
+}
+
 /** One sandbox, from its start to its end. It fails if the platform, and not the user or the TTL, ended it. */
 export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd> {
   const life = new Life(input);
@@ -146,9 +157,7 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
     try {
       if (start) await life.start(start);
     } catch (error) {
-      turns.finish(
-        isCancellation(error) ? { reason: 'killed' } : { reason: 'start-failed', detail: reasonFor(error).message },
-      );
+      turns.finish(endOfFailedStart(error));
     }
   });
   handleMessages(life, turns, answered);
@@ -165,8 +174,8 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
   // A kill may have come in the same task that filled the run.
   end = turns.end ?? end;
   if (!end) {
-    const { epoch, operation, status } = life;
-    const next = { ...input, status, start: undefined, progress: { epoch, operation, answered } };
+    const { counters, status } = life;
+    const next = { ...input, status, start: undefined, progress: { ...counters, answered } };
     return makeContinueAsNewFunc<typeof sandbox>(messages.indexOf(next))(next);
   }
 

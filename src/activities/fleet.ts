@@ -1,0 +1,79 @@
+import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+import pLimit from 'p-limit';
+import { messageOf } from '../domain/errors.ts';
+import { HOST_LOST_SIGNAL, SANDBOX_WORKFLOW } from '../domain/names.ts';
+import type { Need, Placed } from '../domain/placement.ts';
+import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
+import type { DurableSnapshots } from '../fleet/durable-snapshots.ts';
+import type { Placement } from '../fleet/placement.ts';
+import { registeredHosts, updateHost } from '../store/hosts.ts';
+import type { ObjectStore } from '../store/object-store.ts';
+import { activity } from './define.ts';
+
+const UPLOAD_PATIENCE_MS = 600_000;
+const PARALLEL_SIGNALS = 16;
+
+export interface FleetActivities {
+  /** A local activity. */
+  chooseHost(need: Need): Promise<Placed>;
+  awaitHost(need: Need): Promise<Placed>;
+  isHostLost(request: { host: string }): Promise<boolean>;
+  isDurable(request: { snapshotId: string }): Promise<boolean>;
+  markHostLost(request: { host: string }): Promise<void>;
+  announceLoss(request: { host: string }): Promise<{ sandboxesTold: number }>;
+}
+
+export interface FleetActivityOptions {
+  client: Client;
+  store: ObjectStore;
+  leaseMs: number;
+  placement: Placement;
+  durable: DurableSnapshots;
+}
+
+const orNoHost = (placing: Promise<Placed>): Promise<Placed> =>
+  placing.catch((error: unknown) => ({ kind: 'unavailable', message: messageOf(error) }));
+
+export const createFleetActivities = ({
+  client,
+  store,
+  placement,
+  durable,
+  leaseMs,
+}: FleetActivityOptions): FleetActivities => ({
+  chooseHost: (need) => orNoHost(placement.choose(need)),
+
+  awaitHost: activity((need, { cancellationSignal }) =>
+    orNoHost(placement.wait(need, UPLOAD_PATIENCE_MS, cancellationSignal)),
+  ),
+
+  // Not while the host may still hold its lease.
+  isHostLost: activity(async ({ host }) => {
+    const known = (await registeredHosts(store)).find(({ name }) => name === host);
+    return !known || (known.lostAt !== undefined && Date.parse(known.lostAt) + leaseMs < Date.now());
+  }),
+
+  isDurable: activity(async ({ snapshotId }) => (await durable.manifestOf(snapshotId)) !== undefined),
+
+  markHostLost: activity(async ({ host }) => {
+    await updateHost(store, host, (known) => known && { ...known, lostAt: known.lostAt ?? new Date().toISOString() });
+  }),
+
+  announceLoss: activity(async ({ host }) => {
+    const query = `WorkflowType = '${SANDBOX_WORKFLOW}' AND ExecutionStatus = 'Running' AND ${SEARCH_ATTRIBUTES.host.name} = '${host}'`;
+    // Twice, because a workflow that continues as new changes its place in the list.
+    const ids = new Set<string>();
+    for (let pass = 0; pass < 2; pass++) {
+      for await (const { workflowId } of client.workflow.list({ query })) ids.add(workflowId);
+    }
+    await pLimit(PARALLEL_SIGNALS).map(ids, (id) =>
+      client.workflow
+        .getHandle(id)
+        .signal(HOST_LOST_SIGNAL, { host })
+        .catch((error: unknown) => {
+          if (!(error instanceof WorkflowNotFoundError)) throw error;
+        }),
+    );
+    return { sandboxesTold: ids.size };
+  }),
+});

@@ -1,0 +1,90 @@
+import type { z } from 'zod';
+import type { HostRecord } from '../domain/host.ts';
+import type { ClusterSecret } from '../domain/secrets.ts';
+import { SingleFlight } from '../domain/single-flight.ts';
+import { registeredHosts } from '../store/hosts.ts';
+import type { ObjectStore } from '../store/object-store.ts';
+import { Channel } from './channel.ts';
+
+const REFRESH_MS = 2_000;
+/** For so long after a failure, a host is not asked what others can answer too. */
+const SHUNNED_MS = 3_000;
+
+export interface Answer<T> {
+  host: HostRecord;
+  /** Undefined if the host was silent. */
+  answer?: T;
+}
+
+/** The hosts, as any process sees them. It needs the store and the hosts themselves, never Temporal. */
+export class Fleet {
+  readonly channel: Channel;
+  readonly #store: ObjectStore;
+  readonly #reading = new SingleFlight<HostRecord[]>();
+  /** When each host that is not answering was last tried. */
+  readonly #silent = new Map<string, number>();
+  #known: HostRecord[] = [];
+  #readAt = 0;
+
+  constructor(store: ObjectStore, secret: ClusterSecret) {
+    this.#store = store;
+    this.channel = new Channel(secret);
+  }
+
+  /** Every host, the lost ones too, from the store. */
+  read(): Promise<HostRecord[]> {
+    return this.#reading.run('', async () => {
+      this.#readAt = Date.now();
+      this.#known = await registeredHosts(this.#store);
+      for (const { name, lostAt } of this.#known) if (lostAt) this.channel.disconnect(name);
+      return this.#known;
+    });
+  }
+
+  /** The hosts that are not lost. Nothing waits for the store: it gets the last list while a new one is read. */
+  async live(): Promise<HostRecord[]> {
+    if (this.#known.every(({ lostAt }) => lostAt)) await this.read();
+    else if (Date.now() > this.#readAt + REFRESH_MS) this.read().catch(() => undefined);
+    return this.#known.filter(({ lostAt }) => !lostAt);
+  }
+
+  /** Undefined means that the host is lost. */
+  async find(name: string): Promise<HostRecord | undefined> {
+    const isIt = (host: HostRecord): boolean => host.name === name && !host.lostAt;
+    return (await this.live()).find(isIt) ?? (await this.read()).find(isIt);
+  }
+
+  /** Asks hosts at once. One that failed last time does not hold up the others: it is tried again on the side. */
+  askEach<T>(hosts: HostRecord[], question: (host: HostRecord) => Promise<T>): Promise<Answer<T>[]> {
+    const ask = async (host: HostRecord): Promise<Answer<T>> => {
+      try {
+        const answer = await question(host);
+        this.#silent.delete(host.name);
+        return { host, answer };
+      } catch {
+        this.#silent.set(host.name, Date.now());
+        return { host };
+      }
+    };
+    const someAnswer = hosts.some(({ name }) => !this.#silent.has(name));
+    return Promise.all(
+      hosts.map(async (host) => {
+        if (!someAnswer || !this.isSilent(host.name)) return ask(host);
+        if (Date.now() > (this.#silent.get(host.name) ?? 0) + SHUNNED_MS) {
+          this.#silent.set(host.name, Date.now());
+          void ask(host);
+        }
+        return { host };
+      }),
+    );
+  }
+
+  isSilent(name: string): boolean {
+    return this.#silent.has(name);
+  }
+
+  /** Asks one host, whether or not it failed last time. */
+  async tryAsk<T>(host: HostRecord, path: string, schema: z.ZodType<T>, body?: unknown): Promise<T | undefined> {
+    return (await this.askEach([host], () => this.channel.ask(host, path, schema, { body })))[0]?.answer;
+  }
+}

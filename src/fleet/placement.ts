@@ -1,0 +1,142 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { AenvError } from '../domain/errors.ts';
+import { type HostRecord, Offer, type OfferRequest } from '../domain/host.ts';
+import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
+import type { Need, NoHost, Placed } from '../domain/placement.ts';
+import { hostUnreachable } from './channel.ts';
+import type { DurableSnapshots } from './durable-snapshots.ts';
+import type { Answer, Fleet } from './index.ts';
+import { scoreOf } from './scoring.ts';
+
+/** The best of a few is nearly as good as the best of all, and costs the same in a fleet of any size. */
+const SAMPLE = 4;
+const OFFER_TIMEOUT_MS = 3_000;
+/** About as long as a choice takes to show in the host's own load. */
+const SENT_KEPT_MS = 1_000;
+const HOLD_MS = 3_000;
+/** Clients give up after a minute. */
+const CALLER_PATIENCE_MS = 40_000;
+const RETRY_MS = 250;
+
+const shuffled = <T>(items: T[]): T[] =>
+  items
+    .map((item) => ({ item, key: Math.random() }))
+    .sort((a, b) => a.key - b.key)
+    .map(({ item }) => item);
+
+function refusalOf(answers: Answer<Offer>[]): NoHost {
+  const reasonFor = (verdict: string): string | undefined =>
+    answers.flatMap(({ answer }) => (answer?.verdict === verdict && 'reason' in answer ? answer.reason : []))[0];
+  const full = reasonFor('full');
+  if (full) return { kind: 'exhausted', message: `No host has room (${full}); try again shortly.`, hope: 'room' };
+  const incompatible = reasonFor('incompatible');
+  if (incompatible && answers.every(({ answer }) => answer)) {
+    return { kind: 'failed', message: `No host can run this machine: ${incompatible}.` };
+  }
+  return { kind: 'unavailable', message: 'No host is taking sandboxes; try again shortly.', hope: 'room' };
+}
+
+/** Chooses the host for a machine by asking hosts for offers. The host still has the last word. */
+export class Placement {
+  readonly #fleet: Fleet;
+  readonly #snapshots: DurableSnapshots;
+  #sent: { host: string; resources: Need['resources']; at: number }[] = [];
+
+  constructor(fleet: Fleet, snapshots: DurableSnapshots) {
+    this.#fleet = fleet;
+    this.#snapshots = snapshots;
+  }
+
+  /** One try. */
+  async choose(need: Need): Promise<Placed> {
+    const { resources, snapshot, prefer, leaving } = need;
+    const live = await this.#fleet.live();
+    const hosts = live.filter(({ name }) => name !== leaving);
+    const request = { resources, vmm: live.find(({ name }) => name === leaving)?.vmm };
+    // The snapshot's own host may be asked without the store, which may be down.
+    const own = hosts.filter(({ name }) => name === snapshot?.host);
+    const askOwn = (): Promise<Answer<Offer>[]> => this.#offers(own, { resources, snapshotId: snapshot?.id });
+    const ownFirst = own.some(({ name }) => hosts.length === 1 || (name === prefer && !this.#fleet.isSilent(name)));
+    const ownOffers = ownFirst ? await askOwn() : undefined;
+    const early = ownOffers && this.#best(ownOffers, need);
+    if (early) return early;
+    if (!snapshot) return this.#among(hosts, request, need);
+
+    const manifest = await this.#snapshots.manifestOf(snapshot.id);
+    if (manifest) {
+      const vmm = need.boot ? undefined : manifest.memory?.vmm;
+      return this.#among(hosts, { resources, vmm, layers: layersOf(manifest) }, need);
+    }
+    const offers = ownOffers ?? (await askOwn());
+    return this.#best(offers, need) ?? this.#whyNotLocal(snapshot, offers);
+  }
+
+  /** Holds a machine briefly while the fleet is full, and for up to `patienceMs` while its snapshot is uploaded. */
+  async wait(need: Need, patienceMs: number, signal?: AbortSignal): Promise<Placed> {
+    const start = Date.now();
+    let holdFrom = start;
+    for (;;) {
+      const placed = await this.choose(need);
+      if ('host' in placed || !placed.hope) return placed;
+      if (placed.hope === 'durability') holdFrom = Date.now();
+      if (Date.now() > Math.min(holdFrom + HOLD_MS, start + patienceMs)) return placed;
+      await sleep(RETRY_MS * (0.5 + Math.random()), undefined, { signal });
+    }
+  }
+
+  /** As `wait`, for a caller that has no use for a refusal. */
+  async require(need: Need): Promise<string> {
+    const placed = await this.wait(need, CALLER_PATIENCE_MS);
+    if ('host' in placed) return placed.host;
+    throw new AenvError(placed.kind, placed.message);
+  }
+
+  async #among(hosts: HostRecord[], request: OfferRequest, need: Need): Promise<Placed> {
+    const favoured = ({ name }: HostRecord): number => Number(name === need.prefer || name === need.snapshot?.host);
+    const ordered = shuffled(hosts).sort((a, b) => favoured(b) - favoured(a));
+    const answers: Answer<Offer>[] = [];
+    for (const batch of [ordered.slice(0, SAMPLE), ordered.slice(SAMPLE)]) {
+      answers.push(...(await this.#offers(batch, request)));
+      const placed = this.#best(answers, need);
+      if (placed) return placed;
+    }
+    return refusalOf(answers);
+  }
+
+  #offers(hosts: HostRecord[], body: OfferRequest): Promise<Answer<Offer>[]> {
+    const { channel } = this.#fleet;
+    return this.#fleet.askEach(hosts, (host) =>
+      channel.ask(host, '/offer', Offer, { body, timeoutMs: OFFER_TIMEOUT_MS }),
+    );
+  }
+
+  #best(answers: Answer<Offer>[], { resources, prefer }: Need): { host: string } | undefined {
+    this.#sent = this.#sent.filter(({ at }) => at > Date.now() - SENT_KEPT_MS);
+    const [best] = answers
+      .flatMap(({ host: { name }, answer }) => {
+        if (answer?.verdict !== 'room') return [];
+        const sent = this.#sent.filter(({ host }) => host === name).map((choice) => choice.resources);
+        return { name, score: name === prefer ? Number.MAX_VALUE : scoreOf({ ...answer, sent }, resources) };
+      })
+      .sort((a, b) => b.score - a.score);
+    if (best) this.#sent.push({ host: best.name, resources, at: Date.now() });
+    return best && { host: best.name };
+  }
+
+  /** For a snapshot that is not in the store, and that its own host will not start. */
+  async #whyNotLocal(snapshot: SnapshotRef, offers: Answer<Offer>[]): Promise<NoHost> {
+    const { id, host } = snapshot;
+    const lacks = offers.some(({ answer }) => answer?.verdict === 'lacks-snapshot');
+    if (lacks || !(await this.#fleet.find(host))) {
+      // It may have become durable since it was looked for.
+      if (await this.#snapshots.manifestOf(id)) return { ...refusalOf([]), hope: 'durability' };
+      return { kind: 'host-lost', message: `Snapshot ${id} was lost on host ${host} before it became durable.` };
+    }
+    if (offers.some(({ answer }) => !answer)) {
+      return { kind: 'unavailable', message: hostUnreachable(host).message, hope: 'room' };
+    }
+    const { durability } = await this.#snapshots.report(id);
+    const message = `Snapshot ${id} is not durable yet, and its host ${host} takes no sandboxes; try again shortly.`;
+    return { kind: 'exhausted', message, hope: durability === 'failed' ? 'room' : 'durability' };
+  }
+}

@@ -1,0 +1,25 @@
+import type { HostLoad, OfferRequest } from '../domain/host.ts';
+
+const CACHE_WEIGHT = 0.4;
+
+export interface Candidate {
+  load: HostLoad;
+  cached: number;
+  /** The machines that this process has just sent there, which `load` may not count yet. */
+  sent: OfferRequest['resources'][];
+}
+
+/**
+ * Higher is better. Free memory and free CPU count up to 1 each. Each start under way takes a core, which is what
+ * spreads a burst even though one host has the snapshot cached.
+ */
+export function scoreOf({ load, cached, sent }: Candidate, wanted: OfferRequest['resources']): number {
+  const promised = [...sent, wanted].reduce((sum, { memoryMiB }) => sum + memoryMiB, load.allocatedMemoryMiB);
+  const unpromised = 1 - promised / load.memoryMiB;
+  const freeSlots = 1 - (load.sandboxCount + sent.length + 1) / load.maxSandboxes;
+  const wouldFill = unpromised < 0 || freeSlots < 0;
+  const memory = Math.min(unpromised, freeSlots, load.freeMemory);
+  const cpu = (load.idleCpu + 1 / (1 + load.allocatedCpuCount / load.cpuCount)) / 2;
+  const starting = Math.max(load.starting, sent.length) / load.cpuCount;
+  return memory + cpu + CACHE_WEIGHT * cached - starting - (wouldFill ? 1_000 : 0);
+}

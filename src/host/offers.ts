@@ -1,0 +1,33 @@
+import { stat } from 'node:fs/promises';
+import { unlessMissing } from '../domain/errors.ts';
+import type { Offer, OfferRequest } from '../domain/host.ts';
+import type { Layer } from '../domain/layer.ts';
+import type { Host } from './host.ts';
+
+/** A start reads a small part of each layer, so one with any chunk in the cache has probably been started here. */
+async function cachedShare({ blocks }: Host, layers: Layer[]): Promise<number> {
+  const chunks = await blocks.cached();
+  let [here, all] = [0, 0];
+  for (const { id, bytes = 1 } of layers) {
+    all += bytes;
+    if (chunks.get(id) || (await unlessMissing(stat(blocks.layerPath(id))))) here += bytes;
+  }
+  return all === 0 ? 1 : here / all;
+}
+
+/** Whether this host would start such a machine now, and how well. */
+export async function makeOffer(host: Host, { resources, snapshotId, vmm, layers }: OfferRequest): Promise<Offer> {
+  const { driver, snapshots, supervisor } = host;
+  if (snapshotId !== undefined && !(await snapshots.find(snapshotId))) {
+    return { verdict: 'lacks-snapshot', reason: `it does not hold snapshot ${snapshotId}` };
+  }
+  const mismatch = vmm && driver.incompatibility(vmm);
+  if (mismatch) return { verdict: 'incompatible', reason: mismatch };
+  const load = supervisor.load();
+  if (resources.memoryMiB > load.memoryMiB) {
+    return { verdict: 'incompatible', reason: `it needs more memory than a host's ${load.memoryMiB} MiB` };
+  }
+  const refusal = supervisor.refusalOf(resources);
+  if (refusal) return { verdict: 'full', reason: refusal };
+  return { verdict: 'room', load, cached: layers ? await cachedShare(host, layers) : 1 };
+}

@@ -1,0 +1,39 @@
+import { Environment, type GuestConfig } from '../../domain/manifest.ts';
+import type { ClusterSecret } from '../../domain/secrets.ts';
+import type { AgentClient } from '../agent/client.ts';
+import type { EnvdSandbox } from '../envd/index.ts';
+import type { MachineRecord } from './ledger.ts';
+
+/** A sandbox that takes traffic here. */
+export interface RunningSandbox extends EnvdSandbox {
+  epoch: number;
+  unsecured?: boolean;
+}
+
+const unseal = (secret: ClusterSecret, sealed: string | undefined): Environment =>
+  sealed === undefined ? {} : secret.unseal(sealed, Environment);
+
+export function withEnv(secret: ClusterSecret, config: GuestConfig, added: string | undefined): GuestConfig {
+  // Unsealing first fails the start, and not a later command, if the secret is wrong.
+  const env = { ...unseal(secret, config.sealedEnv), ...unseal(secret, added) };
+  return added === undefined ? config : { ...config, sealedEnv: secret.seal(env) };
+}
+
+export function runningSandbox(
+  secret: ClusterSecret,
+  { epoch, templateId, unsecured, guest: config }: MachineRecord,
+  { id, agent, gone }: { id: string; agent: AgentClient; gone: AbortSignal },
+): RunningSandbox {
+  const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
+  return {
+    id,
+    epoch,
+    unsecured,
+    agent,
+    accessToken: secret.accessToken(id),
+    env: { ...config.env, ...unseal(secret, config.sealedEnv), ...identity },
+    user: config.user,
+    workdir: config.workdir,
+    gone,
+  };
+}

@@ -1,0 +1,177 @@
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Client, WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
+import type { Logger } from 'pino';
+import { AenvError } from '../domain/errors.ts';
+import type { HostRecord } from '../domain/host.ts';
+import { leaseMs } from '../domain/host-timing.ts';
+import { hostWorkflowId, SHARED_QUEUE } from '../domain/names.ts';
+import { SingleFlight } from '../domain/single-flight.ts';
+import type { Supervisor } from '../host/sandboxes/supervisor.ts';
+import { registeredHosts, updateHost } from '../store/hosts.ts';
+import type { ObjectStore } from '../store/object-store.ts';
+import type { watchOverHost } from '../workflows/host.ts';
+
+const CALL_TIMEOUT_MS = 10_000;
+const RETRY_MS = 1_000;
+const WATCH_CHECK_MS = 60_000;
+
+export interface MembershipOptions {
+  record: HostRecord;
+  lostAfterSeconds: number;
+  client: Client;
+  store: ObjectStore;
+  supervisor: Supervisor;
+  logger: Logger;
+}
+
+/**
+ * This host's place in the fleet. It acts only on a lease: within the last few seconds, the store or Temporal has said
+ * that it is not lost. The host's workflow waits out that lease before it tells anyone of a loss.
+ */
+export class Membership {
+  readonly #options: MembershipOptions;
+  readonly #leaseMs: number;
+  readonly #stopped = new AbortController();
+  readonly #renewals = new SingleFlight<void>();
+  #leaseEnd = 0;
+  #joining: Promise<void> | undefined;
+  #joined = false;
+
+  constructor(options: MembershipOptions) {
+    this.#options = options;
+    this.#leaseMs = leaseMs(options.lostAfterSeconds);
+  }
+
+  /** Registers, and keeps the lease until `stop`. The shared task queue must be served, perhaps by this worker. */
+  async join(): Promise<void> {
+    const { store, record } = this.#options;
+    const known = (await registeredHosts(store)).find(({ name }) => name === record.name);
+    const lost = !known || known.lostAt !== undefined || (await this.#lostPerTemporal().catch(() => false));
+    await this.#register(lost);
+    void this.#keepLease();
+  }
+
+  stop(): void {
+    this.#stopped.abort();
+  }
+
+  get holdsLease(): boolean {
+    return this.#joined && Date.now() < this.#leaseEnd;
+  }
+
+  /** Resolves if the host may act now. */
+  async require(): Promise<void> {
+    if (this.#joined && !this.holdsLease) await this.#renew().catch(() => undefined);
+    if (this.holdsLease) return;
+    throw new AenvError('unavailable', `Host ${this.#options.record.name} is joining the fleet; try again shortly.`);
+  }
+
+  /** Reads the host's record now, since a front door has changed it. */
+  async refresh(): Promise<void> {
+    await this.#lostPerStore();
+  }
+
+  async #keepLease(): Promise<void> {
+    const { signal } = this.#stopped;
+    for (let watchedAt = Date.now(); !signal.aborted;) {
+      await sleep(this.#leaseMs / 3, undefined, { signal }).catch(() => undefined);
+      if (signal.aborted || !this.#joined) continue;
+      try {
+        await this.#renew();
+        // An operator may have terminated it.
+        if (this.holdsLease && Date.now() > watchedAt + WATCH_CHECK_MS) {
+          watchedAt = Date.now();
+          await this.#startWatch();
+        }
+      } catch (error) {
+        this.#options.logger.debug({ err: error }, 'could not renew the lease');
+      }
+    }
+  }
+
+  #renew(): Promise<void> {
+    return this.#renewals.run('', async () => {
+      const asked = Date.now();
+      const silence = sleep(this.#leaseMs, undefined, { ref: false }).then(() => undefined);
+      const lost = await Promise.race([Promise.any([this.#lostPerStore(), this.#lostPerTemporal()]), silence]);
+      if (lost === false) this.#leaseEnd = asked + this.#leaseMs;
+      if (lost) this.#joining ??= this.#rejoin().finally(() => (this.#joining = undefined));
+    });
+  }
+
+  async #lostPerStore(): Promise<boolean> {
+    const { store, record, supervisor } = this.#options;
+    const known = (await registeredHosts(store)).find(({ name }) => name === record.name);
+    supervisor.setDraining(known?.draining ?? false);
+    return !known || known.lostAt !== undefined;
+  }
+
+  async #lostPerTemporal(): Promise<boolean> {
+    const { memo, status } = await this.#within(() => this.#watchHandle().describe());
+    if (status.name !== 'RUNNING') throw new Error("the host's workflow has closed, so only the store knows");
+    return memo?.state === 'lost';
+  }
+
+  async #rejoin(): Promise<void> {
+    const { logger } = this.#options;
+    this.#joined = false;
+    while (!this.#stopped.signal.aborted) {
+      try {
+        await this.#register(true);
+        return logger.info('This host has joined the fleet again.');
+      } catch (error) {
+        logger.warn({ err: error }, 'could not join the fleet again yet');
+        await sleep(RETRY_MS);
+      }
+    }
+  }
+
+  async #register(wasLost: boolean): Promise<void> {
+    const { store, record, supervisor, logger } = this.#options;
+    if (wasLost) {
+      const stale = await supervisor.abandonAll({ reason: 'host-lost', detail: `Host ${record.name} was cut off.` });
+      if (stale > 0) logger.warn(`The fleet has given this host up for lost, so its ${stale} machines were stopped.`);
+      await this.#awaitEndOfLoss();
+    }
+    const asked = Date.now();
+    const stored = await updateHost(store, record.name, (known) =>
+      known?.lostAt && !wasLost ? undefined : { ...record, draining: known?.draining },
+    );
+    if (stored?.lostAt) return this.#register(true);
+    supervisor.setDraining(stored?.draining ?? false);
+    await this.#startWatch();
+    this.#leaseEnd = asked + this.#leaseMs;
+    this.#joined = true;
+  }
+
+  /** Until then the news of the loss is still going out, and would also end a sandbox that had just started here. */
+  async #awaitEndOfLoss(): Promise<void> {
+    try {
+      const { memo } = await this.#within(() => this.#watchHandle().describe());
+      if (memo?.state === 'lost') await this.#watchHandle().result();
+    } catch (error) {
+      if (!(error instanceof WorkflowNotFoundError || error instanceof WorkflowFailedError)) throw error;
+    }
+  }
+
+  async #startWatch(): Promise<void> {
+    const { client, record, lostAfterSeconds } = this.#options;
+    await this.#within(() =>
+      client.workflow.start<typeof watchOverHost>('watchOverHost', {
+        workflowId: hostWorkflowId(record.name),
+        workflowIdConflictPolicy: 'USE_EXISTING',
+        taskQueue: SHARED_QUEUE,
+        staticSummary: `Watch over ${record.name}`,
+        args: [{ host: record.name, lostAfterSeconds }],
+      }),
+    );
+  }
+
+  #watchHandle(): ReturnType<Client['workflow']['getHandle']> {
+    return this.#options.client.workflow.getHandle(hostWorkflowId(this.#options.record.name));
+  }
+
+  #within<T>(call: () => Promise<T>): Promise<T> {
+    return this.#options.client.withDeadline(Date.now() + CALL_TIMEOUT_MS, call);
+  }
+}

@@ -1,0 +1,62 @@
+import express, { type ErrorRequestHandler, type Express } from 'express';
+import type { Logger } from 'pino';
+import { z } from 'zod';
+import { messageOf } from '../domain/errors.ts';
+import { Change, type HostedSandbox, type HostReport, OfferRequest } from '../domain/host.ts';
+import { RecentChanges } from '../fleet/recent-changes.ts';
+import { signatureMatches } from '../host/envd/index.ts';
+import type { Host } from '../host/host.ts';
+import { makeOffer } from '../host/offers.ts';
+import type { RunningSandbox } from '../host/sandboxes/running.ts';
+import type { Drain } from './drain.ts';
+import type { Membership } from './membership.ts';
+
+const SignedRequest = z.object({ url: z.string(), method: z.string() });
+const ChangesQuery = z.object({ cursor: z.string().optional() });
+
+export interface QuestionOptions {
+  host: Host;
+  membership: Pick<Membership, 'refresh'>;
+  drain: Drain;
+  logger: Logger;
+}
+
+const hosted = (sandbox: RunningSandbox | undefined): HostedSandbox | null =>
+  sandbox ? { id: sandbox.id, epoch: sandbox.epoch } : null;
+
+/** What the rest of the fleet may ask a host. Every answer is JSON. */
+export function questions({ host, membership, drain, logger }: QuestionOptions): Express {
+  const { supervisor, snapshots } = host;
+  const recent = new RecentChanges();
+  const onError: ErrorRequestHandler = (error, req, res, _next) => {
+    logger.warn({ err: error, path: req.path }, 'could not answer a question');
+    res.status(500).json({ message: messageOf(error) });
+  };
+
+  async function report(): Promise<HostReport> {
+    const localSnapshotCount = (await snapshots.notDurable()).length;
+    const sandboxIds = supervisor.running().map(({ id }) => id);
+    return { load: supervisor.load(), sandboxIds, localSnapshotCount, drain: drain.progress(localSnapshotCount) };
+  }
+
+  return express()
+    .disable('etag')
+    .use(express.json({ limit: '1mb' }))
+    .get('/sandboxes/:id', (req, res) => res.json(hosted(supervisor.find(req.params.id))))
+    .get('/signer', (req, res) => {
+      const { url, method } = SignedRequest.parse(req.query);
+      res.json(hosted(supervisor.running().find(({ accessToken }) => signatureMatches(url, method, accessToken))));
+    })
+    .post('/offer', async (req, res) => res.json(await makeOffer(host, OfferRequest.parse(req.body))))
+    .get('/changes', (req, res) => res.json(recent.since(ChangesQuery.parse(req.query).cursor)))
+    .post('/changes', (req, res) => {
+      recent.add(Change.parse(req.body));
+      res.json(null);
+    })
+    .get('/report', async (_req, res) => res.json(await report()))
+    .post('/refresh', async (_req, res) => {
+      await membership.refresh();
+      res.json(null);
+    })
+    .use(onError);
+}

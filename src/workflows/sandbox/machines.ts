@@ -1,0 +1,75 @@
+import { isCancellation } from '@temporalio/workflow';
+import type { CaptureRequest, StartRequest } from '../../domain/host-requests.ts';
+import type { SnapshotRef } from '../../domain/manifest.ts';
+import type { Need } from '../../domain/placement.ts';
+import type { SandboxFacts } from '../../domain/sandbox.ts';
+import { askHost, reasonFor } from '../calls.ts';
+import { startSomewhere } from '../placing.ts';
+
+export interface Counters {
+  epoch: number;
+  operation: number;
+}
+
+export type StartOptions = Pick<StartRequest, 'purpose' | 'sealedEnv' | 'boot' | 'returning'>;
+export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop'>;
+
+/** The machines that one sandbox has, one after another, and the numbers by which hosts tell a repeat from a new call. */
+export class Machines implements Counters {
+  epoch: number;
+  operation: number;
+  /** Where a machine runs, or may be starting. */
+  host: string | undefined;
+  readonly #facts: SandboxFacts;
+
+  constructor(facts: SandboxFacts, counters: Counters | undefined, host: string | undefined) {
+    this.#facts = facts;
+    this.epoch = counters?.epoch ?? 0;
+    this.operation = counters?.operation ?? 0;
+    this.host = host;
+  }
+
+  /** Returns the host that took it. `firstChoice` is tried without asking for offers. */
+  start(
+    summary: string,
+    snapshot: SnapshotRef,
+    options: StartOptions,
+    { firstChoice, ...wishes }: Pick<Need, 'prefer' | 'leaving'> & { firstChoice?: string },
+  ): Promise<string> {
+    const { id, templateId, unsecured, resources } = this.#facts;
+    const startOn = async (host: string): Promise<void> => {
+      const request = { id, epoch: ++this.epoch, snapshotId: snapshot.id, templateId, unsecured, ...options };
+      this.host = host;
+      try {
+        await askHost(host, summary, (h) => h.startMachine(request));
+      } catch (error) {
+        if (!isCancellation(error)) this.host = undefined;
+        throw error;
+      }
+    };
+    return startSomewhere({ resources, snapshot, boot: options.boot, ...wishes }, startOn, firstChoice);
+  }
+
+  async capture(host: string, summary: string, options: CaptureOptions): Promise<SnapshotRef> {
+    const { id } = this.#facts;
+    const operation = ++this.operation;
+    const snapshot = { id: `${id}-${operation}`, host };
+    const request = { id, epoch: this.epoch, operation, snapshotId: snapshot.id, ...options };
+    try {
+      await askHost(host, options.memory ? summary : `${summary} (disk only)`, (h) => h.captureMachine(request));
+    } catch (error) {
+      if (reasonFor(error).type === 'host-lost') this.host = undefined;
+      throw error;
+    }
+    if (options.stop) this.host = undefined;
+    return snapshot;
+  }
+
+  /** A sandbox with no machine needs no host for its end. A host that is lost ends its machines if it comes back. */
+  async end(summary: string): Promise<void> {
+    if (this.host === undefined) return;
+    await askHost(this.host, summary, (h) => h.endSandbox({ id: this.#facts.id })).catch((error: unknown) => {
+      if (reasonFor(error).type !== 'host-lost') throw error;
+    });
+  }
+}
