@@ -57,6 +57,17 @@ export function commandTests(rig: EnvdRig): void {
     expect(await rig.run('cat; echo no stdin')).toBe('no stdin');
   });
 
+  test('streamed input arrives while its stream is open', async () => {
+    const command = await rig.sdk.commands.run('cat', { background: true, stdin: true });
+    const input = rig.sdk.commands.streamInput(command.pid);
+    await input.send('first');
+    await expect.poll(() => command.stdout, EVENTUALLY).toBe('first');
+    await input.close();
+    await command.closeStdin();
+    await command.wait();
+    await expect(rig.sdk.commands.streamInput(command.pid).close()).rejects.toThrow(NotFoundError);
+  });
+
   test('a running command is listed, has a second reader, and is killed with its children', async () => {
     const script = 'sleep 901; true';
     const command = await rig.sdk.commands.run(script, { background: true, cwd: '/tmp', envs: { A: 'b' } });

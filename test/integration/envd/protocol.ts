@@ -1,6 +1,9 @@
+import { join } from 'node:path';
 import { AuthenticationError } from 'e2b';
+import { execa } from 'execa';
 import { expect, test } from 'vitest';
-import { collect, type EnvdRig, envelope, messagesOf } from './rig.ts';
+import { pythonWithSdk } from '../../support/toolchain.ts';
+import { collect, type EnvdRig, envelope, messagesOf, TOKEN } from './rig.ts';
 
 export function protocolTests(rig: EnvdRig): void {
   const post = (path: string, type: string, body: string | Buffer, headers = {}) =>
@@ -38,6 +41,15 @@ export function protocolTests(rig: EnvdRig): void {
       401,
       { code: 401, message: 'signature is already expired' },
     ]);
+  });
+
+  test("the Python SDK's uploads, watcher and input stream work", async () => {
+    const { stdout } = await execa(await pythonWithSdk(), [join(import.meta.dirname, 'client.py'), rig.url, TOKEN]);
+    expect(JSON.parse(stdout)).toEqual({
+      created: ['ü "q"', 'back\\slash'],
+      metadata: { from: 'python' },
+      stdout: 'one two streamed',
+    });
   });
 
   test('/metrics and /envs describe the sandbox, and a page of any origin may ask', async () => {
