@@ -84,8 +84,11 @@ describe('running', () => {
     expect(await clone.sh('for cpu in 0 1; do taskset -c $cpu cut -d" " -f39 /proc/self/stat; done')).toBe('0\n1');
   });
 
-  test('the CPU is x86-64-v3', async () => {
+  test('the CPU is x86-64-v3', async ({ skip }) => {
     const guest = await rig.restore(template);
+    if (process.env.AENV_LAB_TOOLCHAIN && (await guest.sh('dmesg')).includes('XSAVE consistency problem')) {
+      skip("The lab's QEMU cannot give AVX to a nested guest; that needs QEMU 8.2.");
+    }
     expect(await guest.sh('/lib64/ld-linux-x86-64.so.2 --help')).toContain('x86-64-v3 (supported');
   });
 

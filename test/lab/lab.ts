@@ -12,6 +12,12 @@ import { ensureLabSystem, type LabSystem } from './system.ts';
 const TIME_LIMIT_MS = 60 * 60 * 1000;
 const TEST_TIME_LIMIT_MS = 10 * 60 * 1000;
 
+/**
+ * Before 8.2, QEMU does not tell KVM when a guest turns AVX on, so the guest's kernel gives AVX up. `cksum` would use it
+ * all the same if it saw `pclmulqdq`. The other features only cost time.
+ */
+const CPU_MODEL = 'max,-pclmulqdq,-mpx,-pku,-pks,-la57';
+
 const Report = z.object({ numPassedTests: z.int(), numFailedTests: z.int(), numTotalTests: z.int() });
 
 export interface LabOptions {
@@ -41,7 +47,7 @@ async function boot(qemu: string, system: LabSystem, payload: string, signal: Ab
     ['-nodefaults', '-no-user-config', '-no-reboot', '-display', 'none', '-serial', 'stdio'],
     // This CPU has AMD's virtualisation, in software. There is one, because KVM patches the kernel's code for each
     // guest, and a second emulated CPU can keep the half-patched code and panic.
-    ['-machine', 'q35', '-accel', 'tcg', '-cpu', 'max', '-smp', '1', '-m', '4096'],
+    ['-machine', 'q35', '-accel', 'tcg', '-cpu', CPU_MODEL, '-smp', '1', '-m', '4096'],
     ['-kernel', system.kernel, '-initrd', system.initramfs],
     ['-append', `console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 ${clock}`],
     ['-drive', drive(system.disk, 'readonly=on'), '-drive', drive(payload, 'cache=unsafe')],

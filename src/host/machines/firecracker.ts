@@ -2,7 +2,7 @@ import { AenvError } from '../../domain/errors.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { createDriver, type DriverOptions } from './driver.ts';
 import { FILES } from './folder.ts';
-import { type HostCpu, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import { type HostCpu, isOlder, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
 import type { MachineDriver } from './machine.ts';
 
 /** The first release that can limit a guest's console. */
@@ -19,7 +19,7 @@ function cpuMismatch(saved: Vmm, host: HostCpu): string | undefined {
 /** Firecracker on KVM. Only a guest that boots proves that it works; see `chooseDriver`. */
 export async function createFirecrackerDriver(options: DriverOptions): Promise<MachineDriver> {
   const [version, host] = await Promise.all([readVersion('firecracker', options.program), readHostCpu()]);
-  if (version.localeCompare(OLDEST, 'en', { numeric: true }) < 0) {
+  if (isOlder(version, OLDEST)) {
     throw new AenvError('unsupported', `Firecracker ${version} is too old; use ${OLDEST} or newer.`);
   }
   const vmm: Vmm = { name: 'firecracker', version, cpu: [host.model, ...host.flags].join(' ') };

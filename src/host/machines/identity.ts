@@ -41,6 +41,9 @@ export async function readVersion(name: VmmName, program: string): Promise<strin
   return version;
 }
 
+export const isOlder = (version: string, than: string): boolean =>
+  version.localeCompare(than, 'en', { numeric: true }) < 0;
+
 const series = (version: string): string => version.split('.', 2).join('.');
 
 /** Both VMMs may change their saved state with any release that is more than a patch. */

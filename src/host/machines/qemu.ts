@@ -2,7 +2,7 @@ import { GUEST_NETWORK } from '../../domain/guest.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { createDriver, type DriverOptions } from './driver.ts';
 import { FILES } from './folder.ts';
-import { readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import { isOlder, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
 import type { MachineDriver, MachineOptions } from './machine.ts';
 
@@ -18,7 +18,6 @@ const hardware = ({ cpuCount, memoryMiB }: MachineOptions): string[] =>
     ['-nodefaults', '-no-user-config', '-no-reboot', '-S'],
     ['-display', 'none'],
     ['-machine', 'microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on,memory-backend=ram'],
-    ['-accel', 'tcg,tb-size=32'],
     ['-cpu', CPU_MODEL],
     ['-smp', String(cpuCount)],
     ['-m', `${memoryMiB}M`],
@@ -35,6 +34,12 @@ const hardware = ({ cpuCount, memoryMiB }: MachineOptions): string[] =>
     ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
     ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
   ].flat();
+
+/** Before 8.1, a CPU on a thread of its own can keep kernel code that another was patching, and the guest panics. */
+const emulation = (version: string, { cpuCount }: MachineOptions): string[] => [
+  '-accel',
+  `tcg,tb-size=32,thread=${cpuCount > 1 && isOlder(version, '8.1') ? 'single' : 'multi'}`,
+];
 
 function bootArguments({ memoryMiB }: MachineOptions, tscKHz: number): string[] {
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
@@ -73,6 +78,7 @@ export async function createQemuDriver(options: DriverOptions): Promise<MachineD
       incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, tscKHz),
       commandLine: (machine, origin) => [
         ...hardware(machine),
+        ...emulation(version, machine),
         ...(origin === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine)),
       ],
     },
