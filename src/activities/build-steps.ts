@@ -25,6 +25,7 @@ export interface BuildStepActivities {
   runBuildStep(request: StepRequest): Promise<StepAnswer>;
   startTemplate(request: Advance): Promise<FinishAnswer>;
   cacheBuildStep(request: { snapshotId: string; cacheKey: string }): Promise<void>;
+  forgetBuild(request: { buildId: string }): Promise<void>;
   storeTemplate(request: { snapshotId: string; cacheKey: string }): Promise<void>;
 }
 
@@ -35,6 +36,7 @@ export const createBuildStepActivities = (builder: Builder, long: LongWork): Bui
   runBuildStep: long((request) => builder.step(request)),
   startTemplate: long((request) => builder.finish(request)),
   cacheBuildStep: long(({ snapshotId, cacheKey }) => builder.cacheStep(snapshotId, cacheKey)),
+  forgetBuild: long(({ buildId }) => builder.forget(buildId)),
   // It holds all of the build's work, so it waits longer for a store that is down.
   storeTemplate: long(({ snapshotId, cacheKey }) => builder.cacheSnapshot(snapshotId, cacheKey), { attempts: 50 }),
 });

@@ -5,9 +5,13 @@ import type { LongWork } from './build-work.ts';
 
 export type { BlobOrigin, Conversion, SealedImage };
 
-export interface ImageActivities {
+/** Those that any worker can run. */
+export interface RegistryActivities {
   inspectImage(origin: BlobOrigin): Promise<SealedImage>;
   resolveImage(stage: StageRef): Promise<SealedImage>;
+}
+
+export interface ImageActivities {
   findLayers(
     request: StageRef & { sources: ImageLayer[]; done: Layer[] },
   ): Promise<{ layers: Layer[]; next?: Conversion }>;
@@ -18,9 +22,12 @@ export interface ImageActivities {
 /** A registry call has already been retried when it fails. */
 const ONCE = { attempts: 1 };
 
-export const createImageActivities = (images: Images, long: LongWork): ImageActivities => ({
+export const createRegistryActivities = (images: Images, long: LongWork): RegistryActivities => ({
   inspectImage: long((origin) => images.resolve(origin), ONCE),
   resolveImage: long((stage) => images.resolveStage(stage), ONCE),
+});
+
+export const createImageActivities = (images: Images, long: LongWork): ImageActivities => ({
   findLayers: long(({ sources, done, ...stage }) => images.findLayers(stage, sources, done)),
   convertLayer: long(({ layerId, ...conversion }) => images.convert(conversion, layerId)),
   saveImageDisk: long(({ buildId, snapshotId, layers, image }) => images.saveDisk(buildId, snapshotId, layers, image)),

@@ -52,7 +52,7 @@ export function createServices(options: ServiceOptions): Services {
     ...options,
     catalog,
     builds,
-    images: new ImageTemplates({ client, store, secret, catalog, placement, builds }),
+    images: new ImageTemplates({ client, store, secret, catalog, builds }),
     fleet,
     durable,
     placement,

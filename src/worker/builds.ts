@@ -4,7 +4,7 @@ import type { Client } from '@temporalio/client';
 import { createBuildRecordActivities } from '../activities/build-records.ts';
 import { createBuildStepActivities } from '../activities/build-steps.ts';
 import { longWork } from '../activities/build-work.ts';
-import { createImageActivities } from '../activities/images.ts';
+import { createImageActivities, createRegistryActivities } from '../activities/images.ts';
 import type { Cleanup } from '../domain/cleanup.ts';
 import { derivedId } from '../domain/ids.ts';
 import { Builder } from '../host/builds/builder.ts';
@@ -47,8 +47,12 @@ export function buildActivities(
     stopping: stop.signal,
   };
   const long = longWork(stop.signal);
+  const images = new Images(tools);
   return {
-    shared: createBuildRecordActivities({ client, builds, logs, catalog: new Catalog(store), secret }),
-    host: { ...createImageActivities(new Images(tools), long), ...createBuildStepActivities(new Builder(tools), long) },
+    shared: {
+      ...createBuildRecordActivities({ client, builds, logs, catalog: new Catalog(store), secret }),
+      ...createRegistryActivities(images, long),
+    },
+    host: { ...createImageActivities(images, long), ...createBuildStepActivities(new Builder(tools), long) },
   };
 }

@@ -7,7 +7,7 @@ import { forkUpdate } from '../../workflows/sandbox/messages.ts';
 import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
 import type { Services } from '../services.ts';
-import { ColdBody, sizeOf } from '../templates/schemas.ts';
+import { ColdBody, SizeFields, sizeOf } from '../templates/schemas.ts';
 import { CreateBody, ForkBody, IdempotencyHeaders, type Size } from './sandbox-schemas.ts';
 
 /** E2B's default on the routes from before `/v2`. */
@@ -68,10 +68,14 @@ export function createRoutes(services: Services): Router {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const key = idempotencyKeyOf(req);
+      const size = sizeOf(parse(SizeFields, req.body));
       const { template, build } = await (cold
-        ? images.ofImage(body.templateID, sizeOf(parse(ColdBody, req.body)))
-        : images.find(body.templateID));
+        ? images.ofImage(body.templateID, size)
+        : images.find(body.templateID, size));
       refuseResize(body, build.resources);
+      if ((size.diskMiB ?? build.resources.diskMiB) !== build.resources.diskMiB) {
+        throw unsupported("A diskSizeMB that is not the template's");
+      }
       const timeoutSeconds = body.timeout ?? defaultTimeout;
       const { id, exists } = key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, key);
       const { snapshot, resources } = build;

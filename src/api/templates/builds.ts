@@ -77,7 +77,7 @@ export class BuildService {
           workflowIdReusePolicy: 'REJECT_DUPLICATE',
           taskQueue: SHARED_QUEUE,
           staticSummary: `Build ${name}`,
-          args: [{ buildId, templateId, host, stages: outlineOf(plan), grow: (size.minFreeMiB ?? 0) > 0 }],
+          args: [{ buildId, templateId, host, stages: outlineOf(plan), size }],
         }),
       );
     } catch (error) {

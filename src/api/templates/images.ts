@@ -1,5 +1,5 @@
 import type { Client } from '@temporalio/client';
-import { type BuildSize, DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB } from '../../domain/build.ts';
+import type { BuildSize } from '../../domain/build.ts';
 import type { InspectedImage } from '../../domain/docker-build.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedId } from '../../domain/ids.ts';
@@ -10,7 +10,6 @@ import { isId, SHARED_QUEUE } from '../../domain/names.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
-import type { Placement } from '../../fleet/placement.ts';
 import { BuildCache } from '../../store/build-cache.ts';
 import type { Catalog } from '../../store/catalog.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
@@ -18,16 +17,13 @@ import { failureOf } from '../../temporal/failures.ts';
 import type { inspectImage } from '../../workflows/build/images.ts';
 import type { BuildService } from './builds.ts';
 
-const SMALLEST_MACHINE = { cpuCount: 1, memoryMiB: 128 };
 const INSPECT_TIMEOUT_MS = 180_000;
-const DEFAULT_SIZE: BuildSize = { cpuCount: DEFAULT_CPU_COUNT, memoryMiB: DEFAULT_MEMORY_MIB };
 
 export interface ImageTemplatesOptions {
   client: Client;
   store: ObjectStore;
   secret: ClusterSecret;
   catalog: Catalog;
-  placement: Placement;
   builds: BuildService;
 }
 
@@ -57,8 +53,8 @@ export class ImageTemplates {
     this.#cache = new BuildCache(options.store);
   }
 
-  /** What a create's `templateID` stands for: a template, or else an image. */
-  async find(text: string): Promise<FoundTemplate> {
+  /** What a create's `templateID` stands for: a template, or else an image at `size`. */
+  async find(text: string, size: BuildSize): Promise<FoundTemplate> {
     const { catalog } = this.#options;
     const notFound = (more = ''): AenvError => new AenvError('not-found', `Template '${text}' was not found.${more}`);
     const reference = parseTemplateReference(text);
@@ -76,7 +72,7 @@ export class ImageTemplates {
       if (!reference || !(error instanceof AenvError) || error.kind === 'unavailable') throw error;
       throw notFound(` Nor can it be pulled: ${error.message}`);
     }
-    return this.#templateOf(image, digest, DEFAULT_SIZE);
+    return this.#templateOf(image, digest, size);
   }
 
   async ofImage(text: string, size: BuildSize): Promise<FoundTemplate> {
@@ -109,9 +105,8 @@ export class ImageTemplates {
   }
 
   async #ask(image: string, credentials?: RegistryCredentials): ReturnType<typeof inspectImage> {
-    const { client, placement, secret } = this.#options;
+    const { client, secret } = this.#options;
     const origin = { image, sealedCredentials: credentials && secret.seal(credentials) };
-    const host = await placement.require({ resources: SMALLEST_MACHINE });
     try {
       return await client.withDeadline(Date.now() + INSPECT_TIMEOUT_MS, () =>
         client.workflow.execute<typeof inspectImage>('inspectImage', {
@@ -119,7 +114,7 @@ export class ImageTemplates {
           workflowIdConflictPolicy: 'USE_EXISTING',
           taskQueue: SHARED_QUEUE,
           staticSummary: `Look up ${image}`.slice(0, 200),
-          args: [{ host, origin }],
+          args: [origin],
         }),
       );
     } catch (error) {

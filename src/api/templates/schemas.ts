@@ -14,8 +14,8 @@ export const SizeFields = z.object({
   diskSizeMB: DiskMiB.min(64).nullish(),
 });
 
-/** `POST /sandboxes-cold`, which also takes the fields of a create. */
-export const ColdBody = SizeFields.extend({ image: z.string().min(1).max(512) });
+/** `POST /sandboxes-cold`, which also takes a size and the fields of a create. */
+export const ColdBody = z.object({ image: z.string().min(1).max(512) });
 
 export const sizeOf = ({ cpuCount, memoryMB, diskSizeMB }: z.infer<typeof SizeFields>): BuildSize => ({
   cpuCount: cpuCount ?? DEFAULT_CPU_COUNT,

@@ -167,6 +167,12 @@ export class Builder {
     await cache.saveSnapshot(key, snapshotId);
   }
 
+  /** Drops the snapshots that a build has left on this host alone. The cache names the layers that are worth keeping. */
+  async forget(buildId: string): Promise<void> {
+    const { snapshots } = this.#tools;
+    for (const id of await snapshots.notDurable()) if (id.startsWith(`${buildId}-`)) await snapshots.remove(id);
+  }
+
   async #saveStep(
     { snapshotId, operation }: Advance,
     { id }: { id: string },

@@ -69,7 +69,7 @@ export function tarOf(entries: AsyncIterable<TarEntry>): AsyncIterable<Uint8Arra
     const fields = { type, mode, mtime, devmajor, devminor, uid: 0, gid: 0, name: name.slice(1) };
     await new Promise<void>((resolve, reject) => {
       const done = (error?: Error | null): void => (error ? reject(error) : resolve());
-      if (type === 'file') pipeline(content, archive.entry({ ...fields, size }), done);
+      if (type === 'file' || type === 'contiguous-file') pipeline(content, archive.entry({ ...fields, size }), done);
       else archive.entry({ ...fields, linkname: type === 'link' ? linkname?.slice(1) : linkname }, done);
     });
   }

@@ -93,6 +93,13 @@ export class LocalSnapshots {
     }
   }
 
+  /** Its layers stay. */
+  async remove(id: string): Promise<void> {
+    for (const suffix of [this.#unsyncedSuffix, '.json', '.state', DURABLE]) {
+      await rm(this.#path(id, suffix), { force: true });
+    }
+  }
+
   async markDurable(id: string): Promise<void> {
     await writeFile(this.#path(id, DURABLE), '');
   }

@@ -4,14 +4,14 @@ import type { BlobOrigin, Conversion, SealedImage } from '../../activities/image
 import { type ImageLayer, shortDigest } from '../../domain/image.ts';
 import type { Layer } from '../../domain/layer.ts';
 import { askHost } from '../calls.ts';
-import { records } from './records.ts';
+import { anyWorker } from './any-worker.ts';
 
 const titleOf = ({ source }: Conversion): string =>
   source ? `Convert layer ${shortDigest(source.digest)}` : 'Make an empty file system';
 
 /** Asks an image's registry what its name stands for. */
-export function inspectImage({ host, origin }: { host: string; origin: BlobOrigin }): Promise<SealedImage> {
-  return askHost(host, 'Read the manifest', (h) => h.inspectImage(origin));
+export function inspectImage(origin: BlobOrigin): Promise<SealedImage> {
+  return anyWorker('Read the manifest').inspectImage(origin);
 }
 
 /** Converts one layer above one parent, and stores it. Its id names both, so pulls that need it at once share it. */
@@ -34,7 +34,7 @@ async function convertOrWait(host: string, conversion: Conversion): Promise<Laye
   } catch (error) {
     if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
   }
-  await records('Wait for another pull of the same layer').awaitWorkflow({ workflowId });
+  await anyWorker('Wait for another pull of the same layer').awaitWorkflow({ workflowId });
   return undefined;
 }
 

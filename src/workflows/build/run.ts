@@ -1,21 +1,23 @@
 import { log, uuid4 } from '@temporalio/workflow';
 import type { Advance, NeedsBoot, StageState } from '../../activities/build-steps.ts';
 import type { SealedImage } from '../../activities/images.ts';
-import { BASE_STEP, type BuildProduct, FINAL_STEP } from '../../domain/build.ts';
+import { BASE_STEP, type BuildProduct, type BuildSize, FINAL_STEP } from '../../domain/build.ts';
 import type { StageOutline } from '../../domain/build-plan.ts';
 import { askHost, reasonFor, refusal } from '../calls.ts';
+import { findHost } from '../placing.ts';
 import { pullLayers } from './images.ts';
+import { anyWorker } from './any-worker.ts';
 
 /** Enough for both machines of a COPY, and for a few restarts of the host. */
 const MAX_BOOTS_PER_STEP = 6;
+const MAX_LOST_HOSTS = 3;
 
 export interface BuildInput {
   buildId: string;
   templateId: string;
   host: string;
   stages: StageOutline[];
-  /** Whether the disk must have a minimum of free space after the steps. */
-  grow: boolean;
+  size: BuildSize;
 }
 
 /** The work of one build on its host. Each finished step is a snapshot there, so a lost machine costs only one step. */
@@ -26,24 +28,51 @@ export class Run {
   readonly #images = new Map<number, SealedImage>();
   readonly #stages = new Map<number, StageState>();
   readonly #machines = new Set<string>();
+  #host: string;
   #caching = Promise.resolve();
   #operation = 0;
 
   constructor(input: BuildInput) {
     this.#input = input;
+    this.#host = input.host;
   }
 
   /** Pins each image, and returns their digests. */
   async resolveImages(): Promise<string[]> {
-    const { host, buildId, stages } = this.#input;
+    const { buildId, stages } = this.#input;
     for (const { index: stage, from } of stages) {
       if (!('image' in from)) continue;
-      this.#images.set(stage, await askHost(host, `Resolve ${from.image}`, (h) => h.resolveImage({ buildId, stage })));
+      this.#images.set(stage, await anyWorker(`Resolve ${from.image}`).resolveImage({ buildId, stage }));
     }
     return [...this.#images.values()].map(({ digest }) => digest);
   }
 
+  /** If its host is lost it begins again on another, where the cache gives it the steps that had been stored. */
   async build(): Promise<BuildProduct> {
+    for (let lost = 0; ; lost++) {
+      try {
+        return await this.#buildHere();
+      } catch (error) {
+        if (reasonFor(error).type !== 'host-lost' || lost === MAX_LOST_HOSTS) throw error;
+      }
+      await this.#caching;
+      this.#machines.clear();
+      this.#stages.clear();
+      const { size: resources, stages } = this.#input;
+      const [snapshot] = stages.flatMap(({ from }) => ('template' in from ? from.snapshot : []));
+      this.#host = await findHost({ resources, snapshot });
+    }
+  }
+
+  /** Ends the machines, waits until the finished steps are cached, and drops their snapshots. */
+  async cleanUp(): Promise<void> {
+    if (this.#operation === 0) return;
+    await this.#endMachines();
+    await this.#caching;
+    await askHost(this.#host, 'Clean up', (h) => h.forgetBuild({ buildId: this.#input.buildId }));
+  }
+
+  async #buildHere(): Promise<BuildProduct> {
     let state: StageState = { snapshotId: '' };
     for (const stage of this.#input.stages) {
       this.current = { number: BASE_STEP };
@@ -55,14 +84,8 @@ export class Run {
     return this.#finish(state);
   }
 
-  /** Ends the machines, and waits until the finished steps are cached. */
-  async cleanUp(): Promise<void> {
-    await this.#endMachines();
-    await this.#caching;
-  }
-
   async #begin({ index: stage, from }: StageOutline): Promise<StageState> {
-    const { host, buildId } = this.#input;
+    const { buildId } = this.#input;
     if ('stage' in from) {
       // The machine goes with the disk that it is about to change.
       const parent = this.#stateOf(from.stage);
@@ -72,58 +95,62 @@ export class Run {
     const { snapshotId } = this.#next();
     if ('template' in from) {
       const parentId = from.unflushed ? await this.#flush(from.snapshot.id) : from.snapshot.id;
-      await askHost(host, `Take the disk of ${from.template}`, (h) => h.inheritDisk({ buildId, snapshotId, parentId }));
+      await askHost(this.#host, `Take the disk of ${from.template}`, (h) =>
+        h.inheritDisk({ buildId, snapshotId, parentId }),
+      );
     } else {
       const image = this.#images.get(stage);
-      const layers = await pullLayers(host, { buildId, stage }, image?.layers ?? []);
-      await askHost(host, 'Size the disk', (h) => h.saveImageDisk({ buildId, snapshotId, layers, image }));
+      const layers = await pullLayers(this.#host, { buildId, stage }, image?.layers ?? []);
+      await askHost(this.#host, 'Size the disk', (h) => h.saveImageDisk({ buildId, snapshotId, layers, image }));
     }
     return { snapshotId };
   }
 
   /** Restores a sandbox's snapshot, so that what it had not yet written reaches its disk. */
   async #flush(parentId: string): Promise<string> {
-    const { host, templateId } = this.#input;
+    const { templateId } = this.#input;
     const machine = { id: this.#newMachineId(), epoch: 1 };
     const capture = { ...machine, ...this.#next(), memory: false, stop: true };
-    await askHost(host, 'Restore the snapshot', (h) =>
+    await askHost(this.#host, 'Restore the snapshot', (h) =>
       h.startMachine({ ...machine, snapshotId: parentId, templateId }),
     );
-    await askHost(host, 'Flush its disk', (h) => h.captureMachine(capture));
+    await askHost(this.#host, 'Flush its disk', (h) => h.captureMachine(capture));
     return capture.snapshotId;
   }
 
   async #step(stage: number, step: number, outline: StageOutline['steps'][number]): Promise<void> {
-    const { host } = this.#input;
     this.current = outline;
     const own = this.#stateOf(stage);
     const source = outline.sourceStage === undefined ? undefined : this.#stateOf(outline.sourceStage);
     const { snapshotId, cacheKey } = await this.#advance(own, source, async (advance) => {
-      const answer = await askHost(host, outline.title, (h) => h.runBuildStep({ ...advance, stage, step, source }));
+      const answer = await askHost(this.#host, outline.title, (h) =>
+        h.runBuildStep({ ...advance, stage, step, source }),
+      );
       return 'boot' in answer ? answer : { ...answer, snapshotId: advance.snapshotId };
     });
     own.snapshotId = snapshotId;
     if (cacheKey === undefined) return;
     this.#caching = this.#caching
-      .then(() => askHost(host, `Cache ${outline.title}`, (h) => h.cacheBuildStep({ snapshotId, cacheKey })))
+      .then(() => askHost(this.#host, `Cache ${outline.title}`, (h) => h.cacheBuildStep({ snapshotId, cacheKey })))
       .catch((error: unknown) => log.warn('a step was not cached', { reason: reasonFor(error).message }));
   }
 
   async #finish(state: StageState): Promise<BuildProduct> {
-    const { host, buildId, grow } = this.#input;
-    if (grow) {
+    const { buildId, size } = this.#input;
+    if (size.minFreeMiB) {
       const request = { buildId, parentId: state.snapshotId, snapshotId: this.#next().snapshotId };
-      await askHost(host, 'Grow the disk', (h) => h.growDisk(request));
+      await askHost(this.#host, 'Grow the disk', (h) => h.growDisk(request));
       state.snapshotId = request.snapshotId;
     }
     const { snapshotId, resources, cacheKey } = await this.#advance(state, undefined, (advance) =>
-      askHost(host, 'Start the template and take its snapshot', (h) => h.startTemplate(advance)),
+      askHost(this.#host, 'Start the template and take its snapshot', (h) => h.startTemplate(advance)),
     );
-    await this.cleanUp();
+    await this.#endMachines();
+    await this.#caching;
     if (cacheKey !== undefined) {
-      await askHost(host, 'Make the snapshot durable', (h) => h.storeTemplate({ snapshotId, cacheKey }));
+      await askHost(this.#host, 'Make the snapshot durable', (h) => h.storeTemplate({ snapshotId, cacheKey }));
     }
-    return { snapshot: { id: snapshotId, host }, resources };
+    return { snapshot: { id: snapshotId, host: this.#host }, resources };
   }
 
   /** Work that is cached needs no machine, so one is booted only when the host asks for it. */
@@ -132,7 +159,7 @@ export class Run {
     source: StageState | undefined,
     work: (advance: Advance) => Promise<Done | NeedsBoot>,
   ): Promise<Done> {
-    const { host, buildId, templateId } = this.#input;
+    const { buildId, templateId } = this.#input;
     for (let boots = 0; ; boots++) {
       const answer = await work({ buildId, from: own, ...this.#next() });
       if (!('boot' in answer)) return answer;
@@ -141,7 +168,9 @@ export class Run {
       wanted.machineId = undefined;
       await this.#endMachines((other ?? this.#nextSource())?.machineId);
       const request = { id: (wanted.machineId = this.#newMachineId()), snapshotId: wanted.snapshotId, templateId };
-      await askHost(host, wanted === own ? 'Boot' : 'Boot the stage to copy from', (h) => h.bootBuildMachine(request));
+      await askHost(this.#host, wanted === own ? 'Boot' : 'Boot the stage to copy from', (h) =>
+        h.bootBuildMachine(request),
+      );
     }
   }
 
@@ -155,7 +184,7 @@ export class Run {
 
   async #endMachines(except?: string): Promise<void> {
     for (const id of [...this.#machines].filter((id) => id !== except)) {
-      await askHost(this.#input.host, 'End the machine', (h) => h.endSandbox({ id }));
+      await askHost(this.#host, 'End the machine', (h) => h.endSandbox({ id }));
       this.#machines.delete(id);
     }
   }

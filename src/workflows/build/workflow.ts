@@ -2,16 +2,16 @@ import { CancellationScope, isCancellation, log } from '@temporalio/workflow';
 import type { BuildFailure, BuildOutcome, BuildProduct } from '../../domain/build.ts';
 import { isErrorKind } from '../../domain/errors.ts';
 import { reasonFor, refusal } from '../calls.ts';
-import { records } from './records.ts';
+import { anyWorker } from './any-worker.ts';
 import { type BuildInput, Run } from './run.ts';
 
 /** Does the work, unless an identical build is already doing it. */
 async function outcomeOf(run: Run, buildId: string): Promise<BuildOutcome> {
   const digests = await run.resolveImages();
   for (;;) {
-    const leader = await records('Look for an identical build').claimBuild({ buildId, digests });
+    const leader = await anyWorker('Look for an identical build').claimBuild({ buildId, digests });
     if (leader === buildId) return { product: await run.build() };
-    const outcome = await records(`Share the run of build ${leader}`).awaitBuild({ buildId: leader });
+    const outcome = await anyWorker(`Share the run of build ${leader}`).awaitBuild({ buildId: leader });
     if (outcome) return outcome;
   }
 }
@@ -30,7 +30,7 @@ export async function buildTemplate(input: BuildInput): Promise<BuildProduct> {
   const outcome = await outcomeOf(run, buildId).catch((error: unknown) => ({ failure: failureOf(error, run.current) }));
   await CancellationScope.nonCancellable(async () => {
     await run.cleanUp().catch((error: unknown) => log.warn('clean-up failed', { reason: reasonFor(error).message }));
-    await records('product' in outcome ? 'Name the template' : 'Record the failure').endBuild({ buildId, outcome });
+    await anyWorker('product' in outcome ? 'Name the template' : 'Record the failure').endBuild({ buildId, outcome });
   });
   if ('product' in outcome) return outcome.product;
   throw refusal(outcome.failure.kind, outcome.failure.message);

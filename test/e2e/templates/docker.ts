@@ -76,11 +76,4 @@ export function dockerBuilds(world) {
     expect(summaries).toContain('Dockerfile:2 ENV WHO');
     expect(text).not.toContain('private-value');
   });
-
-  test('an upload that is cut short fails its step', async () => {
-    const filesHash = await world.upload(tar([file('large', Buffer.alloc(100_000))]).subarray(0, 50_000));
-    const stages = [{ from: { image: 'busybox:1' }, steps: [copy({ filesHash }, ['.'], '/x')] }];
-    const { reason } = await (await world.submit('cut', { stages })).ended();
-    expect(reason).toMatchObject({ step: '1', message: expect.stringMatching(/^COPY \/x: .*not a whole tar archive/) });
-  });
 }

@@ -83,6 +83,12 @@ export function requests(world) {
     await eventually(() => machines().length === before);
   });
 
+  test('a build whose workflow is terminated reports an error', async () => {
+    const build = await world.submit('terminated', { fromImage: '127.0.0.1:1/unreachable' });
+    await world.server.temporal.workflow.getHandle(`build/${build.buildID}`).terminate();
+    expect((await build.ended()).reason.message).toContain('was terminated');
+  });
+
   test('a name that does not look like an image is a 404 without a look-up', async () => {
     const lookUps = async () => (await world.server.temporal.workflow.count('WorkflowType = "inspectImage"')).count;
     const before = await lookUps();

@@ -1,5 +1,5 @@
-import { chmodSync, linkSync, mkdirSync, symlinkSync, writeFileSync } from 'node:fs';
-import { join } from 'node:path';
+import { chmodSync, linkSync, mkdirSync, readdirSync, symlinkSync, writeFileSync } from 'node:fs';
+import { extname, join } from 'node:path';
 import { Sandbox, Template, waitForFile, waitForURL } from 'e2b';
 import { execa } from 'execa';
 import { expect, onTestFinished, test } from 'vitest';
@@ -57,6 +57,11 @@ export function sdkBuilds(world) {
     const { summaries, boots, text } = await world.history(first.buildId);
     expect(summaries).toContain('[2/8] ENV TOKEN PATH LITERAL');
     expect(boots).toBe(1);
+    // The steps' snapshots would hold up a drain.
+    const left = readdirSync(join(world.server.home, 'host/snapshots')).filter((name) =>
+      name.startsWith(first.buildId),
+    );
+    expect(left.map((name) => extname(name)).sort()).toEqual(['.durable', '.json', '.state']);
     expect(text).toContain('debian:12');
     expect(text).not.toContain('hush-hush');
   });

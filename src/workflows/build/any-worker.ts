@@ -1,10 +1,11 @@
 import { proxyActivities } from '@temporalio/workflow';
 import type { BuildRecordActivities } from '../../activities/build-records.ts';
+import type { RegistryActivities } from '../../activities/images.ts';
 import { HEARTBEAT_TIMEOUT } from '../calls.ts';
 
 /** Any worker can do these, and they are tried until one has. */
-export const records = (summary: string): BuildRecordActivities =>
-  proxyActivities<BuildRecordActivities>({
+export const anyWorker = (summary: string): BuildRecordActivities & RegistryActivities =>
+  proxyActivities<BuildRecordActivities & RegistryActivities>({
     summary,
     startToCloseTimeout: '1 day',
     heartbeatTimeout: HEARTBEAT_TIMEOUT,
