@@ -64,6 +64,9 @@ export async function build(api: Api, path: string, options: BuildOptions): Prom
     const plan = await withProgress(`Reading ${dockerfile} and its files`, () =>
       planBuild(file, { context, uploads, inspect, buildArgs, image, target }),
     );
+    if (plan.startCmd && options.startCmd === undefined) {
+      note(`The template will start the Dockerfile's command, unless you give --start-cmd '': ${plan.startCmd}`);
+    }
     await submit(api, { ...plan, force: options.cache === false || undefined }, uploads, options);
   });
 }

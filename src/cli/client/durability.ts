@@ -19,7 +19,7 @@ export function waitUntilDurable(api: Api, path: string, name: string): Promise<
       if (durability) return durability === 'durable';
       if (state === 'running')
         throw new AenvError('conflict', `Sandbox ${name} was resumed meanwhile; pause it again.`);
-      throw new AenvError('unsupported', `The server does not say whether ${name} is durable; upgrade it.`);
+      throw new AenvError('unavailable', `The server cannot tell whether ${name} is durable; check the store.`);
     }),
   );
 }

@@ -3,10 +3,15 @@ import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';
 import { sandboxId, withTemplate } from './ids.ts';
-import { type OutputOptions, print, printList } from './output.ts';
+import { formatTime, type OutputOptions, print, printList } from './output.ts';
 import { withProgress } from './progress.ts';
 
-const Snapshot = z.looseObject({ snapshotID: z.string(), ...DurabilityReport.partial().shape });
+const Snapshot = z.looseObject({
+  snapshotID: z.string(),
+  sandboxID: z.string().optional(),
+  createdAt: z.string().optional(),
+  ...DurabilityReport.partial().shape,
+});
 
 interface WaitOptions {
   wait?: boolean;
@@ -23,6 +28,8 @@ export async function list(api: Api, options: OutputOptions & { sandboxId?: stri
   const sandboxID = options.sandboxId === undefined ? undefined : await sandboxId(api, options.sandboxId);
   printList(await api.list('/snapshots', Snapshot, { sandboxID }), options, {
     SNAPSHOT: (row) => row.snapshotID,
+    SANDBOX: (row) => row.sandboxID,
+    CREATED: (row) => row.createdAt && formatTime(row.createdAt),
     DURABILITY: (row) => row.durability,
     ERROR: (row) => row.durabilityError,
   });
