@@ -35,6 +35,16 @@ export type Manifest = z.infer<typeof Manifest>;
 
 export const layersOf = (manifest: Manifest): Layer[] => [...manifest.disk, ...(manifest.memory?.layers ?? [])];
 
+/** The manifest with `change` applied to each of its chains. */
+export async function mapChains(manifest: Manifest, change: (chain: Layer[]) => Promise<Layer[]>): Promise<Manifest> {
+  const { disk, memory } = manifest;
+  return {
+    ...manifest,
+    disk: await change(disk),
+    memory: memory && { ...memory, layers: await change(memory.layers) },
+  };
+}
+
 /** A snapshot, and the host that made it. Until it is durable, only that host can start it. */
 export const SnapshotRef = z.object({ id: SnapshotId, host: HostName });
 export type SnapshotRef = z.infer<typeof SnapshotRef>;

@@ -28,6 +28,7 @@ import { Ledger } from './sandboxes/ledger.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
 import { saveBaseDisk } from './snapshots/base.ts';
 import { LocalSnapshots } from './snapshots/local.ts';
+import { Merger } from './snapshots/merger.ts';
 import { Persister } from './snapshots/persister.ts';
 
 const SPARE_SLOTS = 8;
@@ -120,12 +121,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
 
   const { vmm } = driver;
   const capacity = new Capacity(settings);
+  const merger = new Merger({ blocks, snapshots, logger });
   const supervisor = new Supervisor({
     launcher: launcherOf(driver),
     ledger,
     capacity,
     blocks,
     snapshots,
+    merger,
     vmm,
     secret,
     logger,

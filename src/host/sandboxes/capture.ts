@@ -8,6 +8,7 @@ import type { Manifest } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
+import type { Merger } from '../snapshots/merger.ts';
 import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
 
@@ -16,6 +17,7 @@ const FREEZE_TIMEOUT_MS = 120_000;
 export interface CaptureTools {
   blocks: Blocks;
   snapshots: LocalSnapshots;
+  merger: Merger;
   vmm: Vmm;
   logger: Logger;
 }
@@ -48,6 +50,7 @@ async function captureMemory(
   { snapshots, vmm }: CaptureTools,
   { guest, record }: CaptureSubject,
   snapshotId: string,
+  owner: string | undefined,
 ): Promise<Manifest['memory']> {
   const layerId = randomUUID();
   const basis = await guest.machine.capture({
@@ -57,14 +60,35 @@ async function captureMemory(
   });
   const below = { nothing: [], 'restored-image': record.restored?.layers, 'previous-capture': record.captured }[basis];
   if (!below) throw new Error(`the VMM captured a difference from its ${basis}, which this machine does not have`);
-  return { layers: [...below, { id: layerId }], vmm, stateSha256: await snapshots.stateDigest(snapshotId) };
+  return { layers: [...below, { id: layerId, owner }], vmm, stateSha256: await snapshots.stateDigest(snapshotId) };
 }
 
 /**
  * Saves a machine as a local snapshot. The intent is recorded first and the manifest last, so a process that takes over
  * can tell how far this got. The machine is left stopped only by a capture with `stop` that has worked.
  */
-export async function capture(tools: CaptureTools, subject: CaptureSubject, request: CaptureRequest): Promise<void> {
+export function capture(tools: CaptureTools, subject: CaptureSubject, request: CaptureRequest): Promise<void> {
+  // Only a sandbox gives a purpose. A build keeps its layers as they are, because its cache knows them by their ids.
+  const owner = request.purpose && request.id;
+  const { disk, captured, restored, capturing } = subject.record;
+  if (owner === undefined || capturing) return takeSnapshot(tools, subject, request, owner);
+  return tools.merger.shortening((shorten) => {
+    const record = {
+      ...subject.record,
+      disk: shorten(disk),
+      captured: captured && shorten(captured),
+      restored: restored && { ...restored, layers: shorten(restored.layers) },
+    };
+    return takeSnapshot(tools, { ...subject, record }, request, owner);
+  });
+}
+
+async function takeSnapshot(
+  tools: CaptureTools,
+  subject: CaptureSubject,
+  request: CaptureRequest,
+  owner: string | undefined,
+): Promise<void> {
   const { blocks, snapshots, logger } = tools;
   const { guest, record } = subject;
   const { snapshotId, stop } = request;
@@ -72,7 +96,7 @@ export async function capture(tools: CaptureTools, subject: CaptureSubject, requ
   const unsure = record.capturing && record.disk.at(-1);
   if (unsure) await blocks.sealDisk(guest.name, unsure.id);
 
-  const diskLayer = { id: randomUUID() };
+  const diskLayer = { id: randomUUID(), owner };
   const disk = [...record.disk, diskLayer];
   const captured = request.memory ? undefined : record.captured;
   await subject.saveRecord({ ...record, disk, captured, capturing: { snapshotId, stop } });
@@ -82,7 +106,7 @@ export async function capture(tools: CaptureTools, subject: CaptureSubject, requ
     if (!request.memory) await freeze(guest);
     await guest.machine.pause();
     await blocks.sealDisk(guest.name, diskLayer.id);
-    if (request.memory) memory = await captureMemory(tools, subject, snapshotId);
+    if (request.memory) memory = await captureMemory(tools, subject, snapshotId, owner);
     const { resources } = record;
     const config = request.guest ?? record.guest;
     const createdAt = new Date().toISOString();

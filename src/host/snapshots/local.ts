@@ -1,17 +1,25 @@
 import { createHash } from 'node:crypto';
-import { readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
+import { EventEmitter } from 'node:events';
+import { readdir, readFile, rename, rm, stat, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
+import pLimit from 'p-limit';
 import { AenvError, unlessMissing } from '../../domain/errors.ts';
-import { layersOf, Manifest } from '../../domain/manifest.ts';
+import type { Layer } from '../../domain/layer.ts';
+import { layersOf, Manifest, mapChains } from '../../domain/manifest.ts';
 import { isDraft, privateFolder, readRecord, replaceFile, syncPath } from '../../store/files.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord } from '../../store/records.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import { currentBootId } from '../process.ts';
+import { Usage } from './usage.ts';
 
 const UNSYNCED = '.unsynced';
 const DURABLE = '.durable';
+const PARALLEL_READS = 16;
+
+const idsIn = (names: Iterable<string>): Set<string> =>
+  new Set([...names].flatMap((name) => /^[^.]+/.exec(name)?.[0] ?? []));
 
 const sha256 = (bytes: Buffer): string => createHash('sha256').update(bytes).digest('hex');
 
@@ -25,20 +33,27 @@ export interface LocalSnapshotsOptions {
  * The manifests and VMM states on this host. Saving one waits for no disk, so after a power cut its layers may be
  * torn. Its name therefore holds the boot id until `sync` has flushed them, and a later boot ignores it.
  */
-export class LocalSnapshots {
+export class LocalSnapshots extends EventEmitter<{ saved: [Manifest]; loaded: [Manifest] }> {
+  readonly usage = new Usage();
   readonly #options: LocalSnapshotsOptions;
   readonly #unsyncedSuffix = `.${currentBootId()}${UNSYNCED}`;
 
   private constructor(options: LocalSnapshotsOptions) {
+    super();
     this.#options = options;
   }
 
   static async open(options: LocalSnapshotsOptions): Promise<LocalSnapshots> {
     const snapshots = new LocalSnapshots(options);
-    for (const name of await readdir(await privateFolder(options.directory))) {
+    const names = new Set(await readdir(await privateFolder(options.directory)));
+    for (const name of names) {
       const torn = name.endsWith(UNSYNCED) && !name.endsWith(snapshots.#unsyncedSuffix);
       if (torn || isDraft(name)) await rm(join(options.directory, name));
     }
+    await pLimit(PARALLEL_READS).map(idsIn(names), async (id) => {
+      const manifest = await snapshots.find(id);
+      if (manifest) snapshots.usage.set(id, { layers: layersOf(manifest), durable: names.has(id + DURABLE) });
+    });
     return snapshots;
   }
 
@@ -52,8 +67,17 @@ export class LocalSnapshots {
   }
 
   /** The snapshot exists once this returns, whichever process dies. */
-  save(manifest: Manifest): Promise<void> {
-    return replaceFile(this.#path(manifest.id, this.#unsyncedSuffix), JSON.stringify(manifest));
+  async save(manifest: Manifest): Promise<void> {
+    await replaceFile(this.#path(manifest.id, this.#unsyncedSuffix), JSON.stringify(manifest));
+    this.#note(manifest);
+    this.emit('saved', manifest);
+  }
+
+  /** Records the stored size of each layer of a synced snapshot. From here on their files may be evicted. */
+  async saveSizes(manifest: Manifest): Promise<void> {
+    if (!this.usage.snapshots.has(manifest.id)) return;
+    await replaceFile(this.#path(manifest.id, '.json'), JSON.stringify(manifest), { durable: true });
+    this.#note(manifest);
   }
 
   /** A snapshot that this host made. */
@@ -69,8 +93,23 @@ export class LocalSnapshots {
   async load(id: string): Promise<Manifest> {
     const manifest = (await this.find(id)) ?? (await getRecord(this.#options.store, keys.manifest(id), Manifest));
     if (!manifest) throw new AenvError('failed', `Snapshot ${id} is neither on this host nor in the store.`);
+    this.usage.touch(layersOf(manifest));
     if (manifest.memory) await this.#fetchState(id, manifest.memory.stateSha256);
-    return manifest;
+    const readable = await mapChains(manifest, (chain) => this.readable(chain));
+    this.emit('loaded', readable);
+    return readable;
+  }
+
+  /** Adds the stored size to each layer that was evicted after it got its place in this chain. */
+  readable(chain: Layer[]): Promise<Layer[]> {
+    const { blocks, store } = this.#options;
+    return Promise.all(
+      chain.map(async (layer) =>
+        layer.bytes !== undefined || (await unlessMissing(stat(blocks.layerPath(layer.id))))
+          ? layer
+          : { ...layer, bytes: await store.size(keys.layer(layer.id)) },
+      ),
+    );
   }
 
   /** Makes a snapshot survive a power cut. */
@@ -102,13 +141,33 @@ export class LocalSnapshots {
 
   async markDurable(id: string): Promise<void> {
     await writeFile(this.#path(id, DURABLE), '');
+    const held = this.usage.snapshots.get(id);
+    if (held) this.usage.set(id, { ...held, durable: true });
   }
 
   /** The snapshots that only this host holds. */
   async notDurable(): Promise<string[]> {
-    const names = new Set(await readdir(this.#options.directory));
-    const ids = [...names].flatMap((name) => /^([^.]+)\.(json|.*\.unsynced)$/.exec(name)?.[1] ?? []);
-    return [...new Set(ids)].filter((id) => !names.has(id + DURABLE));
+    return [...this.usage.snapshots].flatMap(([id, { durable }]) => (durable ? [] : id));
+  }
+
+  /** The snapshots that have any file here, if only a VMM state that was fetched. */
+  async ids(): Promise<Set<string>> {
+    return idsIn(await readdir(this.#options.directory));
+  }
+
+  /** Deletes a snapshot's own files, unless it is being worked on. Its layers stay. */
+  async discard(id: string): Promise<void> {
+    if (this.usage.isBusy(id)) return;
+    this.usage.set(id, undefined);
+    for (const suffix of [this.#unsyncedSuffix, '.json', '.state', DURABLE]) {
+      await rm(this.#path(id, suffix), { force: true });
+    }
+  }
+
+  #note(manifest: Manifest): void {
+    const layers = layersOf(manifest);
+    this.usage.set(manifest.id, { layers, durable: this.usage.snapshots.get(manifest.id)?.durable ?? false });
+    this.usage.touch(layers);
   }
 
   async #fetchState(id: string, digest: string): Promise<void> {

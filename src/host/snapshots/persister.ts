@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { AenvError } from '../../domain/errors.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
-import { layersOf, type Manifest } from '../../domain/manifest.ts';
+import { layersOf, type Manifest, mapChains } from '../../domain/manifest.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
@@ -14,6 +14,10 @@ import type { LocalSnapshots } from './local.ts';
 
 /** Compression is background work, and must leave the cores to the guests. */
 const PARALLEL_UPLOADS = 2;
+const PARALLEL_LOOK_UPS = 8;
+
+const notStored = (id: LayerId): AenvError =>
+  new AenvError('failed', `Layer ${id} is not in the store; upload it again.`);
 
 export interface PersisterOptions {
   snapshots: LocalSnapshots;
@@ -39,58 +43,84 @@ export class Persister {
   }
 
   /** Uploads each layer that the store lacks, those of the snapshot's ancestors too. */
-  async uploadLayers(snapshotId: string, signal: AbortSignal): Promise<UploadSummary> {
-    const manifest = await this.#options.snapshots.load(snapshotId);
-    await this.#options.snapshots.sync(manifest);
-    const summary = { layers: 0, bytes: 0 };
-    for (const layer of layersOf(manifest)) {
-      signal.throwIfAborted();
-      if ((await this.#storedBytes(layer)) !== undefined) continue;
-      summary.bytes += await this.uploadLayer(layer.id);
-      summary.layers++;
-    }
-    return summary;
+  uploadLayers(snapshotId: string, signal: AbortSignal): Promise<UploadSummary> {
+    const { snapshots } = this.#options;
+    return this.#withSnapshot(snapshotId, async (manifest) => {
+      await snapshots.sync(manifest);
+      const summary = { layers: 0, bytes: 0 };
+      const uploaded = await mapChains(manifest, async (chain) => {
+        const layers = await this.#asStored(chain);
+        for (const layer of layers) {
+          signal.throwIfAborted();
+          if (layer.bytes !== undefined) continue;
+          layer.bytes = await this.uploadLayer(layer.id);
+          summary.bytes += layer.bytes;
+          summary.layers++;
+        }
+        return layers;
+      });
+      await snapshots.saveSizes(uploaded);
+      return summary;
+    });
   }
 
   /** Returns the layer's size in the store. */
   uploadLayer(id: LayerId): Promise<number> {
-    const { blocks, store, scratchDirectory } = this.#options;
+    const { snapshots } = this.#options;
     return this.#uploads.run(id, () =>
-      this.#limit(async () => {
-        const compressed = join(scratchDirectory, randomUUID());
-        try {
-          await blocks.compress(id, compressed);
-          await store.upload(keys.layer(id), createReadStream(compressed, { highWaterMark: 1 << 20 }));
-        } finally {
-          await rm(compressed, { force: true });
-        }
-        return (await this.#stored({ id })).bytes;
+      snapshots.usage.during((use) => {
+        use([id]);
+        return this.#limit(() => this.#upload(id));
       }),
     );
   }
 
   /** From here on the snapshot survives this host. */
-  async publishManifest(snapshotId: string): Promise<void> {
+  publishManifest(snapshotId: string): Promise<void> {
     const { snapshots, store } = this.#options;
-    const local = await snapshots.load(snapshotId);
-    const stored = (layers: Layer[]): Promise<Layer[]> => Promise.all(layers.map((layer) => this.#stored(layer)));
-    const manifest: Manifest = {
-      ...local,
-      disk: await stored(local.disk),
-      memory: local.memory && { ...local.memory, layers: await stored(local.memory.layers) },
-    };
-    if (manifest.memory) await store.put(keys.vmmState(snapshotId), await readFile(snapshots.statePath(snapshotId)));
-    await store.put(keys.manifest(snapshotId), JSON.stringify(manifest), null);
-    await snapshots.markDurable(snapshotId);
+    return this.#withSnapshot(snapshotId, async (local) => {
+      const manifest = await mapChains(local, (chain) => this.#asStored(chain));
+      const missing = layersOf(manifest).find(({ bytes }) => bytes === undefined);
+      if (missing) throw notStored(missing.id);
+      if (manifest.memory) await store.put(keys.vmmState(snapshotId), await readFile(snapshots.statePath(snapshotId)));
+      await store.put(keys.manifest(snapshotId), JSON.stringify(manifest), null);
+      await snapshots.markDurable(snapshotId);
+    });
   }
 
-  async #storedBytes(layer: Layer): Promise<number | undefined> {
-    return layer.bytes ?? this.#options.store.size(keys.layer(layer.id));
+  #withSnapshot<T>(id: string, work: (manifest: Manifest) => Promise<T>): Promise<T> {
+    const { snapshots } = this.#options;
+    return snapshots.usage.during(async (use) => {
+      use([id]);
+      const manifest = await snapshots.load(id);
+      use(layersOf(manifest).map((layer) => layer.id));
+      return work(manifest);
+    });
   }
 
-  async #stored(layer: Layer): Promise<Layer & { bytes: number }> {
-    const bytes = await this.#storedBytes(layer);
-    if (bytes === undefined) throw new AenvError('failed', `Layer ${layer.id} is not in the store; upload it again.`);
-    return { ...layer, bytes };
+  async #upload(id: LayerId): Promise<number> {
+    const { blocks, store, scratchDirectory } = this.#options;
+    const compressed = join(scratchDirectory, randomUUID());
+    try {
+      await blocks.compress(id, compressed);
+      await store.upload(keys.layer(id), createReadStream(compressed, { highWaterMark: 1 << 20 }));
+    } finally {
+      await rm(compressed, { force: true });
+    }
+    const bytes = await store.size(keys.layer(id));
+    if (bytes === undefined) throw notStored(id);
+    return bytes;
+  }
+
+  /**
+   * Each layer with its size in the store, or with none if it is not there. A size that is already known proves nothing:
+   * the layer may have been collected while this host was lost.
+   */
+  #asStored(chain: Layer[]): Promise<Layer[]> {
+    const { store } = this.#options;
+    const sizeOf = async ({ id, bytes }: Layer): Promise<number | undefined> =>
+      (await store.size(keys.layer(id))) ??
+      (bytes !== undefined && (await store.size(keys.remoteLayer(id))) !== undefined ? bytes : undefined);
+    return pLimit(PARALLEL_LOOK_UPS).map(chain, async (layer) => ({ ...layer, bytes: await sizeOf(layer) }));
   }
 }

@@ -1,0 +1,56 @@
+import { Sandbox } from 'e2b';
+import { expect, test } from 'vitest';
+import { MERGE_WIDTH } from '../../../src/host/snapshots/merge-plan.ts';
+import { templateIdOf } from '../../../src/store/catalog.ts';
+import { marked, output } from '../../support/server.ts';
+
+const TURNS = Number(process.env.AENV_TEST_TURNS ?? 18);
+const MAX_OWN_DEPTH = 2 * MERGE_WIDTH;
+
+/** Adds a line to a file and overwrites another, both on the disk. */
+const write = (sandbox, turn) => output(sandbox, `echo ${turn} >> log; echo ${turn} > last; sync`);
+
+async function expectWritten(sandbox) {
+  const fromDisk = 'for f in log last; do dd if=$f iflag=direct status=none; done';
+  const turns = Array.from({ length: TURNS }, (_, turn) => turn);
+  expect(await output(sandbox, fromDisk)).toBe([...turns, TURNS - 1].join('\n'));
+}
+
+export function merging(world) {
+  async function expectShallow(manifest) {
+    const base = await world.manifestOfTemplate(templateIdOf('base'));
+    for (const chainOf of [({ disk }) => disk, ({ memory }) => memory.layers]) {
+      const shared = chainOf(base);
+      expect(chainOf(manifest).slice(0, shared.length)).toEqual(shared);
+      expect(chainOf(manifest).length - shared.length).toBeLessThanOrEqual(MAX_OWN_DEPTH);
+    }
+  }
+
+  test('chains stay shallow and right through turns of write, pause and resume', async () => {
+    const { sandbox, expectIntact } = await marked({});
+    for (let turn = 0; turn < TURNS; turn++) {
+      await write(sandbox, turn);
+      await sandbox.pause();
+      await sandbox.connect();
+    }
+    await expectShallow(await world.manifestOfSandbox(sandbox));
+    await expectWritten(sandbox);
+    await expectIntact();
+    await sandbox.kill();
+  });
+
+  test('so they do through many snapshots of a machine that keeps running', async () => {
+    const { sandbox, expectIntact } = await marked({});
+    for (let turn = 0; turn < TURNS; turn++) {
+      await write(sandbox, turn);
+      await sandbox.createSnapshot({ name: 'latest' });
+    }
+    await sandbox.kill();
+    await expectShallow(await world.manifestOfTemplate(templateIdOf('latest')));
+    const copy = await Sandbox.create('latest');
+    await expectWritten(copy);
+    await expectIntact(copy);
+    await copy.kill();
+    await Sandbox.deleteSnapshot('latest');
+  });
+}
