@@ -8,6 +8,9 @@ import { Build } from './template.ts';
 export const DEFAULT_CPU_COUNT = 2;
 export const DEFAULT_MEMORY_MIB = 1024;
 
+/** How long a build waits for its files and its steps. */
+export const START_WITHIN_MS = 24 * 3600 * 1000;
+
 /** What E2B's clients call the parts of a build that come before and after the numbered steps. */
 export const BASE_STEP = 'base';
 export const FINAL_STEP = 'finalize';

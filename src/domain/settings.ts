@@ -69,6 +69,8 @@ const Settings = z.object({
   maxGuestMemory: Bytes.optional(),
   hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
   persistAttempts: Count.default(15),
+  gcIntervalSeconds: Count.default(600),
+  gcGraceSeconds: Count.default(3_600),
   logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
 });
 export type Settings = z.infer<typeof Settings>;

@@ -53,6 +53,8 @@ export const Template = z.object({
   buildCount: z.int(),
   /** The latest last. */
   tags: z.array(z.object({ tag: z.string(), build: Build })),
+  /** On a record with no tags: until then, in milliseconds, the collector may delete it, so nothing may be written. */
+  removingUntil: z.int().optional(),
 });
 export type Template = z.infer<typeof Template>;
 

@@ -12,6 +12,7 @@ import { FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Settings } from '../domain/settings.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
+import { holdLayer } from '../store/collect/holds.ts';
 import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { layerReader } from './builds/layer-reader.ts';
@@ -27,6 +28,8 @@ import { Launcher } from './sandboxes/launcher.ts';
 import { Ledger } from './sandboxes/ledger.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
 import { saveBaseDisk } from './snapshots/base.ts';
+import { Evictor } from './snapshots/evictor.ts';
+import { Holdings } from './snapshots/holdings.ts';
 import { LocalSnapshots } from './snapshots/local.ts';
 import { Merger } from './snapshots/merger.ts';
 import { Persister } from './snapshots/persister.ts';
@@ -53,6 +56,7 @@ export interface Host {
   snapshots: LocalSnapshots;
   persister: Persister;
   supervisor: Supervisor;
+  holdings: Holdings;
 }
 
 /** The name belongs to the home, because it stands for the snapshots that only this home holds. */
@@ -122,8 +126,9 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const { vmm } = driver;
   const capacity = new Capacity(settings);
   const merger = new Merger({ blocks, snapshots, logger });
+  const launcher = launcherOf(driver);
   const supervisor = new Supervisor({
-    launcher: launcherOf(driver),
+    launcher,
     ledger,
     capacity,
     blocks,
@@ -145,5 +150,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     store,
     scratchDirectory: await privateFolder(folder('scratch')),
   });
-  return { name, vmm, driver, blocks, registry, snapshots, persister, supervisor };
+
+  const space = { baseLayerId: toolchain.base.layerId, blocks, snapshots, merger, launcher };
+  const folders = { layersDirectory: folder('layers'), linksDirectory: join(folder('blockd'), 'pins') };
+  const holdings = new Holdings({ ...space, ...folders, ledger });
+  const evictor = new Evictor({ ...space, holdings, cacheBytes: settings.cacheSize, logger });
+  void evictor.run();
+  cleanup.add(() => evictor.stop());
+  // Until this host has joined the fleet, its pins keep nothing.
+  await holdLayer(store, toolchain.base.layerId);
+  return { name, vmm, driver, blocks, registry, snapshots, persister, supervisor, holdings };
 }

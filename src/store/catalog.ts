@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { derivedId } from '../domain/ids.ts';
 import { isId } from '../domain/names.ts';
 import { FORMAT } from '../domain/record.ts';
@@ -5,6 +6,8 @@ import { type Build, type Publication, Template, type TemplateReference } from '
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
 import { getRecord, updateRecord } from './records.ts';
+
+const REMOVAL_POLL_MS = 50;
 
 /** A name's id follows from the name, so a look-up is one read and racing builders of a name meet in one record. */
 export const templateIdOf = (name: string): string => derivedId('template', name);
@@ -23,7 +26,7 @@ function indexOf(kind: TemplateKind): string {
   return kind === 'snapshots' ? keys.snapshotIndex : keys.sandboxSnapshotIndex(kind.sandboxId);
 }
 
-const indexesOf = ({ sandboxId }: Build): string[] =>
+export const indexesOf = ({ sandboxId }: Build): string[] =>
   sandboxId === undefined ? [indexOf('built')] : [indexOf('snapshots'), indexOf({ sandboxId })];
 
 const unlessDeleted = (template: Template | undefined): Template | undefined =>
@@ -50,11 +53,22 @@ export class Catalog {
   }
 
   /** Safe to repeat. */
-  async publish({ templateId, name, tags, build }: Publication): Promise<void> {
+  async publish(publication: Publication): Promise<void> {
+    const entries = indexesOf(publication.build).map((index) => keys.indexEntry(index, publication.templateId));
     // The index first, so that a crash cannot leave a template that no list shows.
-    await Promise.all(indexesOf(build).map((index) => this.#store.put(keys.indexEntry(index, templateId), '', null)));
+    await Promise.all(entries.map((entry) => this.#store.put(entry, '', null)));
+    while (!(await this.#tag(publication))) await sleep(REMOVAL_POLL_MS);
+    // The collector may just have removed an entry that an earlier template of this name had left.
+    await Promise.all(
+      entries.map(async (entry) => (await this.#store.size(entry)) ?? this.#store.put(entry, '', null)),
+    );
+  }
+
+  /** Writes nothing while the collector is removing the record of a deleted template of this name. */
+  #tag({ templateId, name, tags, build }: Publication): Promise<Template | undefined> {
     const now = new Date().toISOString();
-    await updateRecord(this.#store, keys.template(templateId), Template, (stored) => {
+    return updateRecord(this.#store, keys.template(templateId), Template, (stored) => {
+      if (Date.now() < (stored?.removingUntil ?? 0)) return undefined;
       const current = unlessDeleted(stored);
       const known = current?.tags.some((entry) => entry.build.id === build.id) ?? false;
       const others = current?.tags.filter((entry) => !tags.includes(entry.tag)) ?? [];

@@ -4,6 +4,7 @@ import { basename, dirname, join } from 'node:path';
 import type { Readable } from 'node:stream';
 import { lock } from 'proper-lockfile';
 import { AenvError, hasCode, unlessMissing } from '../domain/errors.ts';
+import { removeLeftovers } from './collect/leftovers.ts';
 import { draftOf, isDraft, syncPath } from './files.ts';
 import { checkedKey } from './key-rule.ts';
 import type { ExpectedVersion, ObjectStore, StoredObject } from './object-store.ts';
@@ -76,6 +77,10 @@ export class DirectoryStore implements ObjectStore {
     }
   }
 
+  tidy(folder: string, idleMs: number): Promise<void> {
+    return removeLeftovers(this.#root, checkedKey(folder), idleMs);
+  }
+
   #path(key: string): string {
     return join(this.#root, checkedKey(key));
   }
@@ -85,7 +90,13 @@ export class DirectoryStore implements ObjectStore {
     const draft = draftOf(path);
     await this.#makeFolder(dirname(path));
     try {
-      await writeFile(draft, body, { mode: 0o600, flush: true });
+      const write = (): Promise<void> => writeFile(draft, body, { mode: 0o600, flush: true });
+      await write().catch(async (error: unknown) => {
+        // `tidy` has just removed the empty folder.
+        if (!hasCode(error, 'ENOENT') || (error as NodeJS.ErrnoException).path !== draft) throw error;
+        await this.#makeFolder(dirname(path));
+        await write();
+      });
       const written = await this.#publish(key, draft, expected);
       if (written) await syncPath(dirname(path));
       return written;

@@ -23,4 +23,6 @@ export interface ObjectStore {
   delete(key: string): Promise<void>;
   /** The keys below `folder`, which ends in `/`, in ascending order. */
   list(folder: string, after?: string): AsyncIterable<string>;
+  /** Removes what writers have left below `folder` that no listing shows, once it has lain for `idleMs`. */
+  tidy?(folder: string, idleMs: number): Promise<void>;
 }

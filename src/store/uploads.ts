@@ -4,11 +4,12 @@ import { z } from 'zod';
 import { FORMAT, Format } from '../domain/record.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
-import { getRecord } from './records.ts';
+import { updateRecord } from './records.ts';
 
 const CHUNK_BYTES = 4 << 20;
 
-export const UploadName = z.object({ format: Format, uploadId: z.uuid() });
+/** The collector keeps an upload for a while after `usedAt`. */
+export const UploadName = z.object({ format: Format, uploadId: z.uuid(), usedAt: z.iso.datetime().optional() });
 
 /**
  * Archives for builds. A files hash cannot be checked against its archive, so it only points at one: uploading again
@@ -24,12 +25,16 @@ export class Uploads {
   async save(filesHash: string, content: AsyncIterable<Uint8Array>): Promise<void> {
     const uploadId = randomUUID();
     await this.#store.upload(keys.upload(uploadId), Readable.from(content, { objectMode: false }));
-    await this.#store.put(keys.uploadName(filesHash), JSON.stringify({ format: FORMAT, uploadId }));
+    const usedAt = new Date().toISOString();
+    await this.#store.put(keys.uploadName(filesHash), JSON.stringify({ format: FORMAT, uploadId, usedAt }));
   }
 
   /** The id of the latest upload with this hash, if it is still there. */
   async find(filesHash: string): Promise<string | undefined> {
-    const uploadId = (await getRecord(this.#store, keys.uploadName(filesHash), UploadName))?.uploadId;
+    const usedAt = new Date().toISOString();
+    const key = keys.uploadName(filesHash);
+    const uploadId = (await updateRecord(this.#store, key, UploadName, (name) => name && { ...name, usedAt }))
+      ?.uploadId;
     return uploadId && (await this.#store.size(keys.upload(uploadId))) !== undefined ? uploadId : undefined;
   }
 

@@ -1,6 +1,7 @@
 import type { Client } from '@temporalio/client';
 import { createBaseActivities } from '../activities/base.ts';
 import { createCatalogActivities } from '../activities/catalog.ts';
+import { createCollectActivities } from '../activities/collect.ts';
 import { guarded } from '../activities/define.ts';
 import { createFleetActivities } from '../activities/fleet.ts';
 import { createMachineActivities } from '../activities/machines.ts';
@@ -8,6 +9,7 @@ import { createPersistActivities } from '../activities/persist.ts';
 import { createPresenceActivities } from '../activities/presence.ts';
 import type { Cleanup } from '../domain/cleanup.ts';
 import { leaseMs } from '../domain/host-timing.ts';
+import { Collector } from '../fleet/collect/index.ts';
 import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
 import { Fleet } from '../fleet/index.ts';
 import { Placement } from '../fleet/placement.ts';
@@ -17,6 +19,7 @@ import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { ensureBaseTemplate } from './base-template.ts';
 import { buildActivities } from './builds.ts';
 import { workflowBundle } from './bundle.ts';
+import { scheduleCollection } from './collect-schedule.ts';
 import { Drain } from './drain.ts';
 import { Membership } from './membership.ts';
 import { Owners } from './owners.ts';
@@ -77,6 +80,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
     sharedActivities: {
       ...createCatalogActivities(catalog),
       ...builds.shared,
+      ...createCollectActivities(new Collector({ client, store, fleet })),
       ...createFleetActivities({ client, store, placement, durable, leaseMs: leaseMs(lostAfterSeconds) }),
     },
     hostActivities: {
@@ -104,6 +108,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       await membership.join();
       owners.watch();
       drain.watch();
+      await scheduleCollection(client, settings, logger);
       if (!supervisor.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
       await owners.wakeAll();
     },

@@ -1,6 +1,7 @@
 import express, { type ErrorRequestHandler, type Express } from 'express';
 import type { Logger } from 'pino';
 import { z } from 'zod';
+import { HoldingsRequest, References } from '../domain/collect.ts';
 import { messageOf } from '../domain/errors.ts';
 import { Change, type HostedSandbox, type HostReport, OfferRequest } from '../domain/host.ts';
 import { RecentChanges } from '../fleet/recent-changes.ts';
@@ -54,6 +55,9 @@ export function questions({ host, membership, drain, logger }: QuestionOptions):
       res.json(null);
     })
     .get('/report', async (_req, res) => res.json(await report()))
+    .get('/pins', async (_req, res) => res.json(await host.holdings.pins()))
+    .post('/holdings', async (req, res) => res.json(await host.holdings.page(HoldingsRequest.parse(req.body))))
+    .post('/discard', async (req, res) => res.json(await host.holdings.discard(References.parse(req.body))))
     .post('/refresh', async (_req, res) => {
       await membership.refresh();
       res.json(null);

@@ -1,5 +1,7 @@
 import { afterAll, beforeAll, describe } from 'vitest';
 import { merging } from './collect/merging.ts';
+import { racing } from './collect/racing.ts';
+import { evicting, givingBack } from './collect/space.ts';
 import { World } from './collect/world.ts';
 
 const world = new World();
@@ -7,3 +9,6 @@ beforeAll(() => world.start());
 afterAll(() => world.stop());
 
 describe('merging', () => merging(world));
+describe('collecting', () => racing(world));
+describe('evicting', () => evicting(world));
+describe('giving space back', () => givingBack(world));

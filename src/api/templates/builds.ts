@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
-import { type BuildFailure, type BuildRecord, hasEnded } from '../../domain/build.ts';
+import { type BuildFailure, type BuildRecord, hasEnded, START_WITHIN_MS } from '../../domain/build.ts';
 import { type BuildPlan, filesHashesOf, outlineOf } from '../../domain/build-plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { buildWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
@@ -15,7 +15,6 @@ import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
 import type { buildTemplate } from '../../workflows/build/workflow.ts';
 
 const CALL_TIMEOUT_MS = 30_000;
-const START_WITHIN_MS = 24 * 3600 * 1000;
 /** Clients poll five times a second, so Temporal is not asked each time whether the workflow is still there. */
 const CHECK_MS = 3_000;
 

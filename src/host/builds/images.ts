@@ -8,6 +8,7 @@ import { formatImageReference, parseImageReference } from '../../domain/image-re
 import { type Digest, ImageConfig, type ImageLayer, type ResolvedImage, shortDigest } from '../../domain/image.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
 import { type GuestConfig, MIB } from '../../domain/manifest.ts';
+import { holdLayer } from '../../store/collect/holds.ts';
 import { keys } from '../../store/keys.ts';
 import {
   ArchiveSource,
@@ -148,6 +149,7 @@ export class Images {
   async #adopt(origin: BlobOrigin, source: ImageLayer, log: StepLog): Promise<Layer> {
     const { cache, store, stopping } = this.#tools;
     const id = derivedUuid('overlaybd', source.digest);
+    await holdLayer(store, id);
     if ('image' in origin) {
       // A registry that cannot serve it must fail the build, not stall the guest.
       await this.#open(origin).readRange(source, source.size - 1, 1, stopping);

@@ -34,6 +34,8 @@ export interface Blocks {
   layersInUse(): Promise<LayerId[]>;
   /** How many stored bytes of each remote layer are cached. Layer files are not counted. Cheap enough to poll. */
   cached(): Promise<Map<LayerId, number>>;
+  /** Sets how many bytes of chunks are kept. */
+  limitCache(bytes: number): Promise<void>;
   /** Drops the cached chunks of these layers, but not their files. An open export fetches what it needs again. */
   forget(layerIds: readonly LayerId[]): Promise<void>;
   /** Makes a layer of the pages that a stopped process has written in its private mapping at `address`. */

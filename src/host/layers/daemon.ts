@@ -88,6 +88,11 @@ export class BlockDaemon implements Blocks {
     return new Map(Object.entries(CachedBytes.parse(await this.#call({ op: 'cached' }))));
   }
 
+  async limitCache(bytes: number): Promise<void> {
+    this.#options.cacheBytes = bytes;
+    await this.#call({ op: 'hello', cacheBytes: bytes });
+  }
+
   async forget(layerIds: readonly LayerId[]): Promise<void> {
     for (let start = 0; start < layerIds.length; start += MAX_IDS_PER_REQUEST) {
       await this.#call({ op: 'forget', layerIds: layerIds.slice(start, start + MAX_IDS_PER_REQUEST) });

@@ -106,6 +106,11 @@ export class Launcher {
     await this.#release(guest);
   }
 
+  /** Ends the export of a snapshot's memory, unless a machine maps it. */
+  closeIdleImage(snapshotId: string): Promise<void> {
+    return this.#memory.closeIfUnused(snapshotId);
+  }
+
   /** Removes what an earlier process left half made or half destroyed. */
   async reclaimAllBut(guests: Guest[]): Promise<void> {
     const { blocks, driver, directory } = this.#options;

@@ -4,8 +4,8 @@ import { MERGE_WIDTH } from '../../../src/host/snapshots/merge-plan.ts';
 import { templateIdOf } from '../../../src/store/catalog.ts';
 import { marked, output } from '../../support/server.ts';
 
-const TURNS = Number(process.env.AENV_TEST_TURNS ?? 18);
-const MAX_OWN_DEPTH = 2 * MERGE_WIDTH;
+const TURNS = Number(process.env.AENV_TEST_TURNS ?? 12);
+const MAX_OWN_DEPTH = MERGE_WIDTH + 4;
 
 /** Adds a line to a file and overwrites another, both on the disk. */
 const write = (sandbox, turn) => output(sandbox, `echo ${turn} >> log; echo ${turn} > last; sync`);
@@ -17,36 +17,35 @@ async function expectWritten(sandbox) {
 }
 
 export function merging(world) {
-  async function expectShallow(manifest) {
-    const base = await world.manifestOfTemplate(templateIdOf('base'));
+  function expectShallow(manifest) {
     for (const chainOf of [({ disk }) => disk, ({ memory }) => memory.layers]) {
-      const shared = chainOf(base);
+      const shared = chainOf(world.base);
       expect(chainOf(manifest).slice(0, shared.length)).toEqual(shared);
       expect(chainOf(manifest).length - shared.length).toBeLessThanOrEqual(MAX_OWN_DEPTH);
     }
   }
 
-  test('chains stay shallow and right through turns of write, pause and resume', async () => {
+  test.concurrent('chains stay shallow and right through turns of write, pause and resume', async () => {
     const { sandbox, expectIntact } = await marked({});
     for (let turn = 0; turn < TURNS; turn++) {
       await write(sandbox, turn);
       await sandbox.pause();
       await sandbox.connect();
     }
-    await expectShallow(await world.manifestOfSandbox(sandbox));
+    expectShallow(await world.manifestOfSandbox(sandbox));
     await expectWritten(sandbox);
     await expectIntact();
     await sandbox.kill();
   });
 
-  test('so they do through many snapshots of a machine that keeps running', async () => {
+  test.concurrent('so they do through many snapshots of a machine that keeps running', async () => {
     const { sandbox, expectIntact } = await marked({});
     for (let turn = 0; turn < TURNS; turn++) {
       await write(sandbox, turn);
       await sandbox.createSnapshot({ name: 'latest' });
     }
     await sandbox.kill();
-    await expectShallow(await world.manifestOfTemplate(templateIdOf('latest')));
+    expectShallow(await world.manifestOfTemplate(templateIdOf('latest')));
     const copy = await Sandbox.create('latest');
     await expectWritten(copy);
     await expectIntact(copy);

@@ -1,5 +1,6 @@
 import { readdirSync, readFileSync, statSync } from 'node:fs';
 import { join } from 'node:path';
+import { templateIdOf } from '../../../src/store/catalog.ts';
 import { keys } from '../../../src/store/keys.ts';
 import { eventually, TestServer } from '../../support/server.ts';
 
@@ -22,7 +23,32 @@ export class World {
       AENV_GC_INTERVAL_SECONDS: '1',
       AENV_GC_GRACE_SECONDS: '1',
       AENV_CACHE_SIZE: String(CACHE_BYTES),
+      AENV_PERSIST_ATTEMPTS: '1',
     });
+    this.base = await this.manifestOfTemplate(templateIdOf('base'));
+    await eventually(() => `${this.base.id}.durable` in this.files('host/snapshots'));
+    this.atStart = new Set(this.everything());
+  }
+
+  /** The files of the store, but for the collector's own, and those of the host's snapshots and layers. */
+  everything() {
+    const folders = ['store', 'host/layers', 'host/snapshots', 'host/blockd/pins', 'host/blockd/exports'];
+    return folders
+      .flatMap((folder) => Object.keys(this.files(folder)).map((name) => join(folder, name)))
+      .filter((path) => !path.startsWith('store/gc/'));
+  }
+
+  /** Waits for passes of the collector that begin after this call, and returns their results. */
+  async passes(count) {
+    const schedule = this.server.temporal.schedule.getHandle('aenv-gc');
+    const results = [];
+    for (let after = new Date(); results.length < count;) {
+      const next = async () => (await schedule.describe()).info.recentActions.find(({ takenAt }) => takenAt > after);
+      const { action, takenAt } = await eventually(next);
+      after = takenAt;
+      results.push(await this.server.temporal.workflow.getHandle(action.workflow.workflowId).result());
+    }
+    return results;
   }
 
   stop() {
@@ -49,8 +75,12 @@ export class World {
     return Object.values(this.files(folder)).reduce((sum, size) => sum + size, 0);
   }
 
+  read(path) {
+    return readFileSync(this.path(path), 'utf8');
+  }
+
   stored(key) {
-    return orNothing(() => JSON.parse(readFileSync(this.path('store', key), 'utf8')));
+    return orNothing(() => JSON.parse(this.read(join('store', key))));
   }
 
   /** Waits until the snapshot is durable. */

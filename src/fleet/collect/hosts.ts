@@ -1,0 +1,57 @@
+// What hosts hold. The list of unmarked objects has it too, under keys that are not in the store.
+import { z } from 'zod';
+import { type Holding, type HoldingKind, HoldingsPage, References } from '../../domain/collect.ts';
+import type { HostRecord } from '../../domain/host.ts';
+import { idOf } from '../../store/collect/folders.ts';
+import type { Channel } from '../channel.ts';
+
+const TIMEOUT_MS = 60_000;
+
+/** Snapshots sort first, because a host keeps a layer for as long as one of its manifests names it. */
+const FOLDERS: Record<HoldingKind, string> = { snapshots: '1-snapshots', layers: '2-layers' };
+
+export class SilentHost extends Error {
+  readonly host: string;
+
+  constructor(host: string, cause: unknown) {
+    super(`Host ${host} does not answer.`, { cause });
+    this.host = host;
+  }
+}
+
+export const hostFolder = (host: string, kind: HoldingKind): string => `host/${host}/${FOLDERS[kind]}/`;
+export const isOnHost = (key: string): boolean => key.startsWith('host/');
+
+/** The collector's questions to one host. */
+export class HostHoldings {
+  readonly name: string;
+  readonly #ask: <T>(path: string, schema: z.ZodType<T>, body?: unknown) => Promise<T>;
+
+  constructor(channel: Channel, host: HostRecord) {
+    this.name = host.name;
+    this.#ask = (path, schema, body) =>
+      channel.ask(host, path, schema, { body, timeoutMs: TIMEOUT_MS }).catch((error: unknown) => {
+        throw new SilentHost(host.name, error);
+      });
+  }
+
+  pins(): Promise<References> {
+    return this.#ask('/pins', References);
+  }
+
+  async *list(kind: HoldingKind): AsyncGenerator<Holding> {
+    for (let after: string | undefined = ''; after !== undefined;) {
+      const page: HoldingsPage = await this.#ask('/holdings', HoldingsPage, { kind, after });
+      yield* page.holdings;
+      after = page.after;
+    }
+  }
+
+  /** Has the host delete those of `due` that are its own. Returns how many it did. */
+  async discard(due: string[]): Promise<number> {
+    const ids = (kind: HoldingKind): string[] =>
+      due.filter((key) => key.startsWith(hostFolder(this.name, kind))).map(idOf);
+    const garbage: References = { snapshots: ids('snapshots'), layers: ids('layers') };
+    return garbage.snapshots.length + garbage.layers.length > 0 ? this.#ask('/discard', z.int(), garbage) : 0;
+  }
+}

@@ -1,0 +1,95 @@
+import { mkdirSync, rmSync, writeFileSync } from 'node:fs';
+import { Sandbox } from 'e2b';
+import { expect, test } from 'vitest';
+import { layersOf } from '../../../src/domain/manifest.ts';
+import { DirectoryStore } from '../../../src/store/directory-store.ts';
+import { registeredHosts, updateHost } from '../../../src/store/hosts.ts';
+import { keys } from '../../../src/store/keys.ts';
+import { eventually, freePort, marked, output } from '../../support/server.ts';
+import { CACHE_BYTES } from './world.ts';
+
+const POLL = { timeout: 30_000, interval: 200 };
+
+export function evicting(world) {
+  /** Without its scratch folder, the host cannot compress a layer. */
+  async function pauseWithFailedPersist(sandbox) {
+    const scratch = world.path('host/scratch');
+    rmSync(scratch, { recursive: true });
+    writeFileSync(scratch, '');
+    await sandbox.pause();
+    const { id } = (await world.server.workflow(sandbox.sandboxId).describe()).memo.status.snapshot;
+    const persist = world.server.temporal.workflow.getHandle(`snapshot/${id}`);
+    await eventually(async () => (await persist.describe().catch(() => undefined))?.status.name === 'FAILED');
+    rmSync(scratch);
+    mkdirSync(scratch);
+    return JSON.parse(world.read(`host/snapshots/${id}.json`));
+  }
+
+  test('a working set several times the cache runs, and only what is not persisted stays beyond it', async () => {
+    const { sandbox: unsaved, expectIntact } = await marked({});
+    const exempt = new Set(layersOf(await pauseWithFailedPersist(unsaved)).map(({ id }) => id));
+
+    const paused = [];
+    const layers = new Map();
+    for (let count = 0; count < 4; count++) {
+      const sandbox = await Sandbox.create();
+      paused.push({ sandbox, sum: await output(sandbox, 'head -c 20M /dev/urandom | tee data | cksum; sync') });
+      await sandbox.pause();
+    }
+    for (const { sandbox } of paused) {
+      for (const { id, bytes } of layersOf(await world.manifestOfSandbox(sandbox))) layers.set(id, bytes);
+    }
+    const workingSet = [...layers].reduce((sum, [id, bytes]) => sum + (exempt.has(id) ? 0 : bytes), 0);
+    expect(workingSet).toBeGreaterThan(3 * CACHE_BYTES);
+
+    const used = () =>
+      Object.entries({ ...world.files('host/layers'), ...world.files('host/blockd/pins') })
+        .filter(([id]) => !exempt.has(id))
+        .reduce((sum, [, bytes]) => sum + bytes, world.bytes('host/blockd/cache'));
+    await expect.poll(used, POLL).toBeLessThanOrEqual(CACHE_BYTES);
+    for (const { sandbox, sum } of paused) {
+      await sandbox.connect();
+      expect(await output(sandbox, 'cksum < data; dd if=data iflag=direct bs=1M status=none | cksum')).toBe(
+        `${sum}\n${sum}`,
+      );
+      await sandbox.pause();
+    }
+    await expect.poll(used, POLL).toBeLessThanOrEqual(CACHE_BYTES);
+
+    await unsaved.connect();
+    await expectIntact();
+    await Promise.all([unsaved, ...paused.map(({ sandbox }) => sandbox)].map((sandbox) => sandbox.kill()));
+  });
+}
+
+export function givingBack(world) {
+  test('a silent host stops the sweep until it is lost', async () => {
+    const store = new DirectoryStore(world.path('store'));
+    const [{ vmm }] = await registeredHosts(store);
+    const silent = { name: 'silent', url: `https://127.0.0.1:${await freePort()}`, vmm };
+    const garbage = keys.layer(crypto.randomUUID());
+    await updateHost(store, silent.name, () => silent);
+    await store.put(garbage, 'x');
+    expect(await world.passes(3)).toEqual(Array(3).fill({ silentHost: 'silent' }));
+    expect(await store.size(garbage)).toBe(1);
+    await updateHost(store, silent.name, () => ({ ...silent, lostAt: new Date().toISOString() }));
+    await expect.poll(() => store.size(garbage), POLL).toBeUndefined();
+  });
+
+  test('once everything is deleted, the store and the host hold only what they began with', async () => {
+    const added = () => world.everything().filter((path) => !world.atStart.has(path));
+    const baseLayers = layersOf(world.base).map(({ id }) => id);
+    const isOfBase = (path) => baseLayers.some((id) => path.includes(id));
+    const chunks = () => Object.keys(world.files('host/blockd/cache'));
+    // The base template's memory stays exported for its next sandbox.
+    const left = () => [...added(), ...chunks()].filter((path) => !isOfBase(path) && !path.endsWith('/export.json'));
+    await expect.poll(left, POLL).toEqual([]);
+    expect(Object.keys(world.files('host/blockd/exports')).length).toBeLessThanOrEqual(1);
+    await expect.poll(() => Object.keys(world.files('store/gc')).length, POLL).toBe(1);
+
+    const sandbox = await Sandbox.create();
+    expect(await output(sandbox, 'echo alive')).toBe('alive');
+    await sandbox.kill();
+    expect(world.server.log).not.toMatch(/a merge failed|could not evict|cannot read a chunk/);
+  });
+}
