@@ -72,7 +72,7 @@ export class Holdings {
     const unused = garbage.snapshots.filter((id) => !usage.isBusy(id));
     for (const id of unused) {
       await launcher.closeIdleImage(id);
-      await snapshots.discard(id);
+      await snapshots.remove(id);
     }
     const machines = this.machineLayers();
     const layers = garbage.layers.filter(

@@ -132,13 +132,6 @@ export class LocalSnapshots extends EventEmitter<{ saved: [Manifest]; loaded: [M
     }
   }
 
-  /** Its layers stay. */
-  async remove(id: string): Promise<void> {
-    for (const suffix of [this.#unsyncedSuffix, '.json', '.state', DURABLE]) {
-      await rm(this.#path(id, suffix), { force: true });
-    }
-  }
-
   async markDurable(id: string): Promise<void> {
     await writeFile(this.#path(id, DURABLE), '');
     const held = this.usage.snapshots.get(id);
@@ -156,7 +149,7 @@ export class LocalSnapshots extends EventEmitter<{ saved: [Manifest]; loaded: [M
   }
 
   /** Deletes a snapshot's own files, unless it is being worked on. Its layers stay. */
-  async discard(id: string): Promise<void> {
+  async remove(id: string): Promise<void> {
     if (this.usage.isBusy(id)) return;
     this.usage.set(id, undefined);
     for (const suffix of [this.#unsyncedSuffix, '.json', '.state', DURABLE]) {
