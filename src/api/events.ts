@@ -1,5 +1,5 @@
 import { type Client, WorkflowNotFoundError } from '@temporalio/client';
-import { defaultPayloadConverter, type Payload, tsToDate } from '@temporalio/common';
+import { defaultPayloadConverter, type Payload } from '@temporalio/common';
 import { z } from 'zod';
 import type { SandboxEvent, SandboxEvents } from '../domain/fleet-api.ts';
 import { hostOfQueue, isId, sandboxWorkflowId } from '../domain/names.ts';
@@ -20,7 +20,8 @@ const Started = z.object({ status: SandboxStatus });
 const decode = <T>(payload: Payload | null | undefined, schema: z.ZodType<T>): T | undefined =>
   payload ? schema.safeParse(defaultPayloadConverter.fromPayload(payload)).data : undefined;
 
-const timeOf = ({ eventTime }: HistoryEvent): string => (eventTime ? tsToDate(eventTime) : new Date(0)).toISOString();
+const timeOf = ({ eventTime }: HistoryEvent): string =>
+  new Date(Number(eventTime?.seconds ?? 0) * 1000 + (eventTime?.nanos ?? 0) / 1e6).toISOString();
 
 /** The activity that this event ends, and what went wrong if anything did. */
 function outcomeOf(event: HistoryEvent): { scheduled: string; error?: string } | undefined {

@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
+import { setTimeout as sleep } from 'node:timers/promises';
 import {
   type Client,
-  WithStartWorkflowOperation,
   WorkflowExecutionAlreadyStartedError,
   WorkflowFailedError,
   type WorkflowHandle,
@@ -13,19 +13,31 @@ import { FINAL_REVISION } from '../domain/host.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
 import {
+  firstStart,
   killSignal,
   type Reply,
   type SandboxInput,
   startedUpdate,
   startOptions,
+  startRequestOf,
   wakeUpdate,
 } from '../workflows/sandbox/messages.ts';
 import type { AnsweredChanges } from './answered-changes.ts';
+import type { HeadStart } from './head-start.ts';
 import type { Routes } from './routes-cache.ts';
 
 /** Clients give up after 60 s unless told otherwise, and a large fork or snapshot may need longer. */
 const CALL_TIMEOUT_MS = 600_000;
 const READ_TIMEOUT_MS = 15_000;
+const SETTLE_TIMEOUT_MS = 15_000;
+
+interface Description {
+  sandbox: Sandbox;
+  open: boolean;
+  /** Its workflow is waiting for a machine to start, or has a task to do. */
+  starting: boolean;
+  deciding: boolean;
+}
 
 export const sandboxNotFound = (id: string): AenvError =>
   new AenvError('not-found', `Sandbox ${id.slice(0, 64)} was not found.`);
@@ -33,6 +45,7 @@ export const sandboxNotFound = (id: string): AenvError =>
 export interface SandboxesOptions {
   client: Client;
   routes: Routes;
+  headStart: HeadStart;
   changes: AnsweredChanges;
 }
 
@@ -46,22 +59,48 @@ export class Sandboxes {
     this.#options = options;
   }
 
-  /** Answers once the sandbox runs. For an id that exists, it answers as it did the first time. */
+  /**
+   * Answers once the sandbox runs. For an id that exists, it answers as it did the first time. The host makes the
+   * machine while Temporal records the start, and lets it run once that is durable.
+   */
   async create(input: SandboxInput): Promise<Reply> {
-    const { client } = this.#options;
-    const startWorkflowOperation = new WithStartWorkflowOperation(SANDBOX_WORKFLOW, {
-      ...startOptions(input),
-      workflowIdConflictPolicy: 'USE_EXISTING',
-    });
+    const { client, headStart, routes } = this.#options;
+    const { facts, status } = input;
+    const request = startRequestOf(facts, { ...firstStart(input), epoch: 1, snapshotId: status.snapshot.id });
+    const failed = new AbortController();
+    void headStart.expect(status.host, request, failed.signal);
     try {
-      const options = { updateId: startedUpdate.name, startWorkflowOperation };
-      return await this.#seen(
-        await this.#within(CALL_TIMEOUT_MS, () => client.workflow.executeUpdateWithStart(startedUpdate, options)),
-      );
+      await this.#within(READ_TIMEOUT_MS, () => client.workflow.start(SANDBOX_WORKFLOW, startOptions(input)));
     } catch (error) {
-      if (error instanceof WorkflowExecutionAlreadyStartedError) return this.#startOfClosed(input.facts.id);
+      failed.abort();
+      if (error instanceof WorkflowExecutionAlreadyStartedError) return this.started(facts.id);
       throw error;
     }
+    const started = await headStart.start(status.host, request);
+    if (!started) return this.started(facts.id).finally(() => failed.abort());
+    routes.set(facts.id, status.host);
+    return { changed: true, facts, status: { ...status, ...started, state: 'running' } };
+  }
+
+  /** As `send`, for a call that may start a machine. Once the workflow has decided that, the host's word is enough. */
+  sendStarting<Request>(id: string, update: UpdateDefinition<Reply, [Request]>, request: Request): Promise<Reply> {
+    const { headStart, routes } = this.#options;
+    const requestId = randomUUID();
+    const reply = this.send(id, update, request, requestId);
+    const answered = new AbortController();
+    const early = async (): Promise<Reply> => {
+      const described = this.#describe(id).then(
+        (found) => found?.sandbox,
+        () => undefined,
+      );
+      const host = routes.get(id) ?? (await described)?.status.host;
+      const started = host !== undefined && (await headStart.expect(host, { id, requestId }, answered.signal));
+      const sandbox = started && (await described);
+      if (!sandbox) return reply;
+      routes.set(id, host);
+      return { changed: true, facts: sandbox.facts, status: { ...sandbox.status, ...started, state: 'running', host } };
+    };
+    return Promise.race([reply.finally(() => answered.abort()), early()]);
   }
 
   /** Waits for a sandbox that another workflow has started. */
@@ -76,10 +115,22 @@ export class Sandboxes {
     }
   }
 
-  /** A sandbox that clients can see. This read is never out of date, and needs no worker. */
+  /** A sandbox that clients can see. This read is never out of date, and needs a worker only during a start. */
   async find(id: string): Promise<Sandbox | undefined> {
-    const found = await this.#describe(id);
-    return found?.open && CLIENT_STATE[found.sandbox.status.state] ? found.sandbox : undefined;
+    const deadline = Date.now() + SETTLE_TIMEOUT_MS;
+    for (let delay = 5; ; delay = Math.min(2 * delay, 200)) {
+      const found = await this.#describe(id);
+      if (!found?.open) return undefined;
+      const { sandbox, starting, deciding } = found;
+      // A start is answered once its machine runs, a moment before the workflow has heard of that.
+      const behind =
+        sandbox.status.state === 'starting' || (sandbox.status.state === 'paused' && (starting || deciding));
+      if (!behind || (Date.now() > deadline && sandbox.status.state === 'paused' && !starting)) {
+        return CLIENT_STATE[sandbox.status.state] ? sandbox : undefined;
+      }
+      if (Date.now() > deadline) throw new AenvError('unavailable', `Sandbox ${id} is starting; try again shortly.`);
+      await sleep(delay);
+    }
   }
 
   async get(id: string): Promise<Sandbox> {
@@ -92,7 +143,7 @@ export class Sandboxes {
   async awake(id: string): Promise<string | undefined> {
     const sandbox = await this.find(id);
     if (!sandbox || CLIENT_STATE[sandbox.status.state] !== 'running') return undefined;
-    const { status } = await this.send(id, wakeUpdate, {});
+    const { status } = await this.sendStarting(id, wakeUpdate, {});
     return status.state === 'running' ? status.host : undefined;
   }
 
@@ -145,11 +196,16 @@ export class Sandboxes {
     return { changed: false, ...sandbox };
   }
 
-  async #describe(id: string): Promise<{ sandbox: Sandbox; open: boolean } | undefined> {
+  async #describe(id: string): Promise<Description | undefined> {
     if (!isId(id)) return undefined;
     try {
-      const { memo, status } = await this.#within(READ_TIMEOUT_MS, () => this.#handle(id).describe());
-      return { sandbox: Sandbox.parse(memo), open: status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' };
+      const { memo, status, raw } = await this.#within(READ_TIMEOUT_MS, () => this.#handle(id).describe());
+      return {
+        sandbox: Sandbox.parse(memo),
+        open: status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW',
+        starting: raw.pendingActivities?.some(({ activityType }) => activityType?.name === 'startMachine') ?? false,
+        deciding: Boolean(raw.pendingWorkflowTask),
+      };
     } catch (error) {
       if (error instanceof WorkflowNotFoundError) return undefined;
       throw error;

@@ -8,6 +8,7 @@ import { Placement } from '../fleet/placement.ts';
 import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { AnsweredChanges } from './answered-changes.ts';
+import { HeadStart } from './head-start.ts';
 import { Listing } from './listing.ts';
 import { Locator } from './locator.ts';
 import { Routes } from './routes-cache.ts';
@@ -44,7 +45,7 @@ export function createServices(options: ServiceOptions): Services {
   const durable = new DurableSnapshots(store, client);
   const routes = new Routes();
   const changes = new AnsweredChanges(fleet);
-  const sandboxes = new Sandboxes({ client, routes, changes });
+  const sandboxes = new Sandboxes({ client, routes, changes, headStart: new HeadStart(fleet) });
   const placement = new Placement(fleet, durable);
   const catalog = new Catalog(store);
   const builds = new BuildService({ client, store, secret, placement });

@@ -29,6 +29,8 @@ export const NodeView = z.object({
       allocatedCpuCount: z.int(),
       memoryMB: z.int(),
       allocatedMemoryMB: z.int(),
+      /** Machines that wait for a create. */
+      warmCount: z.int(),
       /** Snapshots that only this node holds. */
       localSnapshotCount: z.int(),
     })

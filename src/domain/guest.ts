@@ -19,5 +19,8 @@ export const AGENT_PORT = 49982;
 /** The port that E2B clients name for commands and files. The host serves it; nothing in the guest listens there. */
 export const ENVD_PORT = 49983;
 
+/** Tells a template's start command from the commands of a sandbox's user. */
+export const START_COMMAND_TAG = 'aenv-start-command';
+
 /** The lowest version that opens every feature gate in the E2B SDKs. */
 export const ENVD_VERSION = '0.6.4';

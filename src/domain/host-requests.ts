@@ -1,3 +1,5 @@
+import { z } from 'zod';
+import { Id, SnapshotId } from './names.ts';
 import type { GuestConfig } from './manifest.ts';
 import type { SandboxEnd } from './sandbox.ts';
 
@@ -8,21 +10,41 @@ export interface MachineRef {
 }
 
 /** The type of the event that the sandbox's history shows for a request. */
-export type Purpose = 'start' | 'pause' | 'resume' | 'suspend' | 'wake' | 'snapshot' | 'fork' | 'rollback' | 'move';
+const Purpose = z.enum(['start', 'pause', 'resume', 'suspend', 'wake', 'snapshot', 'fork', 'rollback', 'move']);
+export type Purpose = z.infer<typeof Purpose>;
 
-export interface StartRequest extends MachineRef {
-  purpose?: Purpose;
-  snapshotId: string;
+export const StartRequest = z.object({
+  id: Id,
+  epoch: z.int(),
+  purpose: Purpose.optional(),
+  snapshotId: SnapshotId,
   /** Shown to commands as `E2B_TEMPLATE_ID`. */
-  templateId: string;
+  templateId: z.string(),
   /** Encrypted variables, added to those of the snapshot. */
-  sealedEnv?: string;
-  unsecured?: boolean;
+  sealedEnv: z.string().optional(),
+  unsecured: z.boolean().optional(),
   /** Boot from the snapshot's disk, and ignore its memory. */
-  boot?: boolean;
+  boot: z.boolean().optional(),
   /** It has just left this host and could not go on, so it gets its place back even if the host is full or draining. */
-  returning?: boolean;
-}
+  returning: z.boolean().optional(),
+  /** The snapshot is a template's, which may run for a moment before anyone has asked for it. */
+  pooled: z.boolean().optional(),
+  /** How long it may be idle before it is suspended. 0 is for ever. @default the host's setting */
+  idleSeconds: z.int().optional(),
+  /** The call that asked for this start, and the revision that the sandbox has once it runs. */
+  requestId: z.string().optional(),
+  revision: z.int().optional(),
+});
+export type StartRequest = z.infer<typeof StartRequest>;
+
+/** A start that is about to be asked for. Without `snapshotId`, the sandbox resumes from its last pause on that host. */
+export const ExpectRequest = StartRequest.pick({ id: true, requestId: true, pooled: true }).extend({
+  snapshotId: SnapshotId.optional(),
+});
+export type ExpectRequest = z.infer<typeof ExpectRequest>;
+
+export const Started = z.object({ revision: z.int() });
+export type Started = z.infer<typeof Started>;
 
 export interface CaptureRequest extends MachineRef {
   purpose?: Purpose;
@@ -32,6 +54,8 @@ export interface CaptureRequest extends MachineRef {
   memory: boolean;
   /** Whether the machine ends or goes on afterwards. It always goes on after a failure. */
   stop: boolean;
+  /** When the host found the sandbox idle, by its own clock. It refuses if there has been traffic since. */
+  idleAt?: number;
   /** Replaces the machine's own in the snapshot, as a build's steps do. */
   guest?: GuestConfig;
 }

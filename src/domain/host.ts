@@ -65,6 +65,7 @@ export type Offer = z.infer<typeof Offer>;
 export const HostReport = z.object({
   load: HostLoad,
   sandboxIds: z.array(Id),
+  warmCount: z.int(),
   localSnapshotCount: z.int(),
   /** Present while the host drains. Without `waitingFor` the drain has ended. */
   drain: z.object({ waitingFor: z.string().optional() }).optional(),

@@ -7,6 +7,8 @@ export const Resources = z.object({
 });
 export type Resources = z.infer<typeof Resources>;
 
+export const SMALLEST_MACHINE = { cpuCount: 1, memoryMiB: 128 };
+
 export const VmmName = z.enum(['firecracker', 'qemu']);
 export type VmmName = z.infer<typeof VmmName>;
 

@@ -51,6 +51,8 @@ export const SandboxFacts = z.object({
   onTimeout: z.enum(['kill', 'pause', 'pause-disk']),
   /** Commands and files need no access token, as `secure: false` asks. */
   unsecured: z.boolean().optional(),
+  /** From the metadata key `aenv.idleSeconds`. */
+  idleSeconds: z.int().optional(),
   /** Identifies the body of a request that had an idempotency key. */
   requestDigest: z.string().optional(),
 });

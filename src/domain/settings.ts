@@ -67,6 +67,8 @@ const Settings = z.object({
   cacheSize: Bytes.prefault('10GiB'),
   maxSandboxes: Count.default(4_000),
   maxGuestMemory: Bytes.optional(),
+  poolMemory: z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB').optional(),
+  idleSeconds: z.coerce.number('must be a whole number').int('must be a whole number').min(0).default(0),
   hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
   persistAttempts: Count.default(15),
   gcIntervalSeconds: Count.default(600),

@@ -66,12 +66,13 @@ export class Channel {
     host: HostRecord,
     path: string,
     schema: z.ZodType<T>,
-    { body, timeoutMs = ANSWER_TIMEOUT_MS }: { body?: unknown; timeoutMs?: number } = {},
+    { body, signal, timeoutMs = ANSWER_TIMEOUT_MS }: { body?: unknown; signal?: AbortSignal; timeoutMs?: number } = {},
   ): Promise<T> {
     try {
       const method = body === undefined ? 'GET' : 'POST';
       const headers = { 'content-type': 'application/json' };
-      const outgoing = this.request(host, { method, path, headers, signal: AbortSignal.timeout(timeoutMs) });
+      const limits = [AbortSignal.timeout(timeoutMs), ...(signal ? [signal] : [])];
+      const outgoing = this.request(host, { method, path, headers, signal: AbortSignal.any(limits) });
       const [answer] = (await once(outgoing.end(JSON.stringify(body)), 'response')) as [IncomingMessage];
       outgoing.on('error', () => undefined);
       const content = await text(answer);

@@ -1,11 +1,10 @@
 import { randomBytes } from 'node:crypto';
 import { rm } from 'node:fs/promises';
-import { hostname } from 'node:os';
+import { hostname, totalmem } from 'node:os';
 import { join } from 'node:path';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import type { Cleanup } from '../domain/cleanup.ts';
-import { randomId } from '../domain/ids.ts';
 import type { Vmm } from '../domain/machine.ts';
 import { HostName } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
@@ -23,9 +22,11 @@ import { BlockDaemon } from './layers/daemon.ts';
 import { chooseDriver } from './machines/choose.ts';
 import type { MachineDriver } from './machines/machine.ts';
 import { HostNetwork } from './network/index.ts';
+import { Admission } from './sandboxes/admission.ts';
 import { Capacity } from './sandboxes/capacity.ts';
 import { Launcher } from './sandboxes/launcher.ts';
 import { Ledger } from './sandboxes/ledger.ts';
+import { Pool } from './sandboxes/pool.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
 import { saveBaseDisk } from './snapshots/base.ts';
 import { Evictor } from './snapshots/evictor.ts';
@@ -33,8 +34,10 @@ import { Holdings } from './snapshots/holdings.ts';
 import { LocalSnapshots } from './snapshots/local.ts';
 import { Merger } from './snapshots/merger.ts';
 import { Persister } from './snapshots/persister.ts';
+import { ReadAhead } from './snapshots/read-ahead.ts';
 
 const SPARE_SLOTS = 8;
+const POOL_SHARE = 0.05;
 const PROBE_TIMEOUT_MS = 30_000;
 
 const Identity = z.object({ format: Format, name: HostName });
@@ -55,6 +58,8 @@ export interface Host {
   registry: RegistryClient;
   snapshots: LocalSnapshots;
   persister: Persister;
+  admission: Admission;
+  pool: Pool;
   supervisor: Supervisor;
   holdings: Holdings;
 }
@@ -83,10 +88,11 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const registry = new RegistryClient({ env: process.env, mirror: settings.registryMirror });
   cleanup.add(() => registry.close());
 
+  const readAhead = new ReadAhead({ store, read: layerReader({ store, registry, secret }), logger });
   // First, because a machine that is adopted may be waiting for a chunk.
   const chunks = await serveChunks({
     directory: folder('blockd'),
-    read: layerReader({ store, registry, secret }),
+    read: readAhead.read,
     logger,
   });
   cleanup.add(() => chunks.close());
@@ -119,22 +125,32 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     const launcher = launcherOf(candidate);
     const manifest = await snapshots.load('probe');
     const signal = AbortSignal.timeout(PROBE_TIMEOUT_MS);
-    await launcher.destroy(await launcher.launch({ id: randomId(), epoch: 1 }, manifest, signal));
+    const guest = await launcher.launch(manifest, signal);
+    await launcher.run(guest, 'probe', signal).finally(() => launcher.destroy(guest));
   };
   const driver = await chooseDriver({ toolchain, preference: settings.vmm, blocks, probe, logger });
 
   const { vmm } = driver;
-  const capacity = new Capacity(settings);
-  const merger = new Merger({ blocks, snapshots, logger });
   const launcher = launcherOf(driver);
+  const merger = new Merger({ blocks, snapshots, logger });
+  const admission = new Admission(new Capacity(settings));
+  const pool = new Pool({
+    launcher,
+    snapshots,
+    blocks,
+    readAhead,
+    budgetBytes: settings.poolMemory ?? totalmem() * POOL_SHARE,
+    logger,
+  });
+  pool.open(admission);
   const supervisor = new Supervisor({
     launcher,
     ledger,
-    capacity,
+    admission,
+    pool,
     blocks,
     snapshots,
     merger,
-    vmm,
     secret,
     logger,
   });
@@ -159,5 +175,5 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   cleanup.add(() => evictor.stop());
   // Until this host has joined the fleet, its pins keep nothing.
   await holdLayer(store, toolchain.base.layerId);
-  return { name, vmm, driver, blocks, registry, snapshots, persister, supervisor, holdings };
+  return { name, vmm, driver, blocks, registry, snapshots, persister, admission, pool, supervisor, holdings };
 }

@@ -17,17 +17,17 @@ async function cachedShare({ blocks }: Host, layers: Layer[]): Promise<number> {
 
 /** Whether this host would start such a machine now, and how well. */
 export async function makeOffer(host: Host, { resources, snapshotId, vmm, layers }: OfferRequest): Promise<Offer> {
-  const { driver, snapshots, supervisor } = host;
+  const { driver, snapshots, admission } = host;
   if (snapshotId !== undefined && !(await snapshots.find(snapshotId))) {
     return { verdict: 'lacks-snapshot', reason: `it does not hold snapshot ${snapshotId}` };
   }
   const mismatch = vmm && driver.incompatibility(vmm);
   if (mismatch) return { verdict: 'incompatible', reason: mismatch };
-  const load = supervisor.load();
+  const load = admission.load();
   if (resources.memoryMiB > load.memoryMiB) {
     return { verdict: 'incompatible', reason: `it needs more memory than a host's ${load.memoryMiB} MiB` };
   }
-  const refusal = supervisor.refusalOf(resources);
+  const refusal = admission.refusalOf(resources);
   if (refusal) return { verdict: 'full', reason: refusal };
   return { verdict: 'room', load, cached: layers ? await cachedShare(host, layers) : 1 };
 }

@@ -28,5 +28,6 @@ export const keys = {
   cachedStep: (hash: string): string => `cache/steps/${sharded(hash)}.json`,
   cachedSnapshot: (hash: string): string => `cache/snapshots/${sharded(hash)}.json`,
   knownImage: (hash: string): string => `cache/images/${sharded(hash)}.json`,
+  startProfile: (snapshotId: string): string => `cache/starts/${sharded(snapshotId)}.json`,
   buildLead: (recipe: string): string => `cache/leads/${sharded(recipe)}.json`,
 };

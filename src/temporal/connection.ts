@@ -23,6 +23,8 @@ export const GRPC_STATUS = {
   unavailable: 14,
 } as const;
 
+const isBusy = (code: number): boolean => code === GRPC_STATUS.resourceExhausted;
+
 /** A busy server or workflow is worth waiting for. One that is down is not: the caller should hear that at once. */
 function retryInterceptor(): ReturnType<typeof makeGrpcRetryInterceptor> {
   const backoff = { initialIntervalMs: () => 25, maxIntervalMs: () => 500 };
@@ -30,8 +32,7 @@ function retryInterceptor(): ReturnType<typeof makeGrpcRetryInterceptor> {
   const broken = defaultGrpcRetryOptions({ ...backoff, maxAttempts: 6 });
   return makeGrpcRetryInterceptor({
     delayFunction: busy.delayFunction,
-    retryableDecider: (attempt, status) =>
-      (Number(status.code) === GRPC_STATUS.resourceExhausted ? busy : broken).retryableDecider(attempt, status),
+    retryableDecider: (attempt, status) => (isBusy(status.code) ? busy : broken).retryableDecider(attempt, status),
   });
 }
 

@@ -4,14 +4,13 @@ import { closeSync, openSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { msToTs } from '@temporalio/common';
 import type { Logger } from 'pino';
 import { AenvError } from '../domain/errors.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { privateFolder } from '../store/files.ts';
 import { temporalClient, type TemporalEndpoint } from './connection.ts';
-import { ATTRIBUTE_TYPES } from './namespace.ts';
-import { DYNAMIC_CONFIG, RETENTION_DAYS, SQLITE_PRAGMAS } from './tuning.ts';
+import { ATTRIBUTE_TYPES, RETENTION } from './namespace.ts';
+import { DYNAMIC_CONFIG, SQLITE_PRAGMAS } from './tuning.ts';
 
 const LOOPBACK = '127.0.0.1';
 const START_TIMEOUT_MS = 120_000;
@@ -48,7 +47,8 @@ async function requireFreePort(port: number, setting: string): Promise<void> {
     const probe = createServer();
     try {
       await once(probe.listen(port, LOOPBACK), 'listening');
-      return void (await once(probe.close(), 'close'));
+      await once(probe.close(), 'close');
+      return;
     } catch {
       await sleep(50);
     }
@@ -136,7 +136,7 @@ export class EmbeddedTemporal {
             await client.workflow.count(`WorkflowId = '' AND ${query}`);
             await client.workflowService.updateNamespace({
               namespace: this.endpoint.namespace,
-              config: { workflowExecutionRetentionTtl: msToTs(`${RETENTION_DAYS} days`) },
+              config: { workflowExecutionRetentionTtl: RETENTION },
             });
           });
           return;

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { type Client, Connection } from '@temporalio/client';
-import { msToTs, tsToMs } from '@temporalio/common';
+import { type Client, Connection, NamespaceNotFoundError } from '@temporalio/client';
+import Long from 'long';
 import type { Logger } from 'pino';
 import { AenvError } from '../domain/errors.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
@@ -10,7 +10,9 @@ import { RETENTION_DAYS } from './tuning.ts';
 const CALL_TIMEOUT_MS = 15_000;
 /** Temporal's servers cache what they know of a namespace. */
 const SPREAD_TIMEOUT_MS = 90_000;
-const DAY_MS = 24 * 3600 * 1000;
+const DAY_SECONDS = 24 * 3600;
+
+export const RETENTION = { seconds: Long.fromNumber(RETENTION_DAYS * DAY_SECONDS) };
 
 /** As Temporal's CLI spells each type, and its number in the API. */
 export const ATTRIBUTE_TYPES = {
@@ -34,7 +36,7 @@ function detailsOf(error: unknown): string {
 async function retentionOf(client: Client, { address, namespace }: TemporalEndpoint): Promise<number | undefined> {
   try {
     const { config } = await within(client, () => client.workflowService.describeNamespace({ namespace }));
-    return tsToMs(config?.workflowExecutionRetentionTtl) / DAY_MS;
+    return Number(config?.workflowExecutionRetentionTtl?.seconds ?? 0) / DAY_SECONDS;
   } catch (cause) {
     if (grpcStatusOf(cause) === GRPC_STATUS.notFound) return undefined;
     const remedy = 'check TEMPORAL_ADDRESS, TEMPORAL_NAMESPACE, and the TLS and API key settings';
@@ -52,7 +54,8 @@ async function missingAttributes(client: Client): Promise<Attribute[]> {
       await within(client, () => client.workflow.count(`WorkflowId = '' AND ${attribute.name} IS NULL`));
     } catch (error) {
       const status = grpcStatusOf(error);
-      if (status !== GRPC_STATUS.invalidArgument && status !== GRPC_STATUS.notFound) throw error;
+      const isUnknown = status === GRPC_STATUS.invalidArgument || status === GRPC_STATUS.notFound;
+      if (!isUnknown && !(error instanceof NamespaceNotFoundError)) throw error;
       missing.push(attribute);
     }
   }
@@ -88,11 +91,12 @@ export async function prepareNamespace(client: Client, endpoint: TemporalEndpoin
   const retention = await retentionOf(client, endpoint);
   const flags = `--namespace ${namespace} --retention ${RETENTION_DAYS}d`;
   if (retention === undefined) {
-    const workflowExecutionRetentionPeriod = msToTs(RETENTION_DAYS * DAY_MS);
     await orAskAdministrator(
       `the namespace ${namespace}`,
       `temporal operator namespace create ${flags}`,
-      within(client, () => client.workflowService.registerNamespace({ namespace, workflowExecutionRetentionPeriod })),
+      within(client, () =>
+        client.workflowService.registerNamespace({ namespace, workflowExecutionRetentionPeriod: RETENTION }),
+      ),
     );
   } else if (retention < RETENTION_DAYS) {
     const remedy = `temporal operator namespace update ${flags}`;

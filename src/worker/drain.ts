@@ -33,7 +33,7 @@ export class Drain {
   }
 
   watch(): void {
-    this.#options.host.supervisor.on('draining', () => void this.#work());
+    this.#options.host.admission.on('draining', () => void this.#work());
     void this.#work();
   }
 
@@ -53,11 +53,11 @@ export class Drain {
   /** `localSnapshots` is how many only this host holds. */
   progress(localSnapshots: number): HostReport['drain'] {
     const {
-      host: { supervisor },
+      host: { admission },
       owners,
     } = this.#options;
-    if (!supervisor.draining) return undefined;
-    const machines = supervisor.load().sandboxCount;
+    if (!admission.draining) return undefined;
+    const machines = admission.load().sandboxCount;
     // A move that fails brings its machine back.
     const busy = owners.moving + this.#activities > 0 || Date.now() < this.#activeAt + QUIET_MS;
     const left = [
@@ -73,7 +73,7 @@ export class Drain {
     const { signal } = this.#stopped;
     if (this.#working) return;
     this.#working = true;
-    for (let rest = FIRST_REST_MS; host.supervisor.draining && !signal.aborted;) {
+    for (let rest = FIRST_REST_MS; host.admission.draining && !signal.aborted;) {
       try {
         this.#problem = await owners.moveAll(host.name);
         for (const id of await host.snapshots.notDurable()) {

@@ -26,6 +26,7 @@ import { Owners } from './owners.ts';
 import { questions } from './questions.ts';
 import { listen, serveHost } from './server.ts';
 import { startTemporalWorkers } from './temporal-workers.ts';
+import { Thrift } from './thrift.ts';
 
 export interface WorkerOptions extends HostOptions {
   endpoint: TemporalEndpoint;
@@ -50,7 +51,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const { settings, toolchain, store, secret, endpoint, client, logger } = options;
   const bundlePath = await workflowBundle(settings.cacheDir);
   const host = await openHost(options, cleanup);
-  const { name, supervisor, blocks, snapshots } = host;
+  const { name, admission, supervisor, blocks, snapshots } = host;
   const catalog = new Catalog(store);
   const fleet = new Fleet(store, secret);
   cleanup.add(() => fleet.channel.close());
@@ -61,9 +62,10 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   cleanup.add(() => server.close().closeAllConnections());
   const lostAfterSeconds = settings.hostLostSeconds;
   const record = { name, url, vmm: host.vmm };
-  const membership = new Membership({ record, lostAfterSeconds, client, store, supervisor, logger });
+  const membership = new Membership({ record, lostAfterSeconds, client, store, supervisor, admission, logger });
   const owners = new Owners({ client, supervisor, logger });
   const drain = new Drain({ host, owners, durable, logger });
+  const thrift = new Thrift({ host, owners, idleSeconds: settings.idleSeconds, logger });
   serveHost(server, { supervisor, membership, questions: questions({ host, membership, drain, logger }), logger });
 
   const builds = buildActivities(options, host, cleanup);
@@ -96,6 +98,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   cleanup.add(() => workers.stop());
   cleanup.add(async () => {
     drain.stop();
+    thrift.stop();
     await supervisor.stopStarting();
     owners.stop();
     membership.stop();
@@ -108,8 +111,9 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       await membership.join();
       owners.watch();
       drain.watch();
+      void thrift.watch();
       await scheduleCollection(client, settings, logger);
-      if (!supervisor.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
+      if (!admission.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
       await owners.wakeAll();
     },
     async suspendAll() {

@@ -6,6 +6,7 @@ import type { HostRecord } from '../domain/host.ts';
 import { leaseMs } from '../domain/host-timing.ts';
 import { hostWorkflowId, SHARED_QUEUE } from '../domain/names.ts';
 import { SingleFlight } from '../domain/single-flight.ts';
+import type { Admission } from '../host/sandboxes/admission.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { registeredHosts, updateHost } from '../store/hosts.ts';
 import type { ObjectStore } from '../store/object-store.ts';
@@ -21,6 +22,7 @@ export interface MembershipOptions {
   client: Client;
   store: ObjectStore;
   supervisor: Supervisor;
+  admission: Admission;
   logger: Logger;
 }
 
@@ -34,7 +36,6 @@ export class Membership {
   readonly #stopped = new AbortController();
   readonly #renewals = new SingleFlight<void>();
   #leaseEnd = 0;
-  #joining: Promise<void> | undefined;
   #joined = false;
 
   constructor(options: MembershipOptions) {
@@ -95,14 +96,14 @@ export class Membership {
       const silence = sleep(this.#leaseMs, undefined, { ref: false }).then(() => undefined);
       const lost = await Promise.race([Promise.any([this.#lostPerStore(), this.#lostPerTemporal()]), silence]);
       if (lost === false) this.#leaseEnd = asked + this.#leaseMs;
-      if (lost) this.#joining ??= this.#rejoin().finally(() => (this.#joining = undefined));
+      if (lost && this.#joined) void this.#rejoin();
     });
   }
 
   async #lostPerStore(): Promise<boolean> {
-    const { store, record, supervisor } = this.#options;
+    const { store, record, admission } = this.#options;
     const known = (await registeredHosts(store)).find(({ name }) => name === record.name);
-    supervisor.setDraining(known?.draining ?? false);
+    admission.setDraining(known?.draining ?? false);
     return !known || known.lostAt !== undefined;
   }
 
@@ -127,7 +128,7 @@ export class Membership {
   }
 
   async #register(wasLost: boolean): Promise<void> {
-    const { store, record, supervisor, logger } = this.#options;
+    const { store, record, supervisor, admission, logger } = this.#options;
     if (wasLost) {
       const stale = await supervisor.abandonAll({ reason: 'host-lost', detail: `Host ${record.name} was cut off.` });
       if (stale > 0) logger.warn(`The fleet has given this host up for lost, so its ${stale} machines were stopped.`);
@@ -138,7 +139,7 @@ export class Membership {
       known?.lostAt && !wasLost ? undefined : { ...record, draining: known?.draining },
     );
     if (stored?.lostAt) return this.#register(true);
-    supervisor.setDraining(stored?.draining ?? false);
+    admission.setDraining(stored?.draining ?? false);
     await this.#startWatch();
     this.#leaseEnd = asked + this.#leaseMs;
     this.#joined = true;

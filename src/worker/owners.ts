@@ -7,7 +7,13 @@ import { sandboxWorkflowId } from '../domain/names.ts';
 import type { Entry } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { failureOf } from '../temporal/failures.ts';
-import { machineDiedSignal, moveUpdate, suspendUpdate, wakeUpdate } from '../workflows/sandbox/messages.ts';
+import {
+  machineDiedSignal,
+  moveUpdate,
+  type SuspendRequest,
+  suspendUpdate,
+  wakeUpdate,
+} from '../workflows/sandbox/messages.ts';
 
 const RETRY_MS = 1_000;
 const ORPHAN_CHECK_MS = 10_000;
@@ -50,6 +56,11 @@ export class Owners {
     this.#stopped.abort();
   }
 
+  async suspend(id: string, request: SuspendRequest): Promise<void> {
+    const handle = this.#client.workflow.getHandle(sandboxWorkflowId(id));
+    await this.#within(SUSPEND_TIMEOUT_MS, () => handle.executeUpdate(suspendUpdate, { args: [request] }));
+  }
+
   /** Has every running sandbox suspended, and returns how many still run. */
   async suspendAll(): Promise<number> {
     const running = this.#supervisor.entries().filter(({ machine }) => machine);
@@ -58,10 +69,7 @@ export class Owners {
       if (owner !== sandboxWorkflowId(id))
         return this.#supervisor.abandon(id, { reason: 'machine-failed', detail: 'The server stopped.' });
       await this.#supervisor.setWakeAtStart(id, true);
-      const handle = this.#client.workflow.getHandle(owner);
-      await this.#within(SUSPEND_TIMEOUT_MS, () =>
-        handle.executeUpdate(suspendUpdate, { args: [{ reason: 'the server is stopping' }] }),
-      );
+      await this.suspend(id, { reason: 'the server is stopping' });
     });
     return this.#supervisor.running().length;
   }

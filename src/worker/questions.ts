@@ -10,6 +10,7 @@ import type { Host } from '../host/host.ts';
 import { makeOffer } from '../host/offers.ts';
 import type { RunningSandbox } from '../host/sandboxes/running.ts';
 import type { Drain } from './drain.ts';
+import { headStartRoutes } from './head-start.ts';
 import type { Membership } from './membership.ts';
 
 const SignedRequest = z.object({ url: z.string(), method: z.string() });
@@ -27,7 +28,7 @@ const hosted = (sandbox: RunningSandbox | undefined): HostedSandbox | null =>
 
 /** What the rest of the fleet may ask a host. Every answer is JSON. */
 export function questions({ host, membership, drain, logger }: QuestionOptions): Express {
-  const { supervisor, snapshots } = host;
+  const { admission, supervisor, snapshots } = host;
   const recent = new RecentChanges();
   const onError: ErrorRequestHandler = (error, req, res, _next) => {
     logger.warn({ err: error, path: req.path }, 'could not answer a question');
@@ -37,12 +38,19 @@ export function questions({ host, membership, drain, logger }: QuestionOptions):
   async function report(): Promise<HostReport> {
     const localSnapshotCount = (await snapshots.notDurable()).length;
     const sandboxIds = supervisor.running().map(({ id }) => id);
-    return { load: supervisor.load(), sandboxIds, localSnapshotCount, drain: drain.progress(localSnapshotCount) };
+    return {
+      load: admission.load(),
+      sandboxIds,
+      warmCount: host.pool.warmCount,
+      localSnapshotCount,
+      drain: drain.progress(localSnapshotCount),
+    };
   }
 
   return express()
     .disable('etag')
     .use(express.json({ limit: '1mb' }))
+    .use(headStartRoutes(host, recent))
     .get('/sandboxes/:id', (req, res) => res.json(hosted(supervisor.find(req.params.id))))
     .get('/signer', (req, res) => {
       const { url, method } = SignedRequest.parse(req.query);

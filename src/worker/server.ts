@@ -65,6 +65,7 @@ export function serveHost(server: Server, { supervisor, membership, questions, l
     if (!sandbox) return sendJson(res, 502, notRunningBody(id), { [HOST_HEADERS.absent]: '1' });
     // The front door holds the body back until now, so that it can still send it to another host.
     res.writeContinue();
+    sandbox.traffic.watch(res);
     if (Number(req.headers[HOST_HEADERS.port]) !== ENVD_PORT) {
       return sendJson(res, 501, { code: 501, message: 'Traffic to the ports of a sandbox is not supported yet.' });
     }

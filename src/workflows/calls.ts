@@ -5,6 +5,7 @@ import {
   isCancellation,
   proxyActivities,
   TemporalFailure,
+  TimeoutFailure,
 } from '@temporalio/workflow';
 import type { BaseActivities } from '../activities/base.ts';
 import type { BuildStepActivities } from '../activities/build-steps.ts';
@@ -36,6 +37,13 @@ const isAnswer = (error: unknown): boolean =>
   isCancellation(error) ||
   (error.cause instanceof ApplicationFailure && error.cause.nonRetryable === true);
 
+/** The timeout of a later attempt has the earlier one's failure as its cause. */
+const wasNeverTaken = (error: unknown): boolean =>
+  error instanceof ActivityFailure &&
+  error.cause instanceof TimeoutFailure &&
+  error.cause.timeoutType === 'SCHEDULE_TO_START' &&
+  !error.cause.cause;
+
 /** Activities that any worker runs. */
 export const shared = (summary: string, options: ActivityOptions = {}): FleetActivities & CatalogActivities =>
   proxyActivities<FleetActivities & CatalogActivities>({
@@ -58,13 +66,14 @@ async function isLost(host: string): Promise<boolean> {
 
 /**
  * Calls a host until it answers, with a result or a final failure, or is lost. A timeout is no answer: the host may
- * have done the work, or may yet do it, so only asking again can tell.
+ * have done the work, or may yet do it, so only asking again can tell. With `mayGiveUp`, a call that the host has
+ * never taken from its queue counts as refused.
  */
 export async function askHost<T>(
   host: string,
   summary: string,
   call: (host: HostActivities) => Promise<T>,
-  options: ActivityOptions = {},
+  { mayGiveUp = false, ...options }: ActivityOptions & { mayGiveUp?: boolean } = {},
 ): Promise<T> {
   const activities = proxyActivities<HostActivities>({
     taskQueue: hostQueue(host),
@@ -76,11 +85,13 @@ export async function askHost<T>(
     cancellationType: 'TRY_CANCEL',
     ...options,
   });
-  for (;;) {
+  for (let first = true; ; first = false) {
     try {
       return await call(activities);
     } catch (error) {
       if (isAnswer(error)) throw error;
+      if (mayGiveUp && first && wasNeverTaken(error))
+        throw refusal('exhausted', `Host ${host} took no work; try again shortly.`);
     }
     if (await isLost(host)) throw refusal('host-lost', `Host ${host} was lost.`);
   }

@@ -42,9 +42,8 @@ export async function startSomewhere(
       await start(host);
       return host;
     } catch (error) {
-      const { type, message } = reasonFor(error);
-      if (isCancellation(error) || (type !== 'exhausted' && type !== 'host-lost')) throw error;
-      if (refusals === MAX_REFUSALS) throw refusal('exhausted', message);
+      const { type } = reasonFor(error);
+      if (isCancellation(error) || type !== 'exhausted' || refusals === MAX_REFUSALS) throw error;
     }
   }
 }

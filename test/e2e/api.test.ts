@@ -32,6 +32,7 @@ describe('bad input gets a 400 that names the field', () => {
     ['timeout', ...create({ timeout: '5' })],
     ['metadata.a', ...create({ metadata: { a: 1 } })],
     ['metadata', ...create({ metadata: { a: 'x'.repeat(40_000) } })],
+    ['aenv.idleSeconds', ...create({ metadata: { 'aenv.idleSeconds': 'soon' } })],
     ['envVars', ...create({ envVars: { 'A=B': 'c' } })],
     ['volumeMounts', ...create({ volumeMounts: [{ name: 'v', path: '/v' }] })],
     ['memoryMB', ...create({ memoryMB: 4096 })],

@@ -249,3 +249,48 @@ test('a guest whose kernel gives up for lack of memory ends as out-of-memory', a
   await reaches(sbx, 'gone');
   expect((await server.api('GET', `/sandboxes/${sbx.sandboxId}/events`)).body.endReason).toBe('out-of-memory');
 });
+
+test('a warm machine is used once, and gets its clock, entropy and name when it is handed out', async () => {
+  await Promise.all(Array.from({ length: 2 }, async () => (await Sandbox.create()).kill()));
+  await eventually(async () => (await server.node()).load.warmCount >= 2);
+  const waiting = server.processes().map(({ pid }) => pid);
+  const pair = [await Sandbox.create(), await Sandbox.create()];
+  const vmms = pair.map(({ sandboxId }) => server.vmmOf(sandboxId));
+  expect(waiting).toEqual(expect.arrayContaining(vmms));
+
+  const random = new Set();
+  for (const sbx of pair) {
+    const before = Date.now();
+    const [bytes, time, name] = (
+      await output(sbx, 'head -c 16 /dev/urandom | base64; date +%s%3N; cat /etc/hostname')
+    ).split('\n');
+    random.add(bytes);
+    expect(Number(time)).toBeGreaterThan(before - 500);
+    expect(name).toBe(sbx.sandboxId);
+    await sbx.kill();
+  }
+  expect(random.size).toBe(2);
+  expect(server.processes().filter(({ pid }) => vmms.includes(pid))).toEqual([]);
+});
+
+test('an idle sandbox gives up its machine, stays listed as running, wakes at a call, and still expires', async () => {
+  const metadata = { 'aenv.idleSeconds': '1' };
+  const [idle, waiting] = [await Sandbox.create({ metadata }), await Sandbox.create({ metadata })];
+  await idle.files.write('/dev/shm/mark', 'kept');
+  await (await waiting.commands.run('sleep 999', { background: true })).disconnect();
+  const endAt = await endAtOf(idle);
+  const asleep = () => eventually(() => server.vmmOf(idle.sandboxId) === undefined);
+
+  await asleep();
+  expect([await stateOf(idle), await endAtOf(idle)]).toEqual(['running', endAt]);
+  expect(await Sandbox.list({ query: { metadata, state: ['running'] } }).nextItems()).toHaveLength(2);
+  await Promise.all(['a', 'b', 'c'].map((name) => idle.files.write(`/dev/shm/${name}`, name)));
+  expect(await output(idle, 'cd /dev/shm; cat mark a b c')).toBe('keptabc');
+
+  await asleep();
+  await idle.setTimeout(1000);
+  expect(await server.workflow(idle.sandboxId).result()).toEqual({ reason: 'timeout' });
+  const { events } = (await server.api('GET', `/sandboxes/${waiting.sandboxId}/events`)).body;
+  expect(events.map(({ type }) => type)).toEqual(['start']);
+  await waiting.kill();
+});

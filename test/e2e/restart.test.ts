@@ -69,7 +69,8 @@ test('after kill -9 the next start adopts what runs, and notices what died or ex
     cause: { type: 'machine-failed' },
   });
   expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
-  expect(readdirSync(join(server.home, 'host/machines'))).toEqual([]);
+  const machines = join(server.home, 'host/machines');
+  await eventually(async () => readdirSync(machines).length === (await server.node()).load.warmCount);
 });
 
 test('a pause that kill -9 interrupts is finished after the next start', async () => {

@@ -174,7 +174,10 @@ export class MachineRig {
   async restore(snapshot: Snapshot): Promise<Guest> {
     const berth = await this.berth(snapshot);
     const files = { statePath: snapshot.statePath, memoryPath: await this.openMemory(snapshot) };
-    return this.#greet(berth, await this.driver.restore({ ...berth.options, ...files }), snapshot.memory);
+    // As a host does it.
+    const machine = await this.driver.restore({ ...berth.options, ...files, paused: true });
+    await machine.resume();
+    return this.#greet(berth, machine, snapshot.memory);
   }
 
   openMemory({ id, memory, memoryMiB }: Snapshot): Promise<string> {

@@ -48,6 +48,7 @@ const readOr = (read, fallback) => {
 export class AenvProcess {
   home = mkdtempSync(join(tmpdir(), 'aenv-home-'));
   log = '';
+  owners = new Map();
 
   /** `prefix` is a program that becomes the server, such as `nsenter`. */
   spawn(command, prefix = []) {
@@ -111,10 +112,15 @@ export class AenvProcess {
       .filter(({ command, cwd }) => cwd.startsWith(this.home) || command.includes(this.home));
   }
 
-  /** The pid of a sandbox's VMM. */
+  /** The pid of a sandbox's VMM. One that has been seen is still found once its folder is gone. */
   vmmOf(sandboxId) {
-    const isVmm = ({ command, cwd }) => cwd.includes(sandboxId) && /^\S*(qemu-system|firecracker)/.test(command);
-    return this.processes().find(isVmm)?.pid;
+    const vmms = this.processes().filter(({ command }) => /^\S*(qemu-system|firecracker)/.test(command));
+    for (const { pid, cwd } of vmms)
+      this.owners.set(
+        pid,
+        readOr(() => readFileSync(join(cwd, 'sandbox'), 'utf8'), this.owners.get(pid)),
+      );
+    return vmms.find(({ pid }) => this.owners.get(pid) === sandboxId)?.pid;
   }
 
   async destroy(signal = 'SIGINT') {
@@ -153,13 +159,17 @@ export class TestServer extends AenvProcess {
     Object.assign(process.env, this.env);
   }
 
+  async node() {
+    return (await this.api('GET', '/nodes')).body[0];
+  }
+
   workflow(sandboxId) {
     return this.temporal.workflow.getHandle(`sandbox/${sandboxId}`);
   }
 
-  async destroy() {
+  async destroy(signal) {
     await this.temporal?.connection.close();
-    await super.destroy();
+    await super.destroy(signal);
   }
 }
 

@@ -8,7 +8,7 @@ import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
 import type { Services } from '../services.ts';
 import { ColdBody, SizeFields, sizeOf } from '../templates/schemas.ts';
-import { CreateBody, ForkBody, IdempotencyHeaders, type Size } from './sandbox-schemas.ts';
+import { CreateBody, ForkBody, IdempotencyHeaders, IdleMetadata, type Size } from './sandbox-schemas.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
@@ -67,6 +67,7 @@ export function createRoutes(services: Services): Router {
       const body = parse(CreateBody, cold ? { ...req.body, templateID: parse(ColdBody, req.body).image } : req.body);
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
+      const idleSeconds = parse(IdleMetadata, { metadata: body.metadata ?? {} }).metadata['aenv.idleSeconds'];
       const key = idempotencyKeyOf(req);
       const size = sizeOf(parse(SizeFields, req.body));
       const { template, build } = await (cold
@@ -90,6 +91,7 @@ export function createRoutes(services: Services): Router {
         resources,
         metadata: body.metadata ?? {},
         onTimeout,
+        idleSeconds,
         unsecured: body.secure === false || undefined,
         // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
         requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
@@ -99,7 +101,11 @@ export function createRoutes(services: Services): Router {
         facts,
         status: { revision: 0, state: 'starting', endAt, host, snapshot },
         metadataHashes: metadataHashes(facts.metadata),
-        start: { timeoutSeconds, sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined },
+        start: {
+          timeoutSeconds,
+          sealedEnv: isSet(body.envVars) ? secret.seal(body.envVars) : undefined,
+          pooled: build.sandboxId === undefined || undefined,
+        },
       });
       if (reply.facts.requestDigest !== facts.requestDigest) {
         throw new CodedError(

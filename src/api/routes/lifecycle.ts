@@ -19,7 +19,7 @@ export function lifecycleRoutes({ sandboxes, views }: Services): Router {
     const { timeout, memory, ...size } = parse(ConnectBody, body);
     if (size.cpuCount ?? size.memoryMB) refuseResize(size, (await sandboxes.get(id)).facts.resources);
     const timeoutSeconds = timeout ?? DEFAULT_TIMEOUT_SECONDS;
-    return sandboxes.send(id, resumeUpdate, { timeoutSeconds, memory: memory ?? undefined });
+    return sandboxes.sendStarting(id, resumeUpdate, { timeoutSeconds, memory: memory ?? undefined });
   }
 
   return Router()

@@ -24,6 +24,7 @@ const viewOf = (host: HostRecord, report: HostReport | undefined): NodeView => (
     allocatedCpuCount: report.load.allocatedCpuCount,
     memoryMB: report.load.memoryMiB,
     allocatedMemoryMB: report.load.allocatedMemoryMiB,
+    warmCount: report.warmCount,
     localSnapshotCount: report.localSnapshotCount,
   },
 });

@@ -47,6 +47,16 @@ export const CreateBody = Size.extend({
 });
 export type CreateBody = z.infer<typeof CreateBody>;
 
+export const IdleMetadata = z.object({
+  metadata: z.object({
+    'aenv.idleSeconds': z
+      .string()
+      .regex(/^\d{1,8}$/, 'must be a whole number of seconds')
+      .transform(Number)
+      .optional(),
+  }),
+});
+
 export const IdempotencyHeaders = z.object({
   'idempotency-key': z
     .string()

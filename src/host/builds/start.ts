@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { START_COMMAND_TAG } from '../../domain/guest.ts';
 import type { StartPlan } from '../../domain/build-plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { isAgentError } from '../agent/errors.ts';
@@ -22,7 +23,10 @@ interface Started {
 async function start({ agent, settings, log, signal }: StepContext, command: string): Promise<Started> {
   const shell = shellCommand(command);
   const label = JSON.stringify({ cmd: shell.command, args: shell.args });
-  const process = await agent.processes.start({ ...shell, ...optionsOf(settings), label }, signal);
+  const process = await agent.processes.start(
+    { ...shell, ...optionsOf(settings), label, tag: START_COMMAND_TAG },
+    signal,
+  );
   const output = log.output();
   const ended = process.wait(output.write).then(({ code, signal: endedBy, cause }) => {
     if (code === 0) return;

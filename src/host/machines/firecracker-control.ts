@@ -6,7 +6,7 @@ import { FirecrackerApi, type Method } from './firecracker-api.ts';
 import { FILES } from './folder.ts';
 import { keepsHolesByPage } from './holes.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
-import type { CaptureBasis, MachineOptions } from './machine.ts';
+import type { CaptureBasis, MachineOptions, RestoreOptions } from './machine.ts';
 
 const InstanceInfo = z.object({ state: z.string() });
 
@@ -46,13 +46,13 @@ export class FirecrackerControl implements VmmControl {
   }
 
   /** A snapshot carries neither the console's limit nor the tracking of dirty pages. */
-  async restore(): Promise<void> {
+  async restore({ paused }: RestoreOptions): Promise<void> {
     await this.#call('PUT', '/serial', CONSOLE_LIMIT);
     await this.#call('PUT', '/snapshot/load', {
       snapshot_path: FILES.state,
       mem_backend: { backend_type: 'File', backend_path: FILES.memory },
       track_dirty_pages: true,
-      resume_vm: true,
+      resume_vm: !paused,
     });
   }
 

@@ -19,6 +19,8 @@ export interface RestoreOptions extends MachineOptions {
   statePath: string;
   /** The memory image, which is mapped privately and never changed. */
   memoryPath: string;
+  /** Leaves the CPUs stopped until `resume`. The state may then still be loading, and its failure is the VMM's end. */
+  paused?: boolean;
 }
 
 export interface CaptureOptions {

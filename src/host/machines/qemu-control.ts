@@ -29,12 +29,12 @@ export class QemuControl implements VmmControl {
     await this.#context.answer(this.#run());
   }
 
-  async restore({ statePath }: RestoreOptions): Promise<void> {
+  async restore({ statePath, paused }: RestoreOptions): Promise<void> {
     const sendState = async (): Promise<void> => {
       const state = await readFile(statePath);
       (await this.#connect(FILES.incomingSocket)).end(state);
     };
-    await this.#context.answer(Promise.all([sendState(), this.#run()]));
+    await this.#context.answer(Promise.all([sendState(), paused ? this.isPaused() : this.#run()]));
   }
 
   async pause(): Promise<void> {

@@ -6,8 +6,10 @@ import type { Settings } from '../../domain/settings.ts';
 
 /** Guests use far less than they are promised, and clones share their template's pages. */
 const OVERCOMMIT = 12;
-/** The share of real memory that is kept free, for the guests that grow and for the page cache. */
-const RESERVE = 0.05;
+/** With less than this share of real memory free, the pool is emptied and idle guests drop their caches. */
+export const MEMORY_TIGHT = 0.1;
+/** With less than this, no sandbox is admitted and idle ones are suspended. */
+export const MEMORY_SHORT = 0.05;
 /** What a machine soon takes, which free memory does not show while it is starting. */
 const START_MIB = 64;
 const CPU_SAMPLE_MS = 1_000;
@@ -67,5 +69,5 @@ export function lackOfRoom(load: HostLoad, wanted: Size): string | undefined {
   if (load.allocatedMemoryMiB + wanted.memoryMiB > load.memoryMiB) {
     return `${load.allocatedMemoryMiB} of ${load.memoryMiB} MiB are promised to guests`;
   }
-  return load.freeMemory < RESERVE ? 'memory is short' : undefined;
+  return load.freeMemory < MEMORY_SHORT ? 'memory is short' : undefined;
 }

@@ -3,7 +3,6 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import type { CaptureRequest } from '../../domain/host-requests.ts';
-import type { Vmm } from '../../domain/machine.ts';
 import type { Manifest } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { Blocks } from '../layers/blocks.ts';
@@ -18,7 +17,6 @@ export interface CaptureTools {
   blocks: Blocks;
   snapshots: LocalSnapshots;
   merger: Merger;
-  vmm: Vmm;
   logger: Logger;
 }
 
@@ -47,7 +45,7 @@ export async function continueAfterCapture(guest: Guest, logger: Logger): Promis
 }
 
 async function captureMemory(
-  { snapshots, vmm }: CaptureTools,
+  { snapshots }: CaptureTools,
   { guest, record }: CaptureSubject,
   snapshotId: string,
   owner: string | undefined,
@@ -60,7 +58,11 @@ async function captureMemory(
   });
   const below = { nothing: [], 'restored-image': record.restored?.layers, 'previous-capture': record.captured }[basis];
   if (!below) throw new Error(`the VMM captured a difference from its ${basis}, which this machine does not have`);
-  return { layers: [...below, { id: layerId, owner }], vmm, stateSha256: await snapshots.stateDigest(snapshotId) };
+  return {
+    layers: [...below, { id: layerId, owner }],
+    vmm: guest.machine.vmm,
+    stateSha256: await snapshots.stateDigest(snapshotId),
+  };
 }
 
 /**

@@ -1,9 +1,9 @@
-import { readdir, rm } from 'node:fs/promises';
+import { readdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
-import type { MachineRef } from '../../domain/host-requests.ts';
+import { randomId } from '../../domain/ids.ts';
 import { type Manifest, MIB } from '../../domain/manifest.ts';
 import { privateFolder } from '../../store/files.ts';
 import { AgentClient } from '../agent/client.ts';
@@ -30,14 +30,11 @@ interface Holdings {
   memoryImage?: string;
 }
 
-/** A VMM whose guest answers. */
 export interface Guest extends Holdings {
   slot: Slot;
   machine: Machine;
   agent: AgentClient;
 }
-
-const nameOf = ({ id, epoch }: MachineRef): string => `${id}-${epoch}`;
 
 const agentAt = (slot: Slot): AgentClient => new AgentClient({ host: slot.address, port: AGENT_PORT });
 
@@ -51,47 +48,52 @@ export class Launcher {
     this.#memory = new MemoryImages(options.blocks);
   }
 
-  /** Restores `manifest`, or boots it if it has no memory. A failure leaves nothing behind. */
-  async launch(ref: MachineRef, manifest: Manifest, signal: AbortSignal): Promise<Guest> {
+  /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
+  async launch(manifest: Manifest, signal: AbortSignal): Promise<Guest> {
     const { driver, blocks, network, snapshots } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
     if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
 
-    const held: Holdings = { name: nameOf(ref), memoryImage: memory && manifest.id };
+    const held: Holdings = { name: randomId(), memoryImage: memory && manifest.id };
     if (held.memoryImage) this.#memory.retain(held.memoryImage);
     const parts = [
       privateFolder(this.#directoryOf(held.name)),
       network.acquire().then((slot) => (held.slot = slot)),
       blocks.openDisk(held.name, { layers: manifest.disk, bytes: resources.diskMiB * MIB }),
-      memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
+      Promise.resolve(
+        memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
+      ),
     ] as const;
-    let machine: Machine | undefined;
-    let agent: AgentClient | undefined;
     try {
       const [directory, slot, diskPath, memoryPath] = await Promise.all(parts);
       const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
-      machine = await (memoryPath
-        ? driver.restore({ ...options, memoryPath, statePath: snapshots.statePath(manifest.id) })
+      const machine = await (memoryPath
+        ? driver.restore({ ...options, memoryPath, statePath: snapshots.statePath(manifest.id), paused: true })
         : driver.boot(options));
-      agent = agentAt(slot);
-      const died = machine.exited.then(({ detail }) => {
-        throw new AenvError('failed', `The machine ended while it was starting: ${detail}`);
-      });
-      await Promise.race([agent.initialize({ hostname: ref.id }, signal), died]);
-      return { ...held, slot, machine, agent };
+      return { ...held, slot, machine, agent: agentAt(slot) };
     } catch (error) {
-      agent?.close();
-      await machine?.kill();
       await Promise.allSettled(parts);
       await this.#release(held);
       throw error;
     }
   }
 
+  /** Starts the CPUs, and waits until the guest has its clock, its entropy and that name. */
+  async run({ name, machine, agent }: Guest, hostname: string, signal: AbortSignal): Promise<void> {
+    const died = machine.exited.then(({ detail }) => {
+      throw new AenvError('failed', `The machine ended while it was starting: ${detail}`);
+    });
+    // The VMM's last words say more than a monitor that has closed.
+    const resumed = machine.resume().catch(() => machine.kill().then(() => died));
+    // For people who look at a VMM and wonder whose it is.
+    const labelled = writeFile(join(this.#directoryOf(name), 'sandbox'), hostname);
+    await Promise.race([Promise.all([resumed, labelled, agent.initialize({ hostname }, signal)]), died]);
+  }
+
   /** Takes over the machine of `record`, if it still runs. */
-  async adopt(id: string, record: MachineRecord): Promise<Guest | undefined> {
-    const name = nameOf({ id, epoch: record.epoch });
+  async adopt(record: MachineRecord): Promise<Guest | undefined> {
+    const { name } = record;
     const machine = await this.#options.driver.adopt(this.#directoryOf(name));
     if (!machine) return undefined;
     const slot = this.#options.network.adopt(record.slot, machine.pid);

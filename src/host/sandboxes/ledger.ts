@@ -3,6 +3,7 @@ import { readdir, rm, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Logger } from 'pino';
 import { z } from 'zod';
+import { ERROR_KINDS } from '../../domain/errors.ts';
 import { Layer } from '../../domain/layer.ts';
 import { Resources } from '../../domain/machine.ts';
 import { GuestConfig } from '../../domain/manifest.ts';
@@ -18,7 +19,10 @@ const IDLE_RETENTION_MS = 3600 * 1000;
 
 /** All that a later process needs to take over a running machine. */
 export const MachineRecord = z.object({
+  /** Of its folder and its disk export. */
+  name: Id,
   epoch: z.int(),
+  idleSeconds: z.int().optional(),
   templateId: z.string(),
   unsecured: z.boolean().optional(),
   slot: z.int(),
@@ -43,7 +47,11 @@ const Entry = z.object({
   endedEpoch: z.int(),
   /** The last capture that failed. It stays failed, since the workflow has been told so. */
   failedOperation: z.int(),
+  /** Why `endedEpoch`'s machine did not start, for a second caller that asks for it. */
+  startFailure: z.object({ kind: z.enum(ERROR_KINDS), message: z.string() }).optional(),
   machine: MachineRecord.optional(),
+  /** The snapshot with memory that its last machine ended in. */
+  pausedAs: SnapshotId.optional(),
   /** The death of `endedEpoch`'s machine, until the owner has been told. */
   death: SandboxEnd.optional(),
   /** This host asked for a suspension when it stopped, and asks for a wake when it starts. */

@@ -1,13 +1,18 @@
 import { Environment, type GuestConfig } from '../../domain/manifest.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
-import type { AgentClient } from '../agent/client.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
+import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
+import { Traffic } from './traffic.ts';
 
 /** A sandbox that takes traffic here. */
 export interface RunningSandbox extends EnvdSandbox {
   epoch: number;
   unsecured?: boolean;
+  isBuild: boolean;
+  idleSeconds?: number;
+  vmmPid: number;
+  traffic: Traffic;
 }
 
 const unseal = (secret: ClusterSecret, sealed: string | undefined): Environment =>
@@ -21,15 +26,19 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
 
 export function runningSandbox(
   secret: ClusterSecret,
-  { epoch, templateId, unsecured, guest: config }: MachineRecord,
-  { id, agent, gone }: { id: string; agent: AgentClient; gone: AbortSignal },
+  { epoch, templateId, unsecured, idleSeconds, guest: config }: MachineRecord,
+  { id, isBuild, guest, gone }: { id: string; isBuild: boolean; guest: Guest; gone: AbortSignal },
 ): RunningSandbox {
   const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
   return {
     id,
     epoch,
     unsecured,
-    agent,
+    isBuild,
+    idleSeconds,
+    vmmPid: guest.machine.pid,
+    traffic: new Traffic(),
+    agent: guest.agent,
     accessToken: secret.accessToken(id),
     env: { ...config.env, ...unseal(secret, config.sealedEnv), ...identity },
     user: config.user,

@@ -1,26 +1,30 @@
-import { EventEmitter, setMaxListeners } from 'node:events';
+import { EventEmitter, once, setMaxListeners } from 'node:events';
 import type { Logger } from 'pino';
 import { AenvError, messageOf } from '../../domain/errors.ts';
-import type { HostLoad, OfferRequest } from '../../domain/host.ts';
-import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
+import type { CaptureRequest, ExpectRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
 import { KeyedMutex } from '../../domain/keyed-mutex.ts';
-import type { Resources } from '../../domain/machine.ts';
+import { SMALLEST_MACHINE } from '../../domain/machine.ts';
 import { sandboxWorkflowId } from '../../domain/names.ts';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
-import { type Capacity, lackOfRoom } from './capacity.ts';
+import type { Admission } from './admission.ts';
 import { capture, type CaptureTools, continueAfterCapture } from './capture.ts';
 import { causeOfDeath } from './death.ts';
 import type { Guest, Launcher } from './launcher.ts';
 import { type Entry, type Ledger, type MachineRecord, newEntry } from './ledger.ts';
+import type { Pool } from './pool.ts';
 import { type RunningSandbox, runningSandbox, withEnv } from './running.ts';
+import type { Standby } from './standby.ts';
 
 const START_TIMEOUT_MS = 600_000;
+/** Nobody asked for a suspension, so it lets the requests that are under way finish. */
+const SUSPEND_PATIENCE_MS = 2_000;
 
 export interface SupervisorOptions extends CaptureTools {
   launcher: Launcher;
   ledger: Ledger;
-  capacity: Capacity;
+  admission: Admission;
+  pool: Pool;
   secret: ClusterSecret;
 }
 
@@ -28,10 +32,11 @@ interface Live {
   guest: Guest;
   sandbox: RunningSandbox;
   gone: AbortController;
-  resources: Resources;
   /** New traffic waits for the outcome of a capture that would end the machine. */
   leaving: boolean;
 }
+
+const isBuild = ({ id, owner }: Entry): boolean => owner !== sandboxWorkflowId(id);
 
 const stale = (id: string): AenvError => new AenvError('failed', `That machine of sandbox ${id} has ended.`);
 
@@ -45,14 +50,14 @@ const final = (action: string, error: unknown): AenvError =>
  * Does what workflows ask of this host's machines. Calls for one sandbox take turns, and each is safe to repeat: it
  * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new.
  */
-export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
+export class Supervisor extends EventEmitter<{ death: [] }> {
   readonly #options: SupervisorOptions;
   readonly #logger: Logger;
   readonly #live = new Map<string, Live>();
-  readonly #starting = new Map<string, { cancel: AbortController; admitted?: Resources }>();
+  readonly #starting = new Map<string, Standby>();
+  /** Emits each start's request under its sandbox's id, or nothing if it failed. */
+  readonly #outcomes = new EventEmitter().setMaxListeners(0);
   readonly #turns = new KeyedMutex();
-  #closing = false;
-  #draining = false;
 
   constructor(options: SupervisorOptions) {
     super();
@@ -83,44 +88,49 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
     return this.#options.ledger.all();
   }
 
-  load(): HostLoad {
-    const running = [...this.#live.values()].map(({ resources }) => resources);
-    const starting = [...this.#starting.values()].flatMap(({ admitted }) => admitted ?? []);
-    return this.#options.capacity.load({ running, starting });
-  }
-
-  /** Why a sandbox of that size would be refused now. */
-  refusalOf(size: OfferRequest['resources']): string | undefined {
-    if (this.#closing || this.#draining) return this.#closing ? 'the host is stopping' : 'the host is draining';
-    return lackOfRoom(this.load(), size);
-  }
-
-  get draining(): boolean {
-    return this.#draining;
-  }
-
-  setDraining(draining: boolean): void {
-    this.#draining = draining;
-    if (draining) this.emit('draining');
+  /**
+   * Makes the machine for a start that is about to be asked for, and keeps it until `signal` aborts. Gives the request
+   * once that very call has started it.
+   */
+  async expect(expected: ExpectRequest, signal: AbortSignal): Promise<StartRequest | undefined> {
+    const { admission, ledger, pool } = this.#options;
+    const { id, requestId, snapshotId = ledger.get(id)?.pausedAs } = expected;
+    const hasMachine = this.#live.has(id) || this.#starting.has(id);
+    if (snapshotId === undefined || hasMachine || admission.refusalOf(SMALLEST_MACHINE)) return undefined;
+    const giveUp = pool.expect({ ...expected, snapshotId });
+    try {
+      const [request] = (await once(this.#outcomes, id, { signal })) as [StartRequest | undefined];
+      return request?.requestId === requestId ? request : undefined;
+    } catch {
+      return undefined;
+    } finally {
+      giveUp();
+    }
   }
 
   start(owner: string, request: StartRequest): Promise<void> {
     const { id, epoch } = request;
-    const { ledger } = this.#options;
+    const { admission, ledger } = this.#options;
     return this.#turns.run(id, async () => {
-      const current = ledger.get(id)?.machine?.epoch ?? 0;
+      const known = ledger.get(id) ?? newEntry(id, owner);
+      const current = known.machine?.epoch ?? 0;
       if (current === epoch) return;
-      if (ledger.hasEnded(id) || epoch <= Math.max(current, ledger.get(id)?.endedEpoch ?? 0)) throw stale(id);
-      if (this.#closing) throw new AenvError('unavailable', 'The host is stopping.');
+      const { startFailure, endedEpoch } = known;
+      if (startFailure && epoch === endedEpoch) throw new AenvError(startFailure.kind, startFailure.message);
+      if (ledger.hasEnded(id) || epoch <= Math.max(current, endedEpoch)) throw stale(id);
+      if (admission.closing) throw new AenvError('unavailable', 'The host is stopping.');
       if (current > 0) await this.#retire(id);
-      const entry = { ...(ledger.get(id) ?? newEntry(id, owner)), wakeAtStart: undefined };
+      const entry = { ...(ledger.get(id) ?? known), wakeAtStart: undefined, startFailure: undefined };
       try {
         await this.#launch(entry, request);
+        this.#outcomes.emit(id, request);
       } catch (error) {
-        const refused = error instanceof AenvError && error.kind === 'exhausted';
-        this.#logger[refused ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a machine did not start');
-        await this.#rememberFailure({ ...entry, endedEpoch: epoch });
-        throw final('start the machine', error);
+        const failure = final('start the machine', error);
+        const { kind, message } = failure;
+        this.#logger[kind === 'exhausted' ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a machine did not start');
+        await this.#rememberFailure({ ...entry, endedEpoch: epoch, startFailure: { kind, message } });
+        this.#outcomes.emit(id, undefined);
+        throw failure;
       }
     });
   }
@@ -136,15 +146,20 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
         const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
         live.leaving = request.stop;
         try {
+          const { traffic } = live.sandbox;
+          if (traffic.usedSince(request.idleAt ?? Infinity)) throw new AenvError('conflict', 'It is in use again.');
+          if (request.purpose === 'suspend') await traffic.calm(SUSPEND_PATIENCE_MS);
           await capture(this.#options, { guest: live.guest, record: entry.machine, saveRecord }, request);
         } catch (error) {
           live.leaving = false;
-          this.#logger.warn({ err: error, sandbox: id }, 'a capture failed');
+          this.#logger[request.idleAt ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a capture failed');
           await this.#rememberFailure({ ...(ledger.get(id) ?? entry), failedOperation: operation });
           throw final('take the snapshot', error);
         }
       }
-      if (request.stop && ledger.get(id)?.machine?.epoch === epoch) await this.#retire(id);
+      if (request.stop && ledger.get(id)?.machine?.epoch === epoch) {
+        await this.#retire(id, { pausedAs: request.memory ? snapshotId : undefined });
+      }
     });
   }
 
@@ -175,7 +190,7 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
   /** Ends a machine that is not worth saving. To its owner that is a death. */
   async abandon(id: string, death: SandboxEnd): Promise<void> {
     await this.#interrupt(id);
-    await this.#turns.run(id, () => this.#retire(id, death));
+    await this.#turns.run(id, () => this.#retire(id, { death }));
   }
 
   /** Returns how many machines there were. */
@@ -193,7 +208,8 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
 
   /** Leaves new starts to the next process, and waits for what is under way. */
   async stopStarting(): Promise<void> {
-    this.#closing = true;
+    this.#options.admission.closing = true;
+    await this.#options.pool.close();
     await this.#turns.idle();
   }
 
@@ -208,7 +224,7 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
   }
 
   async #interrupt(id: string): Promise<void> {
-    this.#starting.get(id)?.cancel.abort(stale(id));
+    this.#starting.get(id)?.abort(stale(id));
     const live = this.#live.get(id);
     live?.gone.abort();
     live?.guest.agent.close();
@@ -216,67 +232,79 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
   }
 
   async #launch(entry: Entry, request: StartRequest): Promise<void> {
-    const { launcher, ledger, snapshots, secret } = this.#options;
-    const cancel = new AbortController();
-    const timeout = new AenvError('failed', 'The guest did not answer in time.');
-    const timer = setTimeout(() => cancel.abort(timeout), START_TIMEOUT_MS);
-    this.#starting.set(entry.id, { cancel });
-    let guest: Guest | undefined;
+    const { admission, launcher, ledger, pool, secret } = this.#options;
+    const { id } = entry;
+    const standby = pool.take(request);
+    const timer = setTimeout(
+      () => standby.abort(new AenvError('failed', 'The guest did not answer in time.')),
+      START_TIMEOUT_MS,
+    );
+    this.#starting.set(id, standby);
     try {
-      const manifest = await snapshots.load(request.snapshotId);
+      const { resources, memory, disk, guest: config } = await standby.manifest;
       // A build was admitted as a whole, when it was placed.
-      const isNew = entry.owner === sandboxWorkflowId(entry.id) && !request.returning;
-      const refusal = isNew && this.refusalOf(manifest.resources);
-      if (refusal) throw new AenvError('exhausted', `No host has room (${refusal}); try again shortly.`);
-      this.#starting.set(entry.id, { cancel, admitted: manifest.resources });
-      const memory = request.boot ? undefined : manifest.memory;
-      const config = withEnv(secret, manifest.guest, request.sealedEnv);
-      guest = await launcher.launch(request, { ...manifest, memory }, cancel.signal);
+      admission.admit(id, resources, { regardless: isBuild(entry) || request.returning === true });
+      const guestConfig = withEnv(secret, config, request.sealedEnv);
+      const guest = await standby.guest();
+      await launcher.run(guest, id, standby.signal);
       const machine: MachineRecord = {
+        name: guest.name,
         epoch: request.epoch,
+        idleSeconds: request.idleSeconds,
         templateId: request.templateId,
         unsecured: request.unsecured,
         slot: guest.slot.index,
-        resources: manifest.resources,
-        guest: config,
-        disk: manifest.disk,
-        restored: memory && { snapshotId: manifest.id, layers: memory.layers },
+        resources,
+        guest: guestConfig,
+        disk,
+        restored: memory && { snapshotId: standby.snapshotId, layers: memory.layers },
         captured: memory?.layers ?? [],
       };
-      await ledger.put({ ...entry, machine });
-      this.#serve(entry.id, guest, machine);
+      await ledger.put({ ...entry, machine, pausedAs: undefined });
+      this.#serve(entry, guest, machine);
     } catch (error) {
-      if (guest) await launcher.destroy(guest);
+      admission.leave(id);
+      await standby.discard();
       throw error;
     } finally {
       clearTimeout(timer);
-      this.#starting.delete(entry.id);
+      this.#starting.delete(id);
     }
   }
 
-  async #adopt({ id, machine: record }: Entry): Promise<void> {
+  async #adopt(entry: Entry): Promise<void> {
+    const { id, machine: record } = entry;
     if (!record) return;
     const { launcher, snapshots } = this.#options;
     const { capturing } = record;
     if (capturing?.stop && (await snapshots.find(capturing.snapshotId))) return this.#retire(id);
     let guest: Guest | undefined;
     try {
-      guest = await launcher.adopt(id, record);
+      guest = await launcher.adopt(record);
       if (guest && capturing) await continueAfterCapture(guest, this.#logger);
     } catch (error) {
       this.#logger.warn({ err: error, sandbox: id }, 'could not adopt a machine');
       if (guest) await launcher.destroy(guest);
       guest = undefined;
     }
-    if (guest) return this.#serve(id, guest, record);
-    await this.#retire(id, { reason: 'machine-failed', detail: 'The machine ended while the server was down.' });
+    if (guest) return this.#serve(entry, guest, record);
+    await this.#retire(id, {
+      death: { reason: 'machine-failed', detail: 'The machine ended while the server was down.' },
+    });
   }
 
-  #serve(id: string, guest: Guest, record: MachineRecord): void {
+  #serve(entry: Entry, guest: Guest, record: MachineRecord): void {
+    const { id } = entry;
     const gone = new AbortController();
     setMaxListeners(0, gone.signal);
-    const sandbox = runningSandbox(this.#options.secret, record, { id, agent: guest.agent, gone: gone.signal });
-    const live = { guest, sandbox, gone, resources: record.resources, leaving: false };
+    const sandbox = runningSandbox(this.#options.secret, record, {
+      id,
+      isBuild: isBuild(entry),
+      guest,
+      gone: gone.signal,
+    });
+    const live = { guest, sandbox, gone, leaving: false };
+    this.#options.admission.runs(id, record.resources);
     this.#live.set(id, live);
     guest.machine.exited
       .then(async ({ detail }) => {
@@ -285,19 +313,19 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
         gone.abort();
         guest.agent.close();
         await this.#turns.run(id, async () => {
-          if (this.#live.get(id) === live) await this.#retire(id, causeOfDeath(guest.machine.pid, detail));
+          if (this.#live.get(id) === live) await this.#retire(id, { death: causeOfDeath(guest.machine.pid, detail) });
         });
       })
       .catch((error: unknown) => this.#logger.error({ err: error, sandbox: id }, 'could not record a death'));
   }
 
   /** Ends the sandbox's current machine, and its epoch with it. */
-  async #retire(id: string, death?: SandboxEnd): Promise<void> {
+  async #retire(id: string, { death, pausedAs }: Pick<Entry, 'death' | 'pausedAs'> = {}): Promise<void> {
     const { ledger } = this.#options;
     await this.#destroy(id);
     const entry = ledger.get(id);
     if (!entry?.machine) return;
-    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death });
+    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs });
     if (death) this.emit('death');
   }
 
@@ -305,6 +333,7 @@ export class Supervisor extends EventEmitter<{ death: []; draining: [] }> {
     const live = this.#live.get(id);
     if (!live) return;
     this.#live.delete(id);
+    this.#options.admission.leave(id);
     live.gone.abort();
     await this.#options.launcher.destroy(live.guest);
   }

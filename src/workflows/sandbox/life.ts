@@ -14,8 +14,9 @@ import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
 import { catalog, reasonFor, refusal, shared } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
-import { type CaptureOptions, type Counters, Machines, type StartOptions } from './machines.ts';
+import { type CaptureOptions, type Counters, Machines, type StartWishes } from './machines.ts';
 import {
+  firstStart,
   type ForkRequest,
   type PauseRequest,
   type ResumeRequest,
@@ -23,6 +24,7 @@ import {
   type SandboxInput,
   type SnapshotRequest,
   startOptions,
+  type SuspendRequest,
 } from './messages.ts';
 
 /** Each child's start carries the metadata twice, and one workflow task must stay within a gRPC message. */
@@ -51,7 +53,11 @@ export class Life {
   constructor({ facts, status, progress, metadataHashes }: SandboxInput) {
     this.facts = facts;
     this.status = status;
-    this.#machines = new Machines(facts, progress, status.state === 'running' ? status.host : undefined);
+    this.#machines = new Machines(
+      facts,
+      progress,
+      status.state === 'running' || status.state === 'starting' ? status.host : undefined,
+    );
     this.#metadataHashes = metadataHashes;
   }
 
@@ -65,11 +71,11 @@ export class Life {
     return state === 'running' || state === 'suspended' ? Date.parse(endAt) : undefined;
   }
 
-  async start({ timeoutSeconds, sealedEnv }: NonNullable<SandboxInput['start']>): Promise<void> {
+  async start(input: SandboxInput, timeoutSeconds: number): Promise<void> {
     const { parent, templateName, templateId } = this.facts;
     const summary = parent ? `Start as a fork of ${parent}` : `Start from ${templateName ?? templateId}`;
     const { snapshot, host: firstChoice } = this.status;
-    const host = await this.#machines.start(summary, snapshot, { purpose: 'start', sealedEnv }, { firstChoice });
+    const host = await this.#machines.start(summary, snapshot, firstStart(input), { firstChoice });
     this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds) });
   }
 
@@ -81,7 +87,7 @@ export class Life {
     return true;
   }
 
-  async resume({ timeoutSeconds, memory = true }: ResumeRequest): Promise<boolean> {
+  async resume({ timeoutSeconds, memory = true }: ResumeRequest, requestId?: string): Promise<boolean> {
     if (this.status.state !== 'paused') {
       await this.wake();
       this.extendTimeout(timeoutSeconds);
@@ -90,22 +96,28 @@ export class Life {
     const restore = memory && this.status.keptMemory;
     const host = await this.#restart(restore ? 'Resume' : 'Resume by booting', {
       purpose: 'resume',
+      requestId,
       boot: !restore || undefined,
     });
     this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds), keptMemory: undefined });
     return true;
   }
 
-  async suspend(reason: string): Promise<boolean> {
+  async suspend({ reason, idleAt }: SuspendRequest): Promise<boolean> {
     if (this.status.state !== 'running') return false;
-    const snapshot = await this.#snapshotOfNow(`Suspend: ${reason}`, { purpose: 'suspend', memory: true, stop: true });
+    const snapshot = await this.#snapshotOfNow(`Suspend: ${reason}`, {
+      purpose: 'suspend',
+      memory: true,
+      stop: true,
+      idleAt,
+    });
     this.#publish({ state: 'suspended', snapshot });
     return true;
   }
 
-  async wake(): Promise<boolean> {
+  async wake(requestId?: string): Promise<boolean> {
     if (this.status.state !== 'suspended') return false;
-    this.#publish({ state: 'running', host: await this.#restart('Wake', { purpose: 'wake' }) });
+    this.#publish({ state: 'running', host: await this.#restart('Wake', { purpose: 'wake', requestId }) });
     return true;
   }
 
@@ -113,7 +125,7 @@ export class Life {
     if (this.status.state !== 'running' || this.status.host !== from) return false;
     // Asked first, so that a machine with nowhere to go is not even stopped.
     await findHost({ resources: this.facts.resources, leaving: from });
-    await this.suspend('its host is draining');
+    await this.suspend({ reason: 'its host is draining' });
     const host = await this.#orCarryOn(() =>
       this.#machines.start(`Move from ${from}`, this.status.snapshot, { purpose: 'move' }, { leaving: from }),
     );
@@ -124,7 +136,7 @@ export class Life {
   /** The sandbox runs afterwards. If the snapshot does not start, the sandbox is as it was. */
   async rollBack({ snapshot, name, timeoutSeconds }: RollbackRequest): Promise<boolean> {
     const endAt = this.status.state === 'paused' ? fromNow(timeoutSeconds) : this.status.endAt;
-    await this.suspend('in case the rollback fails');
+    await this.suspend({ reason: 'in case the rollback fails' });
     const host = await this.#orCarryOn(() =>
       this.#machines.start(`Roll back to ${name}`, snapshot, { purpose: 'rollback' }, { prefer: this.status.host }),
     );
@@ -202,8 +214,9 @@ export class Life {
   }
 
   /** Starts the sandbox's own snapshot, on its last host if that has room. */
-  #restart(summary: string, options: StartOptions): Promise<string> {
-    return this.#machines.start(summary, this.status.snapshot, options, { prefer: this.status.host });
+  #restart(summary: string, wishes: StartWishes): Promise<string> {
+    const { snapshot, host: prefer, revision } = this.status;
+    return this.#machines.start(summary, snapshot, { ...wishes, revision: revision + 1 }, { prefer });
   }
 
   /** If `start` fails, a sandbox that was suspended for it goes on where it was. */
@@ -211,7 +224,7 @@ export class Life {
     try {
       return await start();
     } catch (error) {
-      if (isCancellation(error)) throw error;
+      if (isCancellation(error) || this.#machines.lost) throw error;
       const { state, snapshot, host: firstChoice } = this.status;
       if (state === 'suspended') {
         const options = { purpose: 'wake', returning: true } as const;

@@ -1,18 +1,19 @@
 import { isCancellation } from '@temporalio/workflow';
-import type { CaptureRequest, StartRequest } from '../../domain/host-requests.ts';
+import type { CaptureRequest } from '../../domain/host-requests.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import type { Need } from '../../domain/placement.ts';
 import type { SandboxFacts } from '../../domain/sandbox.ts';
 import { askHost, reasonFor } from '../calls.ts';
 import { startSomewhere } from '../placing.ts';
+import { type StartOptions, startRequestOf } from './messages.ts';
 
 export interface Counters {
   epoch: number;
   operation: number;
 }
 
-export type StartOptions = Pick<StartRequest, 'purpose' | 'sealedEnv' | 'boot' | 'returning'>;
-export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop'>;
+export type StartWishes = Omit<StartOptions, 'epoch' | 'snapshotId'>;
+export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop' | 'idleAt'>;
 
 /** The machines that one sandbox has, one after another, and the numbers by which hosts tell a repeat from a new call. */
 export class Machines implements Counters {
@@ -20,6 +21,8 @@ export class Machines implements Counters {
   operation: number;
   /** Where a machine runs, or may be starting. */
   host: string | undefined;
+  /** A host was lost during a start. The machine may have run and taken writes, so no other may take its place. */
+  lost = false;
   readonly #facts: SandboxFacts;
 
   constructor(facts: SandboxFacts, counters: Counters | undefined, host: string | undefined) {
@@ -33,16 +36,18 @@ export class Machines implements Counters {
   start(
     summary: string,
     snapshot: SnapshotRef,
-    options: StartOptions,
+    options: StartWishes,
     { firstChoice, ...wishes }: Pick<Need, 'prefer' | 'leaving'> & { firstChoice?: string },
   ): Promise<string> {
-    const { id, templateId, unsecured, resources } = this.#facts;
+    const { resources } = this.#facts;
     const startOn = async (host: string): Promise<void> => {
-      const request = { id, epoch: ++this.epoch, snapshotId: snapshot.id, templateId, unsecured, ...options };
+      const request = startRequestOf(this.#facts, { ...options, epoch: ++this.epoch, snapshotId: snapshot.id });
       this.host = host;
       try {
-        await askHost(host, summary, (h) => h.startMachine(request));
+        // A first start may have reached the host through the front door, whatever became of the activity.
+        await askHost(host, summary, (h) => h.startMachine(request), { mayGiveUp: request.epoch > 1 });
       } catch (error) {
+        this.lost = reasonFor(error).type === 'host-lost';
         if (!isCancellation(error)) this.host = undefined;
         throw error;
       }

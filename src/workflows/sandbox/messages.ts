@@ -1,6 +1,6 @@
 import type { SearchAttributePair } from '@temporalio/common';
 import { defineSignal, defineUpdate } from '@temporalio/workflow';
-import type { MachineDeath } from '../../domain/host-requests.ts';
+import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { HOST_LOST_SIGNAL, sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
 import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
@@ -17,7 +17,7 @@ export interface Progress {
 export interface SandboxInput extends Sandbox {
   metadataHashes: string[];
   /** For a new sandbox. Its TTL counts from when it runs. */
-  start?: { timeoutSeconds: number; sealedEnv?: string };
+  start?: { timeoutSeconds: number } & Pick<StartRequest, 'sealedEnv' | 'pooled'>;
   progress?: Progress;
 }
 
@@ -53,6 +53,10 @@ export interface ForkRequest extends TimeoutRequest {
   children: string[];
 }
 
+export interface SuspendRequest extends Pick<CaptureRequest, 'idleAt'> {
+  reason: string;
+}
+
 export interface RollbackRequest {
   snapshot: SnapshotRef;
   /** What the user called it. */
@@ -70,7 +74,7 @@ export const setTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('setTimeou
 export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extendTimeout');
 export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
 export const forkUpdate = defineUpdate<Reply, [ForkRequest]>('fork');
-export const suspendUpdate = defineUpdate<Reply, [{ reason: string }]>('suspend');
+export const suspendUpdate = defineUpdate<Reply, [SuspendRequest]>('suspend');
 export const wakeUpdate = defineUpdate<Reply, [object]>('wake');
 export const rollbackUpdate = defineUpdate<Reply, [RollbackRequest]>('rollback');
 export const moveUpdate = defineUpdate<Reply, [{ from: string }]>('move');
@@ -83,6 +87,23 @@ export const killSignal = defineSignal('kill');
 export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
+
+export type StartOptions = Omit<StartRequest, 'id' | 'templateId' | 'unsecured' | 'idleSeconds'>;
+
+export function startRequestOf(
+  { id, templateId, unsecured, idleSeconds }: SandboxFacts,
+  options: StartOptions,
+): StartRequest {
+  return { id, templateId, unsecured, idleSeconds, ...options };
+}
+
+/** What a new sandbox asks of its first host. Its front door asks the same, without waiting for the workflow. */
+export const firstStart = ({ start }: SandboxInput): Omit<StartOptions, 'epoch' | 'snapshotId'> => ({
+  purpose: 'start',
+  revision: 1,
+  sealedEnv: start?.sealedEnv,
+  pooled: start?.pooled,
+});
 
 export interface SandboxIndex {
   memo: { facts: SandboxFacts; status: SandboxStatus };

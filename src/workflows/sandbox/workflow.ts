@@ -46,12 +46,12 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
     return { changed, facts, status: life.status };
   };
 
-  const update = (work: () => Promise<boolean> | boolean): Promise<messages.Reply> => {
+  const update = (work: (requestId: string) => Promise<boolean> | boolean): Promise<messages.Reply> => {
     const requestId = currentUpdateInfo()?.id ?? '';
     return turns.take(async () => {
       const earlier = answered.find((request) => request.requestId === requestId);
       if (earlier) return reply(earlier.changed);
-      const changed = await work();
+      const changed = await work(requestId);
       answered.push({ requestId, changed });
       if (answered.length > REMEMBERED_REQUESTS) answered.shift();
       return reply(changed);
@@ -68,13 +68,13 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
     return reply(true);
   });
   setHandler(messages.pauseUpdate, (request) => update(() => life.pause(request)));
-  setHandler(messages.resumeUpdate, (request) => update(() => life.resume(request)));
+  setHandler(messages.resumeUpdate, (request) => update((id) => life.resume(request, id)));
   setHandler(messages.setTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.setTimeout(timeoutSeconds)));
   setHandler(messages.extendTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.extendTimeout(timeoutSeconds)));
   setHandler(messages.snapshotUpdate, (request) => update(() => life.snapshot(request)));
   setHandler(messages.forkUpdate, (request) => update(() => life.fork(request)));
-  setHandler(messages.suspendUpdate, ({ reason }) => update(() => life.suspend(reason)));
-  setHandler(messages.wakeUpdate, () => update(() => life.wake()));
+  setHandler(messages.suspendUpdate, (request) => update(() => life.suspend(request)));
+  setHandler(messages.wakeUpdate, () => update((id) => life.wake(id)));
   setHandler(messages.rollbackUpdate, (request) => update(() => life.rollBack(request)));
   setHandler(messages.moveUpdate, ({ from }) => update(() => life.move(from)));
 
@@ -155,7 +155,7 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
   // Taken before any handler is set, so that it comes before every request.
   const started = turns.take(async () => {
     try {
-      if (start) await life.start(start);
+      if (start) await life.start(input, start.timeoutSeconds);
     } catch (error) {
       turns.finish(endOfFailedStart(error));
     }

@@ -1,0 +1,164 @@
+import type { Logger } from 'pino';
+import type { StartRequest } from '../../domain/host-requests.ts';
+import { MIB } from '../../domain/manifest.ts';
+import { AgentError } from '../agent/errors.ts';
+import type { Blocks } from '../layers/blocks.ts';
+import type { ReadAhead } from '../snapshots/read-ahead.ts';
+import { Demand } from './demand.ts';
+import { Standby, type StandbyTools } from './standby.ts';
+
+/** What a warm machine holds beyond the pages that it shares with its template. */
+const MACHINE_BYTES = 48 * MIB;
+/** Refilling waits after a create, so that it takes no core from that sandbox's first command. */
+const REFILL_DELAY_MS = 400;
+const CHECK_MS = 2_000;
+const WARM_UP_TIMEOUT_MS = 60_000;
+
+/** It reads no profile, so it runs nothing of the template's own. */
+const WARM_UP = { command: '/bin/bash', args: ['--noprofile', '--norc', '-c', 'x=$(id -u); [ "$x" ]'], user: 'root' };
+
+export type Wish = Pick<StartRequest, 'id' | 'snapshotId' | 'boot' | 'pooled'>;
+
+export interface PoolOptions extends StandbyTools {
+  blocks: Blocks;
+  readAhead: ReadAhead;
+  budgetBytes: number;
+  logger: Logger;
+}
+
+/** What the pool must know of the rest of the host. */
+export interface PoolSurroundings {
+  /** No machine should be kept: the host is draining, stopping or short of memory. */
+  isClosed(): boolean;
+  /** Sandboxes are starting, and need the cores. */
+  isBusy(): boolean;
+}
+
+/** Machines that are made before a workflow asks for them: for one sandbox that is on its way, or for whichever comes. */
+export class Pool {
+  readonly #options: PoolOptions;
+  readonly #demand = new Demand();
+  readonly #expected = new Map<string, Standby>();
+  #warm: Standby[] = [];
+  #warming: Standby | undefined;
+  #surroundings: PoolSurroundings | undefined;
+  #timer: NodeJS.Timeout | undefined;
+  #refilling: Promise<void> | undefined;
+  #takenAt = 0;
+
+  constructor(options: PoolOptions) {
+    this.#options = options;
+  }
+
+  get warmCount(): number {
+    return this.#warm.length;
+  }
+
+  open(surroundings: PoolSurroundings): void {
+    this.#surroundings = surroundings;
+  }
+
+  /** Makes the machine now, for a start that is about to be asked for. The result gives it up, unless it was taken. */
+  expect(wish: Wish): () => void {
+    if (wish.boot || this.#expected.has(wish.id) || this.#warmFor(wish)) return () => undefined;
+    const standby = this.#make(wish);
+    this.#expected.set(wish.id, standby);
+    // Whoever takes it hears of a failure.
+    standby.manifest.then(({ memory }) => memory && standby.guest()).catch(() => undefined);
+    return () => {
+      if (this.#expected.get(wish.id) === standby && this.#expected.delete(wish.id)) void standby.discard();
+    };
+  }
+
+  /** The machine for a start: one that was made for it, a warm one, or one that is yet to be made. */
+  take(wish: Wish): Standby {
+    const { id, snapshotId, boot, pooled } = wish;
+    if (pooled) {
+      this.#demand.note(snapshotId);
+      this.#takenAt = Date.now();
+      this.#schedule(REFILL_DELAY_MS);
+    }
+    const expected = this.#expected.get(id);
+    if (!boot && expected?.snapshotId === snapshotId && this.#expected.delete(id)) return expected;
+    const warm = this.#warmFor(wish);
+    this.#warm = this.#warm.filter((standby) => standby !== warm);
+    return warm ?? this.#make(wish);
+  }
+
+  async close(): Promise<void> {
+    this.#surroundings = undefined;
+    clearTimeout(this.#timer);
+    this.#warming?.abort();
+    await this.#refilling;
+    const expected = [...this.#expected.values()];
+    this.#expected.clear();
+    await this.#discard([...expected, ...this.#warm]);
+  }
+
+  #make({ snapshotId, boot, pooled }: Wish): Standby {
+    const standby = new Standby(this.#options, snapshotId, boot);
+    if (pooled) this.#options.readAhead.begin(snapshotId, standby.manifest, this.#options.blocks);
+    return standby;
+  }
+
+  #warmFor({ snapshotId, pooled, boot }: Wish): Standby | undefined {
+    return pooled && !boot ? this.#warm.find((standby) => standby.snapshotId === snapshotId) : undefined;
+  }
+
+  #schedule(delayMs: number): void {
+    if (!this.#surroundings) return;
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(() => {
+      this.#refilling ??= this.#refill().finally(() => (this.#refilling = undefined));
+    }, delayMs).unref();
+  }
+
+  async #refill(): Promise<void> {
+    for (let surroundings; (surroundings = this.#surroundings);) {
+      const budget = surroundings.isClosed() ? 0 : Math.floor(this.#options.budgetBytes / MACHINE_BYTES);
+      const lacking = this.#demand.targets(budget);
+      const surplus = this.#warm.filter(({ snapshotId }) => {
+        const left = lacking.get(snapshotId) ?? 0;
+        lacking.set(snapshotId, left - 1);
+        return left <= 0;
+      });
+      await this.#discard(surplus);
+      const [next] = [...lacking].filter(([, count]) => count > 0).sort((a, b) => b[1] - a[1]);
+      if (!next) return this.#schedule(CHECK_MS);
+      if (surroundings.isBusy() && Date.now() < this.#takenAt + CHECK_MS) return this.#schedule(REFILL_DELAY_MS);
+      await this.#add(next[0]);
+    }
+  }
+
+  /** The guest runs for a moment, because what it does first after a restore is by far the slowest. */
+  async #add(snapshotId: string): Promise<void> {
+    const { launcher, logger } = this.#options;
+    const standby = (this.#warming = new Standby(this.#options, snapshotId));
+    const timer = setTimeout(() => standby.abort(), WARM_UP_TIMEOUT_MS);
+    try {
+      if (!(await standby.manifest).memory) return this.#demand.forget(snapshotId);
+      const guest = await standby.guest();
+      await launcher.run(guest, 'standby', standby.signal);
+      await guest.agent.run({ ...WARM_UP, signal: standby.signal }).catch((error: unknown) => {
+        // An image may have no bash.
+        if (!(error instanceof AgentError) || error.code === 'disconnected') throw error;
+      });
+      await guest.machine.pause();
+      standby.signal.throwIfAborted();
+      this.#warm.push(standby);
+      void guest.machine.exited.then(() => this.#discard(this.#warm.filter((other) => other === standby)));
+    } catch (error) {
+      if (!standby.signal.aborted) logger.warn({ err: error, snapshot: snapshotId }, 'could not warm a machine');
+      this.#demand.forget(snapshotId);
+      await standby.discard();
+    } finally {
+      clearTimeout(timer);
+      this.#warming = undefined;
+    }
+  }
+
+  async #discard(standbys: Standby[]): Promise<void> {
+    this.#warm = this.#warm.filter((standby) => !standbys.includes(standby));
+    await Promise.all(standbys.map((standby) => standby.discard()));
+  }
+}

@@ -1,0 +1,50 @@
+import type { Manifest } from '../../domain/manifest.ts';
+import type { LocalSnapshots } from '../snapshots/local.ts';
+import type { Guest, Launcher } from './launcher.ts';
+
+export interface StandbyTools {
+  launcher: Launcher;
+  snapshots: LocalSnapshots;
+}
+
+/**
+ * A machine that belongs to no sandbox yet. It is in no ledger, so the next process reclaims it, and its CPUs stand
+ * still, so it sends nothing.
+ */
+export class Standby {
+  readonly snapshotId: string;
+  readonly manifest: Promise<Manifest>;
+  readonly #launcher: Launcher;
+  readonly #cancel = new AbortController();
+  #guest: Promise<Guest> | undefined;
+
+  constructor({ launcher, snapshots }: StandbyTools, snapshotId: string, boot = false) {
+    this.snapshotId = snapshotId;
+    this.#launcher = launcher;
+    this.manifest = snapshots.load(snapshotId).then((loaded) => (boot ? { ...loaded, memory: undefined } : loaded));
+    this.manifest.catch(() => undefined);
+  }
+
+  /** Aborts when the machine is given up. */
+  get signal(): AbortSignal {
+    return this.#cancel.signal;
+  }
+
+  /** Makes the machine, once. A boot cannot be held, so ask for that only on behalf of a sandbox. */
+  guest(): Promise<Guest> {
+    return (this.#guest ??= this.manifest.then((manifest) => {
+      this.signal.throwIfAborted();
+      return this.#launcher.launch(manifest, this.signal);
+    }));
+  }
+
+  abort(reason?: unknown): void {
+    this.#cancel.abort(reason);
+  }
+
+  async discard(): Promise<void> {
+    this.abort();
+    const [guest] = [await this.#guest?.catch(() => undefined), (this.#guest = undefined)];
+    if (guest) await this.#launcher.destroy(guest);
+  }
+}

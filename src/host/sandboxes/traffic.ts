@@ -1,0 +1,31 @@
+import { EventEmitter, once } from 'node:events';
+
+/** The requests that a sandbox is serving. */
+export class Traffic {
+  #open = 0;
+  #endedAt = Date.now();
+  readonly #events = new EventEmitter<{ calm: [] }>();
+
+  /** Counts a request until `exchange` closes. */
+  watch(exchange: { once(event: 'close', listener: () => void): unknown }): void {
+    this.#open++;
+    exchange.once('close', () => {
+      this.#endedAt = Date.now();
+      if (--this.#open === 0) this.#events.emit('calm');
+    });
+  }
+
+  get quietMs(): number {
+    return this.#open > 0 ? 0 : Date.now() - this.#endedAt;
+  }
+
+  usedSince(time: number): boolean {
+    return Date.now() - this.quietMs >= time;
+  }
+
+  /** Resolves once no request is open, or after `patienceMs`. */
+  async calm(patienceMs: number): Promise<void> {
+    if (this.#open === 0) return;
+    await once(this.#events, 'calm', { signal: AbortSignal.timeout(patienceMs) }).catch(() => undefined);
+  }
+}
