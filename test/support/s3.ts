@@ -98,12 +98,12 @@ export class TestS3 {
     await this.#untilWritable();
   }
 
-  /** Whether aenv's store has that key. */
-  async has(key) {
+  /** How many keys in aenv's store begin so. */
+  async count(key) {
     const { KeyCount } = await this.client.send(
       new ListObjectsV2Command({ Bucket: S3_BUCKET, Prefix: `store/${key}` }),
     );
-    return KeyCount > 0;
+    return KeyCount;
   }
 
   /** At once, as in an outage. What was written stays. */

@@ -1,0 +1,215 @@
+import { once } from 'node:events';
+import { connect } from 'node:tls';
+import { Sandbox } from 'e2b';
+import { execa } from 'execa';
+import { afterAll, beforeAll, describe, expect, test } from 'vitest';
+import { z } from 'zod';
+import { ClusterSecret } from '../../src/domain/secrets.ts';
+import { Channel } from '../../src/fleet/channel.ts';
+import { TestFleet } from '../support/fleet.ts';
+import { S3_MISSING } from '../support/s3.ts';
+import { AENV, eventually, marked, output } from '../support/server.ts';
+
+const PER_HOST = 4;
+
+describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${S3_MISSING})` : ''}`, () => {
+  let fleet;
+  let api;
+  beforeAll(async () => {
+    const settings = { AENV_MAX_SANDBOXES: PER_HOST, AENV_HOST_LOST_SECONDS: 18, AENV_PERSIST_ATTEMPTS: 2 };
+    fleet = await TestFleet.start({ doors: 2, hosts: 3, settings });
+    api = (...call) => fleet.doors[1].api(...call);
+  });
+  afterAll(() => fleet?.destroy());
+
+  const create = (options) => marked({ timeoutMs: 900_000, ...options });
+  const killAll = (sandboxes) => Promise.all(sandboxes.map((sandbox) => sandbox.kill()));
+  const detailOf = async ({ sandboxId }) => (await api('GET', `/sandboxes/${sandboxId}`)).body;
+  const eventsOf = async ({ sandboxId }) => (await api('GET', `/sandboxes/${sandboxId}/events`)).body;
+  const nodeOf = async ({ name }) => (await api('GET', `/nodes/${name}`)).body;
+  const becomes = (sandbox, durability) => eventually(async () => (await detailOf(sandbox)).durability === durability);
+  const snapshotOf = async ({ sandboxId }) =>
+    (await fleet.temporal.workflow.getHandle(`sandbox/${sandboxId}`).describe()).memo.status.snapshot.id;
+
+  /** A sandbox on that host, since placement is not to be told. */
+  async function createOn(host) {
+    const spare = [];
+    for (;;) {
+      const sandbox = await Sandbox.create({ timeoutMs: 900_000 });
+      if (fleet.hostOf(sandbox) === host) return killAll(spare).then(() => marked(sandbox));
+      spare.push(sandbox);
+    }
+  }
+
+  test('the hosts have joined, in a namespace that they registered themselves', async () => {
+    const nodes = JSON.parse((await fleet.aenv(['node', 'ls'])).stdout);
+    expect(nodes.map(({ id, state }) => [id, state])).toEqual(fleet.hosts.map(({ name }) => [name, 'ready']).sort());
+    const { config } = await fleet.temporal.workflowService.describeNamespace({ namespace: 'fleet' });
+    expect(Number(config.workflowExecutionRetentionTtl.seconds)).toBe(30 * 86_400);
+    expect((await api('GET', '/nodes/nowhere')).status).toBe(404);
+  });
+
+  test('a front door and a host each prove that they know the cluster secret', async () => {
+    const [{ name, address }, other] = fleet.hosts;
+    const host = { name, url: `https://${address}:8001` };
+    const ask = async (secret, record) => {
+      const channel = new Channel(new ClusterSecret(secret));
+      return channel.ask(record, '/report', z.object({})).finally(() => channel.close());
+    };
+    const secret = fleet.settings.AENV_CLUSTER_SECRET;
+    await expect(ask(secret, host)).resolves.toEqual({});
+    await expect(ask('wrong', host)).rejects.toThrow('cannot be reached');
+    await expect(ask(secret, { ...host, name: other.name })).rejects.toThrow('cannot be reached');
+    await expect(
+      once(connect({ host: address, port: 8001, rejectUnauthorized: false }), 'secureConnect'),
+    ).rejects.toThrow();
+
+    const env = { ...fleet.doors[0].settings, AENV_CLUSTER_SECRET: 'x'.repeat(32) };
+    const { stderr } = await execa(process.execPath, [AENV, 'api'], { env, reject: false });
+    expect(stderr).toMatch(/^aenv: This store belongs to another cluster secret/);
+  });
+
+  test('a burst spreads, either front door serves and lists it, and a full fleet answers 429', async () => {
+    const [first, second] = fleet.doors.map(({ options }) => options);
+    const burst = await Promise.all(Array.from({ length: 6 }, () => Sandbox.create(first)));
+    expect(new Set(burst.map((sandbox) => fleet.hostOf(sandbox))).size).toBe(3);
+
+    const listed = async (state) => (await Sandbox.list({ ...second, query: { state } }).nextItems()).length;
+    expect(await listed(['running'])).toBe(6);
+    await burst[0].files.write('note', 'from the first');
+    expect(await (await Sandbox.connect(burst[0].sandboxId, second)).files.read('note')).toBe('from the first');
+    await burst[1].pause();
+    expect(await listed(['paused'])).toBe(1);
+
+    const rest = await Promise.all(Array.from({ length: 3 * PER_HOST - 5 }, () => Sandbox.create(second)));
+    const keyed = () => api('POST', '/v2/sandboxes', { templateID: 'base' }, { 'idempotency-key': 'full' });
+    const [refused, resume] = await Promise.all([keyed(), api('POST', `/v2/sandboxes/${burst[1].sandboxId}/connect`)]);
+    expect([refused.status, refused.headers.get('retry-after'), resume.status]).toEqual([429, '1', 429]);
+    expect(await detailOf(burst[1])).toMatchObject({ state: 'paused' });
+
+    await killAll([...burst, ...rest]);
+    expect(await listed(['running', 'paused'])).toBe(0);
+    await Sandbox.kill((await keyed()).body.sandboxID);
+  });
+
+  test('forks fill their own host and spill to the others', async () => {
+    const { sandbox, expectIntact } = await create();
+    const forks = await sandbox.fork({ count: PER_HOST + 1 });
+    expect(forks.filter((fork) => fleet.hostOf(fork) === fleet.hostOf(sandbox))).toHaveLength(PER_HOST - 1);
+    for (const fork of forks) await expectIntact(fork);
+    expect(await eventsOf(forks[0])).toMatchObject({ parentID: sandbox.sandboxId, endReason: null });
+    await killAll([sandbox, ...forks]);
+  });
+
+  test('a worker restarts without its machines, and a command sent meanwhile waits for it', async () => {
+    const { sandbox, expectIntact } = await create();
+    const host = fleet.hostOf(sandbox);
+    const vmm = host.vmmOf(sandbox.sandboxId);
+    expect(await host.stop('SIGTERM')).toBe(0);
+    expect((await nodeOf(host)).state).toBe('unreachable');
+    await Promise.all([expectIntact(), host.start()]);
+    expect(host.vmmOf(sandbox.sandboxId)).toBe(vmm);
+    await sandbox.kill();
+  });
+
+  test('a drain moves sandboxes with their processes, while they are in use, and ends once all is durable', async () => {
+    const running = await create();
+    const host = fleet.hostOf(running.sandbox);
+    const paused = await marked((await running.sandbox.fork({ timeoutMs: 900_000 }))[0]);
+    await paused.sandbox.pause();
+    const { endAt } = await detailOf(running.sandbox);
+
+    const drain = fleet.aenv(['node', 'drain', host.name]);
+    await eventually(() => !host.vmmOf(running.sandbox.sandboxId));
+    await running.expectIntact();
+    await drain;
+    expect(await nodeOf(host)).toMatchObject({ state: 'drained', load: { sandboxCount: 0, localSnapshotCount: 0 } });
+    expect(await detailOf(running.sandbox)).toMatchObject({ state: 'running', endAt });
+    expect((await eventsOf(running.sandbox)).events.at(-1)).toMatchObject({
+      type: 'move',
+      node: fleet.hostOf(running.sandbox).name,
+    });
+    await paused.sandbox.connect();
+    expect(fleet.hostOf(paused.sandbox)).not.toBe(host);
+    await paused.expectIntact();
+
+    await fleet.aenv(['node', 'undrain', host.name]);
+    expect((await nodeOf(host)).state).toBe('ready');
+    await killAll([running.sandbox, paused.sandbox]);
+  });
+
+  let neverDurable;
+
+  test('persists that fail while the store is down are finished by a reset and by a retry', async () => {
+    const [byReset, byRetry] = [await create(), await create()];
+    neverDurable = await createOn(fleet.hosts[0]);
+    const all = [byReset, byRetry, neverDurable].map(({ sandbox }) => sandbox);
+    await fleet.s3.stop();
+    for (const sandbox of all) await sandbox.pause();
+    for (const sandbox of all) await becomes(sandbox, 'failed');
+    expect((await detailOf(byRetry.sandbox)).durabilityError).toMatch(/store/i);
+
+    const failed = await snapshotOf(byReset.sandbox);
+    await byReset.sandbox.connect();
+    expect(await byReset.sandbox.files.read('/dev/shm/mark')).toBe(byReset.sandbox.sandboxId);
+    await fleet.s3.start();
+    await byReset.expectIntact();
+
+    const workflow = ['--workflow-id', `snapshot/${failed}`];
+    await fleet.temporalCli('workflow', 'reset', ...workflow, '--type', 'FirstWorkflowTask', '--reason', 'test');
+    await fleet.temporal.workflow.getHandle(`snapshot/${failed}`).result();
+    expect(await fleet.s3.count(`snapshots/${failed.slice(0, 2)}/${failed}.json`)).toBe(1);
+
+    const history = ['--workflow-id', `snapshot/${await snapshotOf(byRetry.sandbox)}`];
+    await fleet.temporalCli('workflow', 'delete', ...history, '--yes');
+    await becomes(byRetry.sandbox, 'local');
+    await fleet.aenv(['snapshot', 'retry', byRetry.sandbox.sandboxId]);
+    await becomes(byRetry.sandbox, 'durable');
+    await killAll([byReset.sandbox, byRetry.sandbox]);
+  });
+
+  test('when one host is destroyed and another cut off, what was durable lives on and the rest says why it ended', async () => {
+    const [destroyed, cutOff, survivor] = fleet.hosts;
+    const [durable, running, stale] = [await createOn(destroyed), await createOn(destroyed), await createOn(cutOff)];
+    await fleet.aenv(['pause', '--wait', durable.sandbox.sandboxId]);
+    const { snapshotId } = await running.sandbox.createSnapshot();
+    await eventually(async () => (await api('GET', `/snapshots/${snapshotId}`)).body.durability === 'durable');
+
+    await destroyed.destroy();
+    cutOff.cutOff();
+    const latePause = api('POST', `/sandboxes/${stale.sandbox.sandboxId}/pause`);
+    await durable.sandbox.connect({ timeoutMs: 900_000 });
+    expect(fleet.hostOf(durable.sandbox)).toBe(survivor);
+    await durable.expectIntact();
+
+    for (const { sandbox } of [running, neverDurable, stale]) {
+      expect(await eventually(async () => (await eventsOf(sandbox)).endReason, 90_000)).toBe('host-lost');
+      expect(await sandbox.isRunning()).toBe(false);
+    }
+    expect((await latePause).status).toBe(404);
+    expect([(await nodeOf(destroyed)).state, (await nodeOf(cutOff)).state]).toEqual(['lost', 'lost']);
+    await running.expectIntact(await Sandbox.create(snapshotId));
+    await durable.expectIntact();
+
+    // Not even a front door that has missed the news would get through.
+    expect(cutOff.vmmOf(stale.sandbox.sandboxId)).toBeDefined();
+    const channel = new Channel(new ClusterSecret(fleet.settings.AENV_CLUSTER_SECRET));
+    const record = { name: cutOff.name, url: `https://${cutOff.address}:8001` };
+    cutOff.heal();
+    const firstAnswer = await eventually(() =>
+      channel.ask(record, `/sandboxes/${stale.sandbox.sandboxId}`, z.unknown()).then(
+        (found) => ({ found }),
+        () => undefined,
+      ),
+    );
+    channel.close();
+    expect(firstAnswer).toEqual({ found: null });
+    expect(cutOff.vmmOf(stale.sandbox.sandboxId)).toBeUndefined();
+    expect(
+      await fleet.s3.count(`snapshots/${stale.sandbox.sandboxId.slice(0, 2)}/${stale.sandbox.sandboxId}-1.json`),
+    ).toBe(false);
+
+    await eventually(async () => (await nodeOf(cutOff)).state === 'ready');
+    expect(await output((await createOn(cutOff)).sandbox, 'echo back')).toBe('back');
+  }, 240_000);
+});

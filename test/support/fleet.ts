@@ -1,0 +1,181 @@
+// A fleet on one machine: Temporal, S3 and the front doors in the test's namespace, and each worker in one of its own.
+import { execFileSync, spawn } from 'node:child_process';
+import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
+import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { execa } from 'execa';
+import { temporalClient } from '../../src/temporal/connection.ts';
+import { DYNAMIC_CONFIG } from '../../src/temporal/tuning.ts';
+import { TestS3 } from './s3.ts';
+import { AENV, AenvProcess, eventually, freePort, requireNoRouteOut } from './server.ts';
+import { toolchain } from './toolchain.ts';
+
+const BRIDGE = 'fleet0';
+const addressOf = (number) => `192.168.90.${number}`;
+const HUB = addressOf(1);
+
+function ip(commands, prefix = []) {
+  const [file, ...args] = [...prefix, 'ip', '-batch', '-'];
+  execFileSync(file, args, { input: commands.join('\n') });
+}
+
+class FrontDoor extends AenvProcess {
+  async start(settings) {
+    const port = await freePort();
+    this.url = `http://127.0.0.1:${port}`;
+    this.settings = { ...settings, AENV_HOME: this.home, AENV_PORT: port };
+    this.env = { E2B_API_URL: this.url, E2B_SANDBOX_URL: this.url, E2B_API_KEY: settings.AENV_API_KEY };
+    /** The SDK's options for this front door. */
+    this.options = { apiUrl: this.url, sandboxUrl: this.url, apiKey: settings.AENV_API_KEY };
+    this.spawn('api');
+    await this.untilLogged('Serving on');
+  }
+}
+
+class Host extends AenvProcess {
+  async plugIn(number, settings) {
+    this.link = `host${number}`;
+    this.address = addressOf(number);
+    this.settings = { ...settings, AENV_HOME: this.home };
+    this.namespace = spawn('setpriv', ['--pdeathsig', 'KILL', 'unshare', '--net', 'cat']);
+    this.namespace.stdin.write('\n');
+    await once(this.namespace.stdout, 'data');
+    this.enter = ['nsenter', `--net=/proc/${this.namespace.pid}/ns/net`];
+    ip([
+      `link add ${this.link} type veth peer eth0 netns ${this.namespace.pid}`,
+      `link set ${this.link} master ${BRIDGE} up`,
+    ]);
+    ip(['link set lo up', `address add ${this.address}/24 dev eth0`, 'link set eth0 up'], this.enter);
+  }
+
+  async start() {
+    this.spawn('worker', this.enter);
+    await this.untilLogged('is ready at');
+    this.name = JSON.parse(readFileSync(join(this.home, 'host/identity.json'), 'utf8')).name;
+  }
+
+  /** Its packets vanish, in both directions. */
+  cutOff() {
+    ip([`link set ${this.link} nomaster`]);
+  }
+
+  heal() {
+    ip([`link set ${this.link} master ${BRIDGE}`]);
+  }
+
+  /** Its processes, its disk and its network. */
+  async destroy() {
+    if (this.namespace) ip([`link delete ${this.link}`]);
+    await super.destroy('SIGKILL');
+    this.namespace?.kill('SIGKILL');
+    this.namespace = undefined;
+  }
+}
+
+export class TestFleet {
+  folder = mkdtempSync(join(tmpdir(), 'aenv-temporal-'));
+  doors = [];
+  hosts = [];
+
+  static async start({ doors, hosts, settings }) {
+    requireNoRouteOut();
+    const fleet = new TestFleet();
+    ip([
+      `link add ${BRIDGE} address 02:ae:00:00:02:01 type bridge`,
+      `address add ${HUB}/24 dev ${BRIDGE}`,
+      `link set ${BRIDGE} up`,
+    ]);
+    try {
+      [fleet.s3] = await Promise.all([TestS3.start({ ip: HUB }), fleet.#startTemporal()]);
+      fleet.settings = {
+        ...fleet.s3.env,
+        TEMPORAL_ADDRESS: fleet.address,
+        TEMPORAL_NAMESPACE: 'fleet',
+        AENV_CLUSTER_SECRET: randomBytes(32).toString('hex'),
+        AENV_API_KEY: `e2b_${randomBytes(20).toString('hex')}`,
+        AENV_TEMPORAL_UI_URL: fleet.uiUrl,
+        ...settings,
+      };
+      const all = (count, start) => Array.from({ length: count }, () => start());
+      await Promise.all([...all(doors, () => fleet.addDoor()), ...all(hosts, () => fleet.addHost())]);
+      // The SDK would otherwise call its public default.
+      Object.assign(process.env, fleet.doors[0].env);
+    } catch (error) {
+      await fleet.destroy();
+      throw error;
+    }
+    return fleet;
+  }
+
+  async addDoor() {
+    const door = new FrontDoor();
+    this.doors.push(door);
+    await door.start(this.settings);
+  }
+
+  async addHost(settings = {}) {
+    const host = new Host();
+    await host.plugIn(this.hosts.push(host) + 1, { ...this.settings, ...settings });
+    await host.start();
+    return host;
+  }
+
+  /** The host whose VMM runs that sandbox. */
+  hostOf({ sandboxId }) {
+    return this.hosts.find((host) => host.vmmOf(sandboxId));
+  }
+
+  /** Runs Temporal's own command line. */
+  async temporalCli(...args) {
+    const flags = ['--address', this.address, '--namespace', 'fleet'];
+    return execa((await toolchain()).temporal, [...args, ...flags], { env: { HOME: this.folder } });
+  }
+
+  /** Runs a client command as a user would, through the first front door. */
+  aenv(args, options = {}) {
+    const { E2B_API_URL, E2B_API_KEY } = this.doors[0].env;
+    const env = { AENV_URL: E2B_API_URL, AENV_API_KEY: E2B_API_KEY, HOME: this.folder };
+    return execa(process.execPath, [AENV, ...args], { env, ...options });
+  }
+
+  async destroy() {
+    await this.temporal?.connection.close();
+    await Promise.all([...this.doors.map((door) => door.destroy()), ...this.hosts.map((host) => host.destroy())]);
+    await this.s3?.destroy();
+    this.server?.kill('SIGKILL');
+    await this.server;
+    ip([`link delete ${BRIDGE}`]);
+    rmSync(this.folder, { recursive: true, force: true });
+  }
+
+  /** With no namespace and no search attributes for aenv, which must register its own. */
+  async #startTemporal() {
+    const [port, uiPort] = [await freePort(), await freePort()];
+    const config = Object.entries(DYNAMIC_CONFIG).map(
+      ([key, value]) => `--dynamic-config-value=${key}=${JSON.stringify(value)}`,
+    );
+    const args = [
+      'server',
+      'start-dev',
+      '--log-level=error',
+      `--ip=${HUB}`,
+      `--port=${port}`,
+      `--ui-port=${uiPort}`,
+      ...config,
+    ];
+    const program = ['--pdeathsig', 'KILL', (await toolchain()).temporal];
+    this.server = execa('setpriv', [...program, ...args], {
+      env: { HOME: this.folder },
+      stdio: 'ignore',
+      reject: false,
+    });
+    this.address = `${HUB}:${port}`;
+    this.uiUrl = `http://${HUB}:${uiPort}`;
+    this.temporal = temporalClient({ address: this.address, namespace: 'fleet' });
+    await eventually(() =>
+      this.temporal.workflowService.describeNamespace({ namespace: 'default' }).catch(() => undefined),
+    );
+  }
+}
