@@ -3,19 +3,49 @@ import { constants } from 'node:fs';
 import { copyFile, link, mkdir, mkdtemp, readFile, rm } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { pino } from 'pino';
 import { AGENT_PORT } from '../src/domain/guest.ts';
 import { layersOf, Manifest, MIB } from '../src/domain/manifest.ts';
 import { AgentClient } from '../src/host/agent/client.ts';
 import { BlockDaemon } from '../src/host/layers/daemon.ts';
+import { FirecrackerApi } from '../src/host/machines/firecracker-api.ts';
 import { createFirecrackerDriver } from '../src/host/machines/firecracker.ts';
+import { FILES } from '../src/host/machines/folder.ts';
+import { connectWhenListening } from '../src/host/machines/listening.ts';
 import { createQemuDriver } from '../src/host/machines/qemu.ts';
+import { Qmp } from '../src/host/machines/qmp.ts';
 import { HostNetwork } from '../src/host/network/index.ts';
 import { syncPath } from '../src/store/files.ts';
 import { keys } from '../src/store/keys.ts';
 import { toolchain } from '../test/support/toolchain.ts';
 
 const logger = pino({ level: 'silent' });
+
+const FULL_SNAPSHOT = {
+  async qemu(socket) {
+    const monitor = new Qmp(await connectWhenListening(socket, AbortSignal.timeout(60_000)));
+    await monitor.execute('migrate-set-parameters', { 'max-bandwidth': 2 ** 40 });
+    return async () => {
+      await monitor.execute('stop');
+      await monitor.execute('migrate', { uri: 'exec:cat > saved' });
+      for (let status; (status = (await monitor.execute('query-migrate')).status) !== 'completed'; await sleep(2)) {
+        if (status === 'failed') throw new Error('QEMU did not save the machine');
+      }
+    };
+  },
+  firecracker(socket) {
+    const api = new FirecrackerApi(socket, AbortSignal.timeout(60_000));
+    return async () => {
+      await api.call('PATCH', '/vm', { state: 'Paused' });
+      await api.call('PUT', '/snapshot/create', {
+        snapshot_type: 'Full',
+        snapshot_path: 'saved',
+        mem_file_path: 'saved-memory',
+      });
+    };
+  },
+};
 
 /**
  * The baseline: the server's VMM with the same arguments, restoring the same snapshot from plain files, with no
@@ -37,7 +67,8 @@ export class BareVmm {
     const program = join(tools.nativeDir, 'aenv-blockd');
     const blocks = await BlockDaemon.start({ program, directory: join(root, 'blockd'), layersDirectory, logger });
     const files = { diskPath: join(root, 'disk'), memoryPath: join(root, 'memory'), statePath: join(root, 'state') };
-    await blocks.flatten({ layers: disk, bytes: resources.diskMiB * MIB }, files.diskPath);
+    bare.disk = { layers: disk, bytes: resources.diskMiB * MIB };
+    await blocks.flatten(bare.disk, files.diskPath);
     await blocks.flatten({ layers: memory.layers, bytes: resources.memoryMiB * MIB }, files.memoryPath);
     await copyFile(stored(keys.vmmState(snapshotId)), files.statePath, constants.COPYFILE_FICLONE);
     await Promise.all(Object.values(files).map(syncPath));
@@ -48,27 +79,40 @@ export class BareVmm {
     return Object.assign(bare, { blocks, driver, network, machineOptions: { ...resources, ...files } });
   }
 
-  /** A ready namespace, and the steps to time in it. Machines share the disk file, which `echo` does not change. */
-  async berth() {
+  /** Gives `use` that many ready namespaces, each with the steps to time in it. */
+  async withBerths(count, use, options) {
+    const berths = [];
+    while (berths.length < count) berths.push(await this.#berth(options));
+    await use(berths);
+    await Promise.all(berths.map((berth) => berth.end()));
+  }
+
+  /** Without `ownDisk`, machines share the disk file, and must not rely on what they write to it. */
+  async #berth({ ownDisk = false } = {}) {
     const directory = join(this.root, randomUUID());
     await mkdir(directory);
     const slot = await this.network.acquire();
+    const options = { ...this.machineOptions, directory, namespacePath: slot.namespacePath };
+    if (ownDisk) {
+      await this.blocks.flatten(this.disk, (options.diskPath = join(directory, 'own')));
+      await syncPath(options.diskPath);
+    }
     const agent = new AgentClient({ host: slot.address, port: AGENT_PORT });
     let machine;
     return {
+      agent,
       restore: async () => {
-        machine = await this.driver.restore({ ...this.machineOptions, directory, namespacePath: slot.namespacePath });
+        machine = await this.driver.restore(options);
         await agent.initialize({ hostname: 'bare' });
       },
-      async echo() {
-        const { exitCode } = await agent.run({ command: '/bin/bash', args: ['-l', '-c', 'echo hello'], user: 'user' });
-        if (exitCode !== 0) throw new Error(`echo ended with ${exitCode}`);
+      async run(command) {
+        const { exitCode } = await agent.run({ command: '/bin/bash', args: ['-l', '-c', command], user: 'user' });
+        if (exitCode !== 0) throw new Error(`${command} ended with ${exitCode}`);
       },
-      /** Saves the VMM's state and the pages that the guest has written, and ends the VMM. */
-      async save() {
-        await machine.pause();
-        await machine.capture({ statePath: join(directory, 'saved'), layerId: randomUUID(), previousUncertain: false });
-        await machine.kill();
+      /** Takes the VMM's control socket, and gives the step that saves all of the machine in the VMM's own way. */
+      fullSnapshot() {
+        machine.detach();
+        return FULL_SNAPSHOT[machine.vmm.name](join(directory, FILES.controlSocket));
       },
       end: async () => {
         agent.close();

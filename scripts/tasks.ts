@@ -58,6 +58,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
 
   async bench(args) {
     await toolchain();
+    await s3Program();
     return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
   },
 

@@ -1,0 +1,139 @@
+// What many sandboxes cost.
+import { readFileSync } from 'node:fs';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Sandbox } from 'e2b';
+import pLimit from 'p-limit';
+import { metadataHashes } from '../src/api/listing.ts';
+import { randomId } from '../src/domain/ids.ts';
+import { SANDBOX_WORKFLOW } from '../src/domain/names.ts';
+import { startOptions } from '../src/workflows/sandbox/messages.ts';
+import { eventually } from '../test/support/server.ts';
+import { echo, HOUR_MS, killAll, NO_POOL } from './rig.ts';
+import { percentile, quiet, sample } from './timing.ts';
+
+const COUNT = 200;
+const USE_AND_FREE = 'dd if=/dev/zero of=/dev/null bs=300M count=1';
+
+/** The whole machine's memory in use, in MiB: with the page cache, and without what the kernel can drop of it. */
+export function memoryInUse() {
+  const text = readFileSync('/proc/meminfo', 'utf8');
+  const [total, free, available] = ['MemTotal', 'MemFree', 'MemAvailable'].map(
+    (name) => new RegExp(`^${name}: +(\\d+)`, 'm').exec(text)[1] / 1024,
+  );
+  return { withCache: total - free, held: total - available };
+}
+
+/** Guests report their free pages over some seconds. */
+async function settledMemory() {
+  for (let before = Infinity; ; await sleep(3_000)) {
+    const now = memoryInUse();
+    if (now.held > before - 30) return now;
+    before = now.held;
+  }
+}
+
+const many = (count, make) => pLimit(3).map(Array.from({ length: count }), make);
+
+async function createAndEcho(template, options) {
+  const sandbox = await Sandbox.create(template, { timeoutMs: HOUR_MS, ...options });
+  await echo(sandbox);
+  return sandbox;
+}
+
+/** Real workflows of paused sandboxes, which share one snapshot because making 10,000 would take an hour. */
+async function addPaused({ server }, model, count) {
+  const { facts, status } = (await server.workflow(model.sandboxId).describe()).memo;
+  await pLimit(16).map(Array.from({ length: count }), (_, index) => {
+    const metadata = { run: String(index % 100) };
+    const own = { ...facts, id: randomId(), startedAt: new Date().toISOString(), metadata };
+    return server.temporal.workflow.start(
+      SANDBOX_WORKFLOW,
+      startOptions({ facts: own, status, metadataHashes: metadataHashes(metadata) }),
+    );
+  });
+  await quiet(300_000);
+}
+
+export const DENSITY_ROWS = [
+  {
+    name: 'overcommit',
+    atLeast: 10,
+    unit: 'MiB',
+    alone: true,
+    async run(rig) {
+      const template = await rig.large();
+      const sandboxes = await many(COUNT, async () => {
+        const sandbox = await Sandbox.create(template, { timeoutMs: HOUR_MS });
+        await sandbox.commands.run(USE_AND_FREE, { timeoutMs: 0 });
+        return sandbox;
+      });
+      const held = async () => ({
+        ours: [COUNT * 1024],
+        baseline: [(await settledMemory()).withCache - rig.memoryBefore.withCache],
+      });
+      const fresh = await held();
+      await pLimit(2).map(sandboxes, (sandbox) => sandbox.pause().then(() => sandbox.connect({ timeoutMs: HOUR_MS })));
+      await rig.persisted();
+      return [fresh, { name: 'overcommit-resumed', atLeast: undefined, ...(await held()) }];
+    },
+  },
+  {
+    name: 'idle',
+    atMost: 0.1,
+    unit: 'MiB',
+    alone: true,
+    settings: NO_POOL,
+    async run(rig, rounds = 20) {
+      await killAll(await many(20, () => createAndEcho('base')));
+      const empty = (await settledMemory()).held;
+      const resident = await many(COUNT, () => createAndEcho('base'));
+      const baseline = [(await settledMemory()).held - empty];
+      const awake = [];
+      for (const sandbox of resident.slice(0, rounds))
+        awake.push(await sample((time) => time(() => echo(sandbox), { atOnce: true })));
+      await killAll(resident);
+
+      const idle = await many(COUNT, () => createAndEcho('base', { metadata: { 'aenv.idleSeconds': '1' } }));
+      await eventually(async () => (await rig.server.node()).load.sandboxCount === 0, HOUR_MS);
+      await rig.persisted();
+      const ours = [(await settledMemory()).held - empty];
+      const woken = [];
+      for (const sandbox of idle.slice(0, rounds)) woken.push(await sample((time) => time(() => echo(sandbox))));
+      return [
+        { ours, baseline },
+        { name: 'idle-wake', unit: 'ms', atMost: undefined, ours: woken, baseline: awake },
+      ];
+    },
+  },
+  {
+    name: 'scale',
+    atMost: 1.5,
+    alone: true,
+    settings: NO_POOL,
+    async run(rig, rounds = 20) {
+      const model = await Sandbox.create();
+      await model.pause();
+      const createAndList = async (time) => {
+        const metadata = { run: randomId() };
+        const [sandbox, listed] = await time(async () => [
+          await Sandbox.create({ metadata }),
+          await Sandbox.list({ query: { metadata } }).nextItems(),
+        ]);
+        if (listed.length !== 1) throw new Error('the listing missed a sandbox');
+        await sandbox.kill();
+      };
+      const measure = async () => {
+        const samples = [];
+        while (samples.length < rounds + 3) samples.push(await sample(createAndList));
+        return samples.slice(3);
+      };
+      await addPaused(rig, model, 1_000);
+      const baseline = await measure();
+      await addPaused(rig, model, 9_000);
+      const ours = await measure();
+      const pages = [];
+      while (pages.length < 5) pages.push(await sample((time) => time(() => Sandbox.list().nextItems())));
+      return { ours, baseline, note: `an unfiltered page beside 10,000: ${Math.round(percentile(pages, 0.5))} ms` };
+    },
+  },
+];

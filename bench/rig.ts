@@ -1,0 +1,55 @@
+import { join } from 'node:path';
+import { Template } from 'e2b';
+import { Catalog } from '../src/store/catalog.ts';
+import { DirectoryStore } from '../src/store/directory-store.ts';
+import { eventually, TestServer } from '../test/support/server.ts';
+import { BareVmm } from './bare.ts';
+
+export const NO_POOL = { AENV_POOL_MEMORY: '0' };
+export const HOUR_MS = 3_600_000;
+
+export async function echo(sandbox) {
+  const { stdout } = await sandbox.commands.run('echo hello', { timeoutMs: 0, requestTimeoutMs: 0 });
+  if (stdout !== 'hello\n') throw new Error(`echo printed ${stdout}`);
+}
+
+export const killAll = (sandboxes) => Promise.all(sandboxes.map((sandbox) => sandbox.kill()));
+
+/** A server, and the bare VMM for each of its templates. */
+export class Rig {
+  #bares = new Map();
+
+  static async start(settings) {
+    return Object.assign(new Rig(), { server: await TestServer.start(settings) });
+  }
+
+  /** `base` with 1 GiB of memory. */
+  async large() {
+    this.building ??= Template.build(Template().fromTemplate('base'), 'large', { cpuCount: 1, memoryMB: 1024 });
+    await this.building;
+    return 'large';
+  }
+
+  async buildOf(name) {
+    const catalog = new Catalog(new DirectoryStore(join(this.server.home, 'store')));
+    return (await catalog.resolve({ name, tag: 'default' })).build;
+  }
+
+  async bare(name = 'base') {
+    if (!this.#bares.has(name)) {
+      await this.persisted();
+      this.#bares.set(name, await BareVmm.prepare(this.server.home, (await this.buildOf(name)).snapshot.id));
+    }
+    return this.#bares.get(name);
+  }
+
+  persisted() {
+    const query = "WorkflowType = 'persistSnapshot' AND ExecutionStatus = 'Running'";
+    return eventually(async () => (await this.server.temporal.workflow.count(query)).count === 0, HOUR_MS);
+  }
+
+  async stop() {
+    for (const bare of this.#bares.values()) await bare.stop();
+    await this.server.destroy('SIGKILL');
+  }
+}

@@ -1,0 +1,94 @@
+// How soon a sandbox answers.
+import { Sandbox } from 'e2b';
+import { eventually } from '../test/support/server.ts';
+import { echo, killAll, NO_POOL } from './rig.ts';
+import { interleave } from './timing.ts';
+
+const PATIENT = { requestTimeoutMs: 0 };
+
+const bareRestore = (bare) => (time) => bare.withBerths(1, ([berth]) => time(berth.restore));
+
+const bareCommands = (bare, count) => (time) =>
+  bare.withBerths(count, (berths) =>
+    time(() => Promise.all(berths.map((berth) => berth.restore().then(() => berth.run('echo hello'))))),
+  );
+
+async function createAndEcho() {
+  const sandbox = await Sandbox.create(PATIENT);
+  await echo(sandbox);
+  return sandbox;
+}
+
+async function inSandbox(use) {
+  const sandbox = await createAndEcho();
+  await use(sandbox);
+  await sandbox.kill();
+}
+
+const fromPool = (rig, create) => async (time) => {
+  if (!rig.inDemand) await killAll((rig.inDemand = [await Sandbox.create(), await Sandbox.create()]));
+  await eventually(async () => (await rig.server.node()).load.warmCount > 0);
+  await (await time(create)).kill();
+};
+
+export const START_ROWS = [
+  {
+    name: 'create-warm',
+    atMost: 0.35,
+    run: async (rig, rounds = 20) =>
+      interleave(
+        { rounds },
+        fromPool(rig, () => Sandbox.create()),
+        bareRestore(await rig.bare()),
+      ),
+  },
+  {
+    name: 'first-command',
+    atMost: 0.6,
+    run: async (rig, rounds = 20) =>
+      interleave({ rounds }, fromPool(rig, createAndEcho), bareCommands(await rig.bare(), 1)),
+  },
+  {
+    name: 'create',
+    atMost: 1.2,
+    settings: NO_POOL,
+    run: async (rig, rounds = 20) =>
+      interleave(
+        { rounds },
+        async (time) => (await time(() => Sandbox.create())).kill(),
+        bareRestore(await rig.bare()),
+      ),
+  },
+  {
+    name: 'resume',
+    atMost: 1.2,
+    settings: NO_POOL,
+    async run(rig, rounds = 20) {
+      const ours = (time) => inSandbox((sandbox) => sandbox.pause().then(() => time(() => sandbox.connect())));
+      return interleave({ rounds }, ours, bareRestore(await rig.bare()));
+    },
+  },
+  {
+    name: 'fork',
+    atMost: 1.5,
+    settings: NO_POOL,
+    async run(rig, rounds = 3) {
+      const fork = async (sandbox) => {
+        const forks = await sandbox.fork({ count: 20, ...PATIENT });
+        await Promise.all(forks.map(echo));
+        return forks;
+      };
+      const ours = (time) => inSandbox(async (sandbox) => killAll(await time(() => fork(sandbox))));
+      return interleave({ rounds }, ours, bareCommands(await rig.bare(), 20));
+    },
+  },
+  {
+    name: 'burst',
+    atMost: 1.5,
+    settings: NO_POOL,
+    async run(rig, rounds = 2) {
+      const ours = async (time) => killAll(await time(() => Promise.all(Array.from({ length: 100 }, createAndEcho))));
+      return interleave({ rounds, warmUp: false }, ours, bareCommands(await rig.bare(), 100));
+    },
+  },
+];
