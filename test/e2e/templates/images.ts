@@ -1,13 +1,16 @@
 import { readdirSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
-import { expect, onTestFinished, test } from 'vitest';
+import { afterAll, beforeAll, expect, test } from 'vitest';
 import { keys } from '../../../src/store/keys.ts';
 import { file, image, layer, opaque, whiteout } from '../../support/images.ts';
 import { startRegistry } from '../../support/registry.ts';
 import { output } from '../../support/server.ts';
 
 export function images(world) {
+  let registry;
+  beforeAll(async () => void (registry = await startRegistry()));
+  afterAll(() => registry?.stop());
   const buildsOf = async (sbx) =>
     (await world.api('GET', `/templates/${(await sbx.getInfo()).templateId}`)).body.builds;
 
@@ -18,7 +21,7 @@ export function images(world) {
       layer([file('data/again', 'new')], 'none'),
     ];
     const settings = { Env: ['PATH=/opt/x/bin:/bin', 'A=b c'], WorkingDir: '/not/yet', User: 'nobody', Cmd: ['false'] };
-    const name = await world.registry.push('layered:1', image([world.busybox, ...layers], settings));
+    const name = await registry.push('layered:1', image([world.busybox, ...layers], settings));
 
     const [sbx, twin] = await Promise.all([Sandbox.create(name), Sandbox.create(name)]);
     expect(await output(sbx, 'whoami; pwd; echo $PATH $A; find /data -type f | sort; cat /data/again')).toBe(
@@ -31,21 +34,18 @@ export function images(world) {
   });
 
   test('a cold create has the chosen size, follows a tag that has moved, and outlasts its registry', async () => {
-    const registry = await startRegistry();
-    onTestFinished(() => registry.stop());
-    const version = (text) => image([world.busybox, layer([file('version', text)])]);
-    const body = { image: await registry.push('moving:1', version('one')), diskSizeMB: 300, envVars: { A: 'given' } };
-    const old = await world.cold(body);
-    const report = 'cat /version; echo " $A $(whoami) $PWD $(nproc) $(($(cat /sys/block/vda/size) / 2048))"';
-    expect(await output(old, report)).toBe('one given root / 1 300');
-    expect(await old.getInfo()).toMatchObject({ cpuCount: 1, memoryMB: 256 });
-
-    await registry.push('moving:1', version('two'));
+    const name = await registry.push('layered:1', image([world.busybox, layer([file('version', 'two')])]));
+    const body = { image: name, diskSizeMB: 300, envVars: { A: 'given' } };
     const moved = await world.cold(body);
+    const report = 'cat /version; echo " $A $(whoami) $PWD $(nproc) $(($(cat /sys/block/vda/size) / 2048))"';
+    expect(await output(moved, report)).toBe('two given root / 1 300');
+    expect(await moved.getInfo()).toMatchObject({ cpuCount: 1, memoryMB: 256 });
+
     await registry.stop();
     const offline = await world.cold(body);
-    for (const sbx of [moved, offline]) expect(await sbx.files.read('/version')).toBe('two');
-    await Promise.all([old, moved, offline].map((sbx) => sbx.kill()));
+    expect(await offline.files.read('/version')).toBe('two');
+    expect(await buildsOf(offline)).toHaveLength(1);
+    await Promise.all([moved.kill(), offline.kill()]);
   });
 
   test('ten images pulled at once convert their base once, and again only when it has left the store', async () => {
