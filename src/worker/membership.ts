@@ -45,10 +45,9 @@ export class Membership {
 
   /** Registers, and keeps the lease until `stop`. The shared task queue must be served, perhaps by this worker. */
   async join(): Promise<void> {
-    const { store, record } = this.#options;
-    const known = (await registeredHosts(store)).find(({ name }) => name === record.name);
-    const lost = !known || known.lostAt !== undefined || (await this.#lostPerTemporal().catch(() => false));
-    await this.#register(lost);
+    await this.#untilDone(async () => {
+      await this.#register((await this.#lostPerStore()) || (await this.#lostPerTemporal().catch(() => false)));
+    });
     void this.#keepLease();
   }
 
@@ -114,14 +113,19 @@ export class Membership {
   }
 
   async #rejoin(): Promise<void> {
-    const { logger } = this.#options;
     this.#joined = false;
+    await this.#untilDone(() => this.#register(true));
+    this.#options.logger.info('This host has joined the fleet again.');
+  }
+
+  /** The machines may still be running, so an outage is no reason to give up. */
+  async #untilDone(attempt: () => Promise<void>): Promise<void> {
     while (!this.#stopped.signal.aborted) {
       try {
-        await this.#register(true);
-        return logger.info('This host has joined the fleet again.');
+        await attempt();
+        return;
       } catch (error) {
-        logger.warn({ err: error }, 'could not join the fleet again yet');
+        this.#options.logger.warn({ err: error }, 'could not join the fleet yet');
         await sleep(RETRY_MS);
       }
     }

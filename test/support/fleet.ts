@@ -160,7 +160,7 @@ export class TestFleet {
       'server',
       'start-dev',
       '--log-level=error',
-      `--ip=${HUB}`,
+      '--ip=0.0.0.0',
       `--port=${port}`,
       `--ui-port=${uiPort}`,
       ...config,

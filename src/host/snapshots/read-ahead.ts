@@ -5,6 +5,7 @@ import type { Logger } from 'pino';
 import { z } from 'zod';
 import { LayerId } from '../../domain/layer.ts';
 import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
+import { SnapshotId } from '../../domain/names.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
@@ -25,7 +26,7 @@ const Range = z.tuple([z.int().nonnegative(), z.int().positive()]);
 type Range = z.infer<typeof Range>;
 
 /** The offset and length of each chunk that a snapshot's start read, in that order. */
-const StartProfile = z.object({ format: Format, layers: z.record(LayerId, z.array(Range)) });
+const StartProfile = z.object({ format: Format, snapshotId: SnapshotId, layers: z.record(LayerId, z.array(Range)) });
 
 type Read = ChunkServerOptions['read'];
 
@@ -104,6 +105,7 @@ export class ReadAhead {
     await sleep(RECORDING_MS, undefined, { ref: false });
     await updateRecord(store, key, StartProfile, (current) => ({
       format: FORMAT,
+      snapshotId,
       layers: { ...Object.fromEntries(unknown), ...current?.layers },
     }));
   }
