@@ -75,7 +75,7 @@ export class BareVmm {
 
     const createDriver = memory.vmm.name === 'qemu' ? createQemuDriver : createFirecrackerDriver;
     const driver = await createDriver({ ...tools, program: tools[memory.vmm.name], blocks, logger });
-    const network = await HostNetwork.start({ directory: join(root, 'network'), logger });
+    const network = await HostNetwork.start({ directory: join(root, 'network'), nativeDir: tools.nativeDir, logger });
     return Object.assign(bare, { blocks, driver, network, machineOptions: { ...resources, ...files } });
   }
 

@@ -1,10 +1,11 @@
-import type { CaptureRequest, StartRequest } from '../domain/host-requests.ts';
+import type { CaptureRequest, EgressRequest, StartRequest } from '../domain/host-requests.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { activity, workflowIdOf } from './define.ts';
 
 export interface MachineActivities {
   startMachine(request: StartRequest): Promise<void>;
   captureMachine(request: CaptureRequest): Promise<void>;
+  setEgress(request: EgressRequest): Promise<void>;
   endSandbox(request: { id: string }): Promise<void>;
 }
 
@@ -12,5 +13,6 @@ export interface MachineActivities {
 export const createMachineActivities = (supervisor: Supervisor): MachineActivities => ({
   startMachine: activity((request, context) => supervisor.start(workflowIdOf(context), request)),
   captureMachine: activity((request) => supervisor.capture(request)),
+  setEgress: activity((request) => supervisor.setEgress(request)),
   endSandbox: activity(({ id }) => supervisor.end(id)),
 });

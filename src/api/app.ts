@@ -4,6 +4,7 @@ import { secretsMatch } from '../domain/secrets.ts';
 import { sendError } from './errors.ts';
 import { createRoutes } from './routes/create.ts';
 import { lifecycleRoutes } from './routes/lifecycle.ts';
+import { networkRoutes } from './routes/network.ts';
 import { nodeRoutes } from './routes/nodes.ts';
 import { queryRoutes } from './routes/queries.ts';
 import { snapshotRoutes } from './routes/snapshots.ts';
@@ -49,7 +50,7 @@ export function createApp(services: Services, apiKey: string): Express {
       .use(unsupportedRoutes())
       .use(buildRoutes(services), templateRoutes(services))
       .use(createRoutes(services), lifecycleRoutes(services), queryRoutes(services), snapshotRoutes(services))
-      .use(nodeRoutes(services))
+      .use(networkRoutes(services), nodeRoutes(services))
       .use((req) => {
         throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
       })

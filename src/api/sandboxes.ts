@@ -66,7 +66,11 @@ export class Sandboxes {
   async create(input: SandboxInput): Promise<Reply> {
     const { client, headStart, routes } = this.#options;
     const { facts, status } = input;
-    const request = startRequestOf(facts, { ...firstStart(input), epoch: 1, snapshotId: status.snapshot.id });
+    const request = startRequestOf(facts, status.egress, {
+      ...firstStart(input),
+      epoch: 1,
+      snapshotId: status.snapshot.id,
+    });
     const failed = new AbortController();
     void headStart.expect(status.host, request, failed.signal);
     try {

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { Id, SnapshotId } from './names.ts';
 import type { GuestConfig } from './manifest.ts';
+import { Egress, Ingress } from './network.ts';
 import type { SandboxEnd } from './sandbox.ts';
 
 /** Names one machine: a sandbox has a new epoch each time that it starts. */
@@ -23,6 +24,8 @@ export const StartRequest = z.object({
   /** Encrypted variables, added to those of the snapshot. */
   sealedEnv: z.string().optional(),
   unsecured: z.boolean().optional(),
+  ingress: Ingress.optional(),
+  egress: Egress.optional(),
   /** Boot from the snapshot's disk, and ignore its memory. */
   boot: z.boolean().optional(),
   /** It has just left this host and could not go on, so it gets its place back even if the host is full or draining. */
@@ -58,6 +61,12 @@ export interface CaptureRequest extends MachineRef {
   idleAt?: number;
   /** Replaces the machine's own in the snapshot, as a build's steps do. */
   guest?: GuestConfig;
+}
+
+export interface EgressRequest extends MachineRef {
+  /** Rises with each capture or change of one sandbox. */
+  operation: number;
+  egress?: Egress;
 }
 
 export interface MachineDeath extends MachineRef, SandboxEnd {}

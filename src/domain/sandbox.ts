@@ -3,6 +3,7 @@ import { ERROR_KINDS } from './errors.ts';
 import { Resources } from './machine.ts';
 import { SnapshotRef } from './manifest.ts';
 import { HostName, Id } from './names.ts';
+import { Egress, Ingress } from './network.ts';
 
 export const DEFAULT_TIMEOUT_SECONDS = 300;
 export const TimeoutSeconds = z
@@ -53,6 +54,9 @@ export const SandboxFacts = z.object({
   unsecured: z.boolean().optional(),
   /** From the metadata key `aenv.idleSeconds`. */
   idleSeconds: z.int().optional(),
+  ingress: Ingress.optional(),
+  /** Present if traffic resumes it from a pause: the TTL that it then gets. */
+  autoResumeSeconds: z.int().optional(),
   /** Identifies the body of a request that had an idempotency key. */
   requestDigest: z.string().optional(),
 });
@@ -68,6 +72,7 @@ export const SandboxStatus = z.object({
   snapshot: SnapshotRef,
   /** Present while paused: whether memory was kept. */
   keptMemory: z.boolean().optional(),
+  egress: Egress.optional(),
   end: SandboxEnd.optional(),
 });
 export type SandboxStatus = z.infer<typeof SandboxStatus>;

@@ -30,6 +30,11 @@ export class ClusterSecret {
     return this.token('envd', sandboxId);
   }
 
+  /** What a request to the ports of a private sandbox needs. */
+  trafficToken(sandboxId: string): string {
+    return this.token('traffic', sandboxId);
+  }
+
   /** Encrypts a value, so that it can stand in a history or a manifest. */
   seal(value: unknown): string {
     const nonce = randomBytes(NONCE_BYTES);

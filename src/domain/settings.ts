@@ -14,6 +14,11 @@ const Address = z.union([z.ipv4(), z.ipv6()], 'must be an IP address');
 
 const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
 
+const Resolver = z.string().refine((text) => {
+  const [, address = text, port = '53'] = /^([\d.]+):(\d+)$/.exec(text) ?? [];
+  return Address.safeParse(address).success && Port.safeParse(port).success;
+}, 'must be IP addresses, such as 10.0.0.2 or 10.0.0.2:5353');
+
 const SIZE = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|b)?$/i;
 
 /** Units are powers of 1,024, however they are spelled. */
@@ -60,6 +65,7 @@ const Settings = z.object({
   kernel: z.string().optional(),
   networkRange: Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28').optional(),
   allowedRanges: commaSeparated(Range).default([]),
+  dnsServers: commaSeparated(Resolver).optional(),
   registryMirror: z.string().optional(),
   maxLayerBytes: Bytes.optional(),
   store: z.string().optional(),

@@ -102,6 +102,8 @@ export class Channel {
         keepAliveMsecs: PROBE_AFTER_MS,
         noDelay: true,
         maxCachedSessions: 0,
+        // Otherwise each `Host` that a client sends would get connections of its own.
+        servername: '',
         pskCallback: () => ({ psk: keyOf(this.#secret, host), identity: 'aenv' }),
         checkServerIdentity: () => undefined,
       };

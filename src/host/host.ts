@@ -108,8 +108,10 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
 
   const network = await HostNetwork.start({
     directory: folder('network'),
+    nativeDir: toolchain.nativeDir,
     range: settings.networkRange,
     allowedRanges: settings.allowedRanges,
+    resolvers: settings.dnsServers,
     spareSlots: SPARE_SLOTS,
     logger,
   });

@@ -13,7 +13,7 @@ export interface NativeOptions extends SetupOptions {
   workspace?: string;
 }
 
-const HOST_CRATES = ['blockd', 'convert'];
+const HOST_CRATES = ['blockd', 'convert', 'netns'];
 // The agent runs in any image, so it may not depend on the image's C library.
 const STATIC = { args: ['--target', RUST_TARGET], env: { RUSTFLAGS: '-C target-feature=+crt-static' } };
 const DYNAMIC = { args: [], env: {} };

@@ -1,7 +1,7 @@
 import { createSocket } from 'node:dgram';
 import { lookup } from 'node:dns/promises';
 import { once } from 'node:events';
-import type { IncomingMessage, RequestListener, ServerResponse } from 'node:http';
+import type { RequestListener } from 'node:http';
 import { createServer, type Server } from 'node:https';
 import { type AddressInfo, isIPv6 } from 'node:net';
 import type { Logger } from 'pino';
@@ -9,9 +9,12 @@ import { AenvError, hasCode, messageOf } from '../domain/errors.ts';
 import { ENVD_PORT } from '../domain/guest.ts';
 import { HOST_HEADERS, notRunningBody } from '../domain/host.ts';
 import { sendJson, SERVER_OPTIONS } from '../domain/http.ts';
+import type { Relayed } from '../domain/relay.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { hostTlsOptions } from '../fleet/channel.ts';
+import { asRelayed } from '../fleet/upgrades.ts';
 import { createEnvd } from '../host/envd/index.ts';
+import { servePort } from '../host/ports/index.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import type { Membership } from './membership.ts';
 
@@ -58,7 +61,8 @@ export interface HostServerOptions {
 export function serveHost(server: Server, { supervisor, membership, questions, logger }: HostServerOptions): void {
   const envd = createEnvd({ logger });
 
-  function route(req: IncomingMessage, res: ServerResponse): void {
+  function route(relayed: Relayed): void {
+    const { req, res, socket } = relayed;
     const id = req.headers[HOST_HEADERS.sandbox];
     if (typeof id !== 'string') return questions(req, res);
     const sandbox = supervisor.find(id);
@@ -66,20 +70,27 @@ export function serveHost(server: Server, { supervisor, membership, questions, l
     // The front door holds the body back until now, so that it can still send it to another host.
     res.writeContinue();
     sandbox.traffic.watch(res);
-    if (Number(req.headers[HOST_HEADERS.port]) !== ENVD_PORT) {
-      return sendJson(res, 501, { code: 501, message: 'Traffic to the ports of a sandbox is not supported yet.' });
+    const port = Number(req.headers[HOST_HEADERS.port]);
+    if (port !== ENVD_PORT) {
+      return void servePort(relayed, sandbox, port).catch((error: unknown) => {
+        logger.warn({ err: error, sandbox: id, port }, 'could not pass a request to a port');
+        res.destroy();
+      });
     }
+    if (socket) return sendJson(res, 400, { code: 400, message: `Port ${ENVD_PORT} speaks only HTTP.` });
     if (sandbox.unsecured) req.headers['x-access-token'] = sandbox.accessToken;
     envd(req, res, sandbox);
   }
 
-  function serve(req: IncomingMessage, res: ServerResponse): void {
-    if (membership.holdsLease) return route(req, res);
+  function serve(relayed: Relayed): void {
+    if (membership.holdsLease) return route(relayed);
     membership
       .require()
-      .then(() => route(req, res))
-      .catch((error: unknown) => sendJson(res, 503, { code: 503, message: messageOf(error) }));
+      .then(() => route(relayed))
+      .catch((error: unknown) => sendJson(relayed.res, 503, { code: 503, message: messageOf(error) }));
   }
 
-  server.on('request', serve).on('checkContinue', serve);
+  const onRequest: RequestListener = (req, res) => serve({ req, res });
+  server.on('request', onRequest).on('checkContinue', onRequest);
+  server.on('upgrade', (req, _socket, head) => serve(asRelayed(req, head)));
 }

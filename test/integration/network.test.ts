@@ -1,4 +1,3 @@
-import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { createServer } from 'node:http';
@@ -9,58 +8,25 @@ import { pino } from 'pino';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
 import { parseRange } from '../../src/domain/address-range.ts';
 import { HostNetwork } from '../../src/host/network/index.ts';
+import { networkNames } from '../../src/host/network/plan.ts';
 import { MachineRig } from '../support/machines.ts';
-
-// The "outside" is a namespace of this test, with one address of each kind on it.
-const PUBLIC = '203.0.113.2';
-const PRIVATE = '192.168.77.2';
-const ALLOWED = '192.168.78.2';
-
-const SERVE_PEER_ADDRESS = `require('http').createServer((req, res) => res.end(req.socket.remoteAddress))
-  .listen(80, '0.0.0.0', () => console.log('ready'))`;
-
-const batch = (commands, prefix = []) => {
-  const [file, ...args] = [...prefix, 'ip', '-batch', '-'];
-  return execa(file, args, { input: commands.join('\n') });
-};
+import { ALLOWED, PRIVATE, startOutside } from '../support/outside.ts';
+import { requireNoRouteOut } from '../support/server.ts';
 
 let rig;
 let guest;
 let outside;
-let resolver;
 
 beforeAll(async () => {
-  // Answers every A query with the public address, and any other with nothing.
-  resolver = createSocket('udp4').on('message', (query, peer) => {
-    const question = query.subarray(12, query.indexOf(0, 12) + 5);
-    const isA = question.readUInt16BE(question.length - 4) === 1;
-    const header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, Number(isA), 0, 0, 0, 0];
-    const record = isA ? [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 9, 0, 4, ...PUBLIC.split('.').map(Number)] : [];
-    resolver.send(Buffer.from([...header, ...question, ...record]), peer.port, peer.address);
-  });
-  await once(resolver.bind(0, '127.0.0.1'), 'listening');
-
-  const resolvers = [`127.0.0.1:${resolver.address().port}`];
-  rig = await MachineRig.start({ resolvers, allowedRanges: [parseRange(ALLOWED)] });
+  requireNoRouteOut();
+  outside = await startOutside();
+  rig = await MachineRig.start({ resolvers: [outside.resolver], allowedRanges: [parseRange(ALLOWED)] });
   guest = await rig.boot();
-
-  outside = execa('unshare', ['--net', process.execPath, '-e', SERVE_PEER_ADDRESS], { reject: false });
-  await once(outside.stdout, 'data');
-  const links = (device, last) => [
-    `link set ${device} up`,
-    ...[PUBLIC, PRIVATE, ALLOWED].map((address) => `address add ${address.slice(0, -1)}${last}/24 dev ${device}`),
-  ];
-  await batch([`link add outside type veth peer inside netns ${outside.pid}`, ...links('outside', 1)]);
-  await batch(links('inside', 2), ['nsenter', `--net=/proc/${outside.pid}/ns/net`]);
 });
 
 afterAll(async () => {
   await rig?.stop();
-  resolver?.close();
-  if (!outside) return;
-  await batch(['link delete outside']);
-  outside.kill();
-  await outside;
+  await outside?.stop();
 });
 
 const curl = (target) => guest.sh(`curl -s -m 30 ${target} || echo "status $?"`);
@@ -88,11 +54,31 @@ test('the rules close the link-local range', async () => {
   );
 });
 
+test('spare slots grow to the size of a burst, and a slot for the default policy gets no rules', async () => {
+  const directory = mkdtempSync(join(tmpdir(), 'aenv-network-'));
+  const options = { directory, nativeDir: rig.tools.nativeDir, resolvers: [], logger: pino({ level: 'silent' }) };
+  const network = await HostNetwork.start({ ...options, spareSlots: 2 });
+  onTestFinished(() => network.stop().then(() => rmSync(directory, { recursive: true })));
+  const { linkPrefix } = networkNames(directory);
+  const links = async () => (await execa('ip', ['-brief', 'link'])).stdout.split(linkPrefix).length - 1;
+  await network.refill();
+  expect(await links()).toBe(2);
+  const slots = await Promise.all(Array.from({ length: 12 }, () => network.acquire()));
+  await expect.poll(links, { timeout: 30_000 }).toBe(24);
+
+  const tables = async (slot) =>
+    (await execa('nsenter', [`--net=${slot.namespacePath}`, 'nft', 'list', 'tables'])).stdout;
+  await Promise.all([slots[0].enforce(undefined), slots[1].enforce({ allowInternetAccess: false })]);
+  expect(await tables(slots[0])).not.toContain('aenv_policy');
+  expect(await tables(slots[1])).toContain('aenv_policy');
+});
+
 test('a range that overlaps a route is refused', async () => {
   const directory = mkdtempSync(join(tmpdir(), 'aenv-network-'));
   onTestFinished(() => rmSync(directory, { recursive: true }));
   const start = HostNetwork.start({
     directory,
+    nativeDir: rig.tools.nativeDir,
     range: parseRange('192.168.0.0/16'),
     logger: pino({ level: 'silent' }),
   });

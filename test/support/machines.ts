@@ -134,6 +134,7 @@ export class MachineRig {
       const driver = await createDriver(tools, blocks);
       const network = await HostNetwork.start({
         directory: join(directory, 'network'),
+        nativeDir: tools.nativeDir,
         resolvers: [],
         logger,
         ...networkOptions,

@@ -8,21 +8,14 @@ import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
 import type { Services } from '../services.ts';
 import { ColdBody, SizeFields, sizeOf } from '../templates/schemas.ts';
+import { isSet, networkOf } from './network.ts';
 import { CreateBody, ForkBody, IdempotencyHeaders, IdleMetadata, type Size } from './sandbox-schemas.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
 
-const isSet = (value: unknown): boolean =>
-  value !== undefined && value !== null && (typeof value !== 'object' || Object.values(value).some(isSet));
-
 function refuseUnsupported(body: CreateBody): void {
-  const { allowPublicTraffic, ...network } = body.network ?? {};
   const asked = {
-    autoResume: body.autoResume?.enabled,
-    'allow_internet_access: false': body.allow_internet_access === false,
-    'network.allowPublicTraffic: false': allowPublicTraffic === false,
-    ...Object.fromEntries(Object.entries(network).map(([name, value]) => [`network.${name}`, isSet(value)])),
     pausedRetentionSeconds: isSet(body.pausedRetentionSeconds),
     volumeMounts: isSet(body.volumeMounts),
     iam: isSet(body.iam),
@@ -39,7 +32,10 @@ export function refuseResize({ cpuCount, memoryMB }: Size, resources: Resources)
     throw unsupported("A memoryMB that is not the template's");
 }
 
-function onTimeoutOf({ autoPause, autoPauseMemory }: CreateBody): SandboxFacts['onTimeout'] {
+function onTimeoutOf({ autoPause, autoPauseMemory, autoResume }: CreateBody): SandboxFacts['onTimeout'] {
+  if (autoResume?.enabled && autoPauseMemory === false) {
+    throw new AenvError('invalid', 'autoResume: needs a pause that keeps memory');
+  }
   if (autoPause) return autoPauseMemory === false ? 'pause-disk' : 'pause';
   if (autoPauseMemory === false) throw new AenvError('invalid', 'autoPauseMemory: needs autoPause');
   return 'kill';
@@ -68,6 +64,7 @@ export function createRoutes(services: Services): Router {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const idleSeconds = parse(IdleMetadata, { metadata: body.metadata ?? {} }).metadata['aenv.idleSeconds'];
+      const { ingress, egress } = networkOf(body);
       const key = idempotencyKeyOf(req);
       const size = sizeOf(parse(SizeFields, req.body));
       const { template, build } = await (cold
@@ -92,6 +89,8 @@ export function createRoutes(services: Services): Router {
         metadata: body.metadata ?? {},
         onTimeout,
         idleSeconds,
+        ingress,
+        autoResumeSeconds: body.autoResume?.enabled ? Math.max(timeoutSeconds, DEFAULT_TIMEOUT_SECONDS) : undefined,
         unsecured: body.secure === false || undefined,
         // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
         requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
@@ -99,7 +98,7 @@ export function createRoutes(services: Services): Router {
       const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
       const reply = await sandboxes.create({
         facts,
-        status: { revision: 0, state: 'starting', endAt, host, snapshot },
+        status: { revision: 0, state: 'starting', endAt, host, snapshot, egress },
         metadataHashes: metadataHashes(facts.metadata),
         start: {
           timeoutSeconds,

@@ -1,4 +1,5 @@
 import { ENVD_VERSION } from '../../domain/guest.ts';
+import { isPrivate } from '../../domain/network.ts';
 import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
@@ -25,9 +26,10 @@ export class SandboxViews {
 
   /** Without `domain`, a client would send its token to E2B's own. */
   connection(sandbox: Described): object {
-    const { id, unsecured } = sandbox.facts;
+    const { id, unsecured, ingress } = sandbox.facts;
     const envdAccessToken = unsecured ? undefined : this.#secret.accessToken(id);
-    return { ...identity(sandbox), domain: this.#domain, envdAccessToken };
+    const trafficAccessToken = isPrivate(ingress) ? this.#secret.trafficToken(id) : undefined;
+    return { ...identity(sandbox), domain: this.#domain, envdAccessToken, trafficAccessToken };
   }
 
   listed(sandbox: Sandbox): object {
@@ -49,11 +51,14 @@ export class SandboxViews {
 
   detail(sandbox: Sandbox): object {
     const { facts, status } = sandbox;
+    const { allowInternetAccess = null, ...egress } = status.egress ?? {};
+    const autoResume = facts.autoResumeSeconds !== undefined;
     return {
       ...this.listed(sandbox),
       ...this.connection(sandbox),
-      allowInternetAccess: null,
-      lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume: false },
+      allowInternetAccess,
+      network: { allowPublicTraffic: true, ...facts.ingress, ...egress },
+      lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume },
       ...(status.state === 'paused' && { pauseMode: status.keptMemory ? 'full' : 'filesystem' }),
     };
   }

@@ -2,7 +2,6 @@ import { Router } from 'express';
 import { sendJson } from '../../domain/http.ts';
 
 const NOT_BUILT: Record<string, string[]> = {
-  'Network policy is': ['/sandboxes/:id/network'],
   'A retention for paused sandboxes is': ['/sandboxes/:id/paused-retention'],
   'Metrics are': ['/sandboxes/metrics', '/sandboxes/:id/metrics'],
   'Sandbox logs are': ['{/v2}/sandboxes/:id/logs'],

@@ -1,5 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { getServers } from 'node:dns';
+import { openSync } from 'node:fs';
 import { readFile, readlink, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { execa } from 'execa';
@@ -7,14 +8,19 @@ import type { Logger } from 'pino';
 import { z } from 'zod';
 import { type AddressRange, formatRange, parseRange } from '../../domain/address-range.ts';
 import { AenvError } from '../../domain/errors.ts';
+import type { Egress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 import { currentBootId } from '../process.ts';
-import { type DnsRelay, parseResolver, startDnsRelay } from './dns.ts';
-import { FIRST_SLOT, hostAddress, networkNames, type NetworkPlan } from './plan.ts';
+import { Demand } from './demand.ts';
+import { parseResolver, startDnsRelay } from './dns.ts';
+import { startNameRelay } from './name-relay.ts';
+import { Namespaces } from './namespaces.ts';
+import { FIRST_SLOT, hostAddress, networkNames, type NetworkPlan, relayAddress } from './plan.ts';
+import { policyOf } from './policy.ts';
 import { chooseRange } from './range.ts';
 import { hostRules } from './rules.ts';
-import { createSlot, Slot } from './slot.ts';
+import { createSlot, Slot, type SlotTools } from './slot.ts';
 
 export type { Slot };
 
@@ -22,6 +28,8 @@ const FORWARDING = '/proc/sys/net/ipv4/ip_forward';
 
 /** Refilling waits this long after a start, so that it does not take a core from that machine's restore. */
 const REFILL_DELAY_MS = 250;
+const TRIM_INTERVAL_MS = 60_000;
+const MAX_SPARE_SLOTS = 128;
 
 /** The range that a run has claimed and not given back, and the kernel and namespace that it did so in. */
 const Claim = z.object({ format: Format, range: z.cidrv4(), place: z.string() });
@@ -30,6 +38,8 @@ const Links = z.array(z.object({ ifname: z.string() }));
 
 export interface HostNetworkOptions {
   directory: string;
+  /** The folder of `aenv-netns`. */
+  nativeDir: string;
   logger: Logger;
   /** @default the first of the usual private ranges that is not routed */
   range?: AddressRange;
@@ -37,9 +47,11 @@ export interface HostNetworkOptions {
   allowedRanges?: AddressRange[];
   /** @default the host's */
   resolvers?: string[];
-  /** How many slots to keep ready. @default 0 */
+  /** The fewest slots to keep ready; after a burst there are as many as it took. @default none, ever */
   spareSlots?: number;
 }
+
+const ownAddresses = (plan: NetworkPlan): string[] => [hostAddress(plan), relayAddress(plan)];
 
 async function claimRange(path: string, wanted: AddressRange | undefined): Promise<AddressRange> {
   const place = `${currentBootId()} ${await readlink('/proc/self/ns/net')}`;
@@ -58,20 +70,23 @@ async function claimRange(path: string, wanted: AddressRange | undefined): Promi
   return range;
 }
 
-/** The host's side of the guests' network: its address range, firewall, name relay, and a slot for each machine. */
+/** The host's side of the guests' network: its address range, firewall, relays, and a slot for each machine. */
 export class HostNetwork {
   readonly #plan: NetworkPlan;
   readonly #options: HostNetworkOptions;
-  readonly #dns: DnsRelay;
+  readonly #tools: SlotTools;
+  readonly #relays: { close(): void }[] = [];
+  readonly #demand = new Demand();
+  readonly #trimTimer = setInterval(() => this.#trim(), TRIM_INTERVAL_MS).unref();
   readonly #held = new Map<number, Slot | undefined>();
   readonly #spare: Promise<Slot | undefined>[] = [];
   #next: number;
   #refillTimer: NodeJS.Timeout | undefined;
   #closed = false;
 
-  private constructor(plan: NetworkPlan, dns: DnsRelay, options: HostNetworkOptions) {
+  private constructor(plan: NetworkPlan, options: HostNetworkOptions) {
     this.#plan = plan;
-    this.#dns = dns;
+    this.#tools = { plan, namespaces: new Namespaces(join(options.nativeDir, 'aenv-netns')) };
     this.#options = options;
     this.#next = randomInt(FIRST_SLOT, plan.range.size);
   }
@@ -80,16 +95,16 @@ export class HostNetwork {
     const range = await claimRange(join(await privateFolder(options.directory), 'claim.json'), options.range);
     const plan = { ...networkNames(options.directory), range };
     // The route keeps packets for ended machines off the host's own network, and shows other homes that the range is taken.
-    const claim = [`route replace unreachable ${formatRange(range)}`, `address replace ${hostAddress(plan)}/32 dev lo`];
+    const claim = [
+      `route replace unreachable ${formatRange(range)}`,
+      ...ownAddresses(plan).map((address) => `address replace ${address}/32 dev lo`),
+    ];
     await execa('ip', ['-batch', '-'], { input: claim.join('\n') });
-    const dns = await startDnsRelay(hostAddress(plan), (options.resolvers ?? getServers()).map(parseResolver));
-    const network = new HostNetwork(plan, dns, options);
+    const network = new HostNetwork(plan, options);
     try {
-      const rules = hostRules(plan, { allowedRanges: options.allowedRanges ?? [], dnsPorts: dns.ports });
-      await execa('nft', ['-f', '-'], { input: rules });
-      if ((await readFile(FORWARDING, 'utf8')).trim() !== '1') await writeFile(FORWARDING, '1');
+      await network.#open();
     } catch (error) {
-      dns.close();
+      await network.detach();
       throw error;
     }
     return network;
@@ -98,14 +113,18 @@ export class HostNetwork {
   /** A slot that no machine has used. */
   async acquire(): Promise<Slot> {
     const spare = this.#spare.shift();
+    this.#demand.record(performance.now());
     clearTimeout(this.#refillTimer);
-    this.#refillTimer = setTimeout(() => void this.refill(), REFILL_DELAY_MS).unref();
+    this.#refillTimer = setTimeout(() => {
+      this.#refillTimer = undefined;
+      void this.refill();
+    }, REFILL_DELAY_MS).unref();
     return (await spare) ?? this.#create();
   }
 
-  /** The slot of a VMM that an earlier run started. Adopt them all before the first `acquire`. */
-  adopt(index: number, pid: number): Slot {
-    const slot = new Slot(this.#plan, index, pid);
+  /** The slot of a VMM that an earlier run started, where `egress` is in force. Adopt them all before the first `acquire`. */
+  adopt(index: number, pid: number, egress?: Egress): Slot {
+    const slot = new Slot(this.#tools, index, openSync(`/proc/${pid}/ns/net`, 'r'), policyOf(egress));
     this.#held.set(index, slot);
     return slot;
   }
@@ -115,9 +134,10 @@ export class HostNetwork {
     if (this.#held.get(slot.index) === slot) this.#held.delete(slot.index);
   }
 
-  /** Makes spare slots, one at a time, until there are enough. */
+  /** Makes spare slots, one at a time, until there are enough or a start needs the cores. */
   async refill(): Promise<void> {
-    while (!this.#closed && this.#spare.length < (this.#options.spareSlots ?? 0)) {
+    while (!this.#closed && this.#spare.length < this.#sparesWanted()) {
+      if (this.#refillTimer) return;
       const slot = this.#create().catch((error: unknown) => {
         this.#options.logger.warn({ err: error }, 'could not make a spare network slot');
         return undefined;
@@ -131,8 +151,10 @@ export class HostNetwork {
   async detach(): Promise<void> {
     this.#closed = true;
     clearTimeout(this.#refillTimer);
-    this.#dns.close();
+    clearInterval(this.#trimTimer);
+    for (const relay of this.#relays.splice(0)) relay.close();
     await Promise.all(this.#spare.splice(0));
+    this.#tools.namespaces.close();
     for (const slot of this.#held.values()) slot?.close();
     this.#held.clear();
   }
@@ -144,7 +166,7 @@ export class HostNetwork {
     const links = Links.parse(JSON.parse((await execa('ip', ['-json', 'link', 'show'])).stdout));
     const removals = [
       ...links.filter(({ ifname }) => ifname.startsWith(plan.linkPrefix)).map(({ ifname }) => `link delete ${ifname}`),
-      `address delete ${hostAddress(plan)}/32 dev lo`,
+      ...ownAddresses(plan).map((address) => `address delete ${address}/32 dev lo`),
       `route delete unreachable ${formatRange(plan.range)}`,
     ];
     // The kernel is removing the same links, so some are gone before their turn.
@@ -153,11 +175,36 @@ export class HostNetwork {
     await rm(join(this.#options.directory, 'claim.json'), { force: true });
   }
 
+  async #open(): Promise<void> {
+    const plan = this.#plan;
+    const { resolvers = getServers(), allowedRanges = [] } = this.#options;
+    const address = hostAddress(plan);
+    const dns = await startDnsRelay(address, resolvers.map(parseResolver));
+    this.#relays.push(dns);
+    const slotAt = (peer: string): Slot | undefined => this.#held.get(parseRange(peer).first - plan.range.first);
+    const names = await startNameRelay({ address, sourceAddress: relayAddress(plan), resolvers, slotAt });
+    this.#relays.push(names);
+    const rules = hostRules(plan, { allowedRanges, dnsPorts: dns.ports, relayPorts: names.ports });
+    await execa('nft', ['-f', '-'], { input: rules });
+    if ((await readFile(FORWARDING, 'utf8')).trim() !== '1') await writeFile(FORWARDING, '1');
+  }
+
+  #sparesWanted(): number {
+    const { spareSlots } = this.#options;
+    if (spareSlots === undefined) return 0;
+    const free = this.#plan.range.size - FIRST_SLOT - (this.#held.size - this.#spare.length);
+    return Math.min(Math.max(spareSlots, this.#demand.peak(performance.now())), MAX_SPARE_SLOTS, free);
+  }
+
+  #trim(): void {
+    for (const spare of this.#spare.splice(this.#sparesWanted())) void spare.then((slot) => slot && this.release(slot));
+  }
+
   async #create(): Promise<Slot> {
     for (let attempt = 1; ; attempt++) {
       const index = this.#reserveIndex();
       try {
-        const slot = await createSlot(this.#plan, index);
+        const slot = await createSlot(this.#tools, index);
         this.#held.set(index, slot);
         return slot;
       } catch (error) {

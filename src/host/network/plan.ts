@@ -11,13 +11,16 @@ export interface NetworkPlan extends NetworkNames {
   range: AddressRange;
 }
 
-/** The range's first address is unused, and its second is the host's. */
+/** The range's first address is the name relay's, and its second is the host's. */
 export const FIRST_SLOT = 2;
 
 export function networkNames(directory: string): NetworkNames {
   const tag = createHash('sha256').update(directory).digest('hex').slice(0, 5);
   return { table: `aenv_${tag}`, linkPrefix: `aenv${tag}` };
 }
+
+/** Where the connections come from that the name relay makes for guests. */
+export const relayAddress = (plan: NetworkPlan): string => addressAt(plan.range, 0);
 
 export const hostAddress = (plan: NetworkPlan): string => addressAt(plan.range, 1);
 

@@ -1,6 +1,7 @@
 import { type AddressRange, formatRange } from '../../domain/address-range.ts';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
-import { hostAddress, type NetworkPlan } from './plan.ts';
+import { hostAddress, type NetworkPlan, relayAddress } from './plan.ts';
+import type { Policy } from './policy.ts';
 
 /** The slot's end of its link to the host. */
 export const UPLINK = 'uplink';
@@ -21,13 +22,15 @@ const CLOSED_RANGES = [
 export interface HostRuleOptions {
   allowedRanges: AddressRange[];
   dnsPorts: { udp: number; tcp: number };
+  relayPorts: { http: number; https: number };
 }
 
 /** The host's table. Loading it replaces the one that an earlier run left, in one step. */
-export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts }: HostRuleOptions): string {
+export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts, relayPorts }: HostRuleOptions): string {
   const guests = `"${plan.linkPrefix}*"`;
   const host = hostAddress(plan);
-  const allowed = allowedRanges.map((range) => `iifname ${guests} ip daddr ${formatRange(range)} accept`);
+  const relay = relayAddress(plan);
+  const allowed = allowedRanges.map((range) => `ip daddr ${formatRange(range)} accept`);
   return `
     table inet ${plan.table}
     delete table inet ${plan.table}
@@ -36,18 +39,31 @@ export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts }: HostRu
         meta l4proto tcp reject with tcp reset
         reject with icmpx type admin-prohibited
       }
+      chain outbound {
+        ${allowed.join('\n')}
+        ip daddr { ${CLOSED_RANGES.join(', ')} } goto refuse
+      }
       chain prerouting {
         type nat hook prerouting priority dstnat - 1;
         iifname ${guests} ip daddr ${host} udp dport 53 dnat ip to ${host}:${dnsPorts.udp}
         iifname ${guests} ip daddr ${host} tcp dport 53 dnat ip to ${host}:${dnsPorts.tcp}
+        iifname ${guests} ip daddr ${host} tcp dport 80 dnat ip to ${host}:${relayPorts.http}
+        iifname ${guests} ip daddr ${host} tcp dport 443 dnat ip to ${host}:${relayPorts.https}
       }
       chain input {
         type filter hook input priority filter;
         iifname ${guests} ct state established,related accept
-        iifname ${guests} ip daddr ${host} udp dport ${dnsPorts.udp} accept
-        iifname ${guests} ip daddr ${host} tcp dport ${dnsPorts.tcp} accept
+        iifname ${guests} ip daddr ${host} ct status dnat accept
         iifname ${guests} goto refuse
         iifname != "lo" ip daddr ${host} drop
+        iifname != "lo" ip daddr ${relay} ct state new,invalid,untracked drop
+      }
+      chain output {
+        type filter hook output priority filter;
+        ip saddr ${relay} oifname "lo" tcp flags rst accept
+        ip saddr ${relay} oifname "lo" goto refuse
+        ip saddr ${relay} oifname ${guests} goto refuse
+        ip saddr ${relay} goto outbound
       }
       chain forward {
         type filter hook forward priority filter;
@@ -56,8 +72,7 @@ export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts }: HostRu
         oifname ${guests} tcp flags syn tcp option maxseg size set rt mtu
         oifname ${guests} ct state established,related accept
         oifname ${guests} drop
-        ${allowed.join('\n')}
-        iifname ${guests} ip daddr { ${CLOSED_RANGES.join(', ')} } goto refuse
+        iifname ${guests} goto outbound
       }
       chain postrouting {
         type nat hook postrouting priority srcnat;
@@ -87,6 +102,48 @@ export function slotRules(plan: NetworkPlan, slotAddress: string): string {
         type filter hook postrouting priority raw;
         oifname "${UPLINK}" ip saddr set ${slotAddress}
         oifname "${tap}" ip saddr ${host} ip saddr set ${gateway}
+      }
+    }
+  `;
+}
+
+const setOf = (name: string, type: string, elements: string[]): string => `set ${name} {
+  type ${type}; flags interval;
+  ${elements.length > 0 ? `elements = { ${elements.join(', ')} }` : ''}
+}`;
+
+/**
+ * A sandbox's own policy, as a second table in its slot, where it lasts as long as the machine. Each packet is judged,
+ * so a change also holds for open connections. What is denied by address and may be allowed by name goes to the name
+ * relay. That rule is always there: without it the kernel would stop translating the connections that it has made.
+ */
+export function policyRules(plan: NetworkPlan, { allowed, denied, names, resolves }: Policy): string {
+  const { gateway, tap } = GUEST_NETWORK;
+  const host = hostAddress(plan);
+  const isDenied = `iifname "${tap}" ip daddr != ${host} ip daddr != @allowed ip daddr @denied`;
+  return `
+    table ip aenv_policy
+    delete table ip aenv_policy
+    table ip aenv_policy {
+      ${setOf('allowed', 'ipv4_addr', allowed.map(formatRange))}
+      ${setOf('denied', 'ipv4_addr', denied.map(formatRange))}
+      ${setOf('by_name', 'inet_service', names.length > 0 ? ['80', '443'] : [])}
+      chain refuse {
+        meta l4proto tcp reject with tcp reset
+        reject
+      }
+      chain dns {
+        type filter hook prerouting priority raw - 1;
+        ${resolves ? '' : `iifname "${tap}" ip daddr ${gateway} meta l4proto { tcp, udp } th dport 53 goto refuse`}
+      }
+      chain names {
+        type nat hook prerouting priority dstnat;
+        ${isDenied} tcp dport @by_name dnat to ${host}
+      }
+      chain forward {
+        type filter hook forward priority filter;
+        ${isDenied} ct state invalid drop
+        ${isDenied} goto refuse
       }
     }
   `;

@@ -1,14 +1,25 @@
-import { once } from 'node:events';
-import { closeSync, openSync } from 'node:fs';
-import { execa } from 'execa';
+import { closeSync } from 'node:fs';
 import { addressAt } from '../../domain/address-range.ts';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
+import { type Egress, matchesName } from '../../domain/network.ts';
+import type { Namespaces, Program } from './namespaces.ts';
 import { hostAddress, linkName, type NetworkPlan } from './plan.ts';
-import { slotRules, UPLINK } from './rules.ts';
+import { isOpen, type Policy, policyOf } from './policy.ts';
+import { policyRules, slotRules, UPLINK } from './rules.ts';
 
 // Each link has two ends and nothing else, so all links share these, and none waits for ARP.
 const HOST_END_MAC = '02:ae:00:00:01:01';
 const SLOT_END_MAC = '02:ae:00:00:01:02';
+
+const SYSCTLS = { 'ipv4/ip_forward': '1', 'ipv6/conf/default/disable_ipv6': '1' };
+
+const ip = (commands: string[]): Program => ({ program: 'ip', args: ['-batch', '-'], input: commands.join('\n') });
+const nft = (rules: string): Program => ({ program: 'nft', args: ['-f', '-'], input: rules });
+
+export interface SlotTools {
+  plan: NetworkPlan;
+  namespaces: Namespaces;
+}
 
 /**
  * A network namespace for one machine. It has no name and no mount: only this process's descriptor and the VMM keep
@@ -19,38 +30,74 @@ export class Slot {
   /** Where the host reaches the guest. */
   readonly address: string;
   readonly namespacePath: string;
-  #descriptor: number | undefined;
+  /** One for each connection through the name relay. They are called when the policy changes or the slot closes. */
+  readonly watchers = new Set<() => void>();
+  readonly #tools: SlotTools;
+  readonly #descriptor: number;
+  /** Undefined while the namespace is known to have no rules for a policy. */
+  #policy: Policy | undefined;
+  #changing: Promise<unknown> | undefined;
+  #closed = false;
 
-  /** Takes hold of the namespace that process `pid` is in. */
-  constructor(plan: NetworkPlan, index: number, pid: number) {
+  /** Takes over `descriptor`. `policy` is the one in force, if the namespace is not new. */
+  constructor(tools: SlotTools, index: number, descriptor: number, policy?: Policy) {
     this.index = index;
-    this.address = addressAt(plan.range, index);
-    this.#descriptor = openSync(`/proc/${pid}/ns/net`, 'r');
-    this.namespacePath = `/proc/${process.pid}/fd/${this.#descriptor}`;
+    this.address = addressAt(tools.plan.range, index);
+    this.namespacePath = `/proc/${process.pid}/fd/${descriptor}`;
+    this.#tools = tools;
+    this.#descriptor = descriptor;
+    this.#policy = policy;
+  }
+
+  /**
+   * Replaces the guest's policy in one step, or fails and leaves the old one. Await it before the guest's CPUs run. On
+   * a new slot, a policy that denies nothing costs nothing.
+   */
+  async enforce(egress: Egress | undefined): Promise<void> {
+    const policy = policyOf(egress);
+    while (this.#changing) await this.#changing;
+    if (this.#closed) throw new Error('the network slot has been released');
+    if (!this.#policy && isOpen(policy)) return;
+    const { plan, namespaces } = this.#tools;
+    const change = namespaces.run(nft(policyRules(plan, policy)), this.namespacePath).then(() => {
+      this.#policy = policy;
+      this.#tellWatchers();
+    });
+    this.#changing = change.catch(() => undefined).then(() => (this.#changing = undefined));
+    await change;
+  }
+
+  get hasNames(): boolean {
+    return (this.#policy?.names.length ?? 0) > 0;
+  }
+
+  allows(name: string): boolean {
+    return !this.#closed && (this.#policy?.names.some((pattern) => matchesName(pattern, name)) ?? false);
+  }
+
+  /** Whether a connection may stay that `allows` let through, or that has yet to give its name. */
+  keeps(name: string | undefined): boolean {
+    if (this.#closed || !this.#policy) return false;
+    return name === undefined || isOpen(this.#policy) || this.allows(name);
   }
 
   close(): void {
-    if (this.#descriptor !== undefined) closeSync(this.#descriptor);
-    this.#descriptor = undefined;
+    if (this.#closed) return;
+    this.#closed = true;
+    this.#tellWatchers();
+    // Another slot could get the descriptor's number, and with it the rules that are on their way to this one.
+    if (this.#changing) void this.#changing.then(() => closeSync(this.#descriptor));
+    else closeSync(this.#descriptor);
+  }
+
+  #tellWatchers(): void {
+    for (const watcher of this.watchers) watcher();
   }
 }
 
-async function newNamespace(plan: NetworkPlan, index: number): Promise<Slot> {
-  // `tee` turns forwarding on, and its echo tells us that it is in the new namespace.
-  const holder = execa('unshare', ['--net', 'tee', '/proc/sys/net/ipv4/ip_forward'], { detached: true });
-  try {
-    holder.stdin.write('1\n');
-    await Promise.race([once(holder.stdout, 'data'), holder]);
-    if (holder.pid === undefined) throw new Error('unshare did not start');
-    return new Slot(plan, index, holder.pid);
-  } finally {
-    holder.stdin.end();
-    await holder;
-  }
-}
-
-export async function createSlot(plan: NetworkPlan, index: number): Promise<Slot> {
-  const slot = await newNamespace(plan, index);
+export async function createSlot(tools: SlotTools, index: number): Promise<Slot> {
+  const { plan, namespaces } = tools;
+  const slot = new Slot(tools, index, await namespaces.create(SYSCTLS));
   const { address: guest, gateway, prefixLength, mac, gatewayMac, tap } = GUEST_NETWORK;
   const link = linkName(plan, index);
   const host = hostAddress(plan);
@@ -69,14 +116,10 @@ export async function createSlot(plan: NetworkPlan, index: number): Promise<Slot
     `route add default via ${host} dev ${UPLINK} onlink`,
     `neigh add ${host} lladdr ${HOST_END_MAC} dev ${UPLINK} nud permanent`,
   ];
-  // Detached, so that Ctrl-C does not fail a start that is under way.
-  const run = (file: string, args: string[], input: string): Promise<unknown> =>
-    execa(file, args, { input, detached: true });
-  const enter = `--net=${slot.namespacePath}`;
   try {
-    await run('ip', ['-batch', '-'], onHost.join('\n'));
-    await run('nsenter', [enter, 'ip', '-batch', '-'], inSlot.join('\n'));
-    await run('nsenter', [enter, 'nft', '-f', '-'], slotRules(plan, slot.address));
+    await namespaces.run(ip(onHost));
+    await namespaces.run(ip(inSlot), slot.namespacePath);
+    await namespaces.run(nft(slotRules(plan, slot.address)), slot.namespacePath);
     return slot;
   } catch (error) {
     slot.close();

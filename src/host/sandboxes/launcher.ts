@@ -4,6 +4,7 @@ import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
+import type { Egress } from '../../domain/network.ts';
 import { type Manifest, MIB } from '../../domain/manifest.ts';
 import { privateFolder } from '../../store/files.ts';
 import { AgentClient } from '../agent/client.ts';
@@ -49,7 +50,7 @@ export class Launcher {
   }
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
-  async launch(manifest: Manifest, signal: AbortSignal): Promise<Guest> {
+  async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: Egress): Promise<Guest> {
     const { driver, blocks, network, snapshots } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
@@ -67,6 +68,7 @@ export class Launcher {
     ] as const;
     try {
       const [directory, slot, diskPath, memoryPath] = await Promise.all(parts);
+      if (!memory) await slot.enforce(egressAtBoot);
       const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
       const machine = await (memoryPath
         ? driver.restore({ ...options, memoryPath, statePath: snapshots.statePath(manifest.id), paused: true })
@@ -96,7 +98,7 @@ export class Launcher {
     const { name } = record;
     const machine = await this.#options.driver.adopt(this.#directoryOf(name));
     if (!machine) return undefined;
-    const slot = this.#options.network.adopt(record.slot, machine.pid);
+    const slot = this.#options.network.adopt(record.slot, machine.pid, record.egress);
     const memoryImage = record.restored?.snapshotId;
     if (memoryImage) this.#memory.retain(memoryImage);
     return { name, slot, machine, memoryImage, agent: agentAt(slot) };

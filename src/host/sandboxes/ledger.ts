@@ -8,6 +8,7 @@ import { Layer } from '../../domain/layer.ts';
 import { Resources } from '../../domain/machine.ts';
 import { GuestConfig } from '../../domain/manifest.ts';
 import { Id, SnapshotId } from '../../domain/names.ts';
+import { Egress, Ingress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { SandboxEnd } from '../../domain/sandbox.ts';
 import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/files.ts';
@@ -25,6 +26,10 @@ export const MachineRecord = z.object({
   idleSeconds: z.int().optional(),
   templateId: z.string(),
   unsecured: z.boolean().optional(),
+  ingress: Ingress.optional(),
+  egress: Egress.optional(),
+  /** The operation that last changed `egress`. */
+  egressOperation: z.int().optional(),
   slot: z.int(),
   resources: Resources,
   guest: GuestConfig,

@@ -1,12 +1,14 @@
 import { Environment, type GuestConfig } from '../../domain/manifest.ts';
+import { isPrivate } from '../../domain/network.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
+import type { PortSandbox } from '../ports/index.ts';
 import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
 import { Traffic } from './traffic.ts';
 
 /** A sandbox that takes traffic here. */
-export interface RunningSandbox extends EnvdSandbox {
+export interface RunningSandbox extends EnvdSandbox, PortSandbox {
   epoch: number;
   unsecured?: boolean;
   isBuild: boolean;
@@ -26,7 +28,7 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
 
 export function runningSandbox(
   secret: ClusterSecret,
-  { epoch, templateId, unsecured, idleSeconds, guest: config }: MachineRecord,
+  { epoch, templateId, unsecured, ingress, idleSeconds, guest: config }: MachineRecord,
   { id, isBuild, guest, gone }: { id: string; isBuild: boolean; guest: Guest; gone: AbortSignal },
 ): RunningSandbox {
   const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
@@ -34,6 +36,8 @@ export function runningSandbox(
     id,
     epoch,
     unsecured,
+    ingress,
+    trafficToken: isPrivate(ingress) ? secret.trafficToken(id) : undefined,
     isBuild,
     idleSeconds,
     vmmPid: guest.machine.pid,

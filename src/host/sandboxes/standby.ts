@@ -1,4 +1,5 @@
 import type { Manifest } from '../../domain/manifest.ts';
+import type { Egress } from '../../domain/network.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { Guest, Launcher } from './launcher.ts';
 
@@ -31,10 +32,10 @@ export class Standby {
   }
 
   /** Makes the machine, once. A boot cannot be held, so ask for that only on behalf of a sandbox. */
-  guest(): Promise<Guest> {
+  guest(egressAtBoot?: Egress): Promise<Guest> {
     return (this.#guest ??= this.manifest.then((manifest) => {
       this.signal.throwIfAborted();
-      return this.#launcher.launch(manifest, this.signal);
+      return this.#launcher.launch(manifest, this.signal, egressAtBoot);
     }));
   }
 

@@ -1,7 +1,13 @@
 import { EventEmitter, once, setMaxListeners } from 'node:events';
 import type { Logger } from 'pino';
 import { AenvError, messageOf } from '../../domain/errors.ts';
-import type { CaptureRequest, ExpectRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
+import type {
+  CaptureRequest,
+  EgressRequest,
+  ExpectRequest,
+  MachineDeath,
+  StartRequest,
+} from '../../domain/host-requests.ts';
 import { KeyedMutex } from '../../domain/keyed-mutex.ts';
 import { SMALLEST_MACHINE } from '../../domain/machine.ts';
 import { sandboxWorkflowId } from '../../domain/names.ts';
@@ -163,6 +169,23 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     });
   }
 
+  setEgress({ id, epoch, operation, egress }: EgressRequest): Promise<void> {
+    const { ledger } = this.#options;
+    return this.#turns.run(id, async () => {
+      const entry = ledger.get(id);
+      const slot = this.#live.get(id)?.guest.slot;
+      if (!slot || entry?.machine?.epoch !== epoch) throw stale(id);
+      if (operation <= (entry.machine.egressOperation ?? 0)) return;
+      try {
+        await slot.enforce(egress);
+        await ledger.put({ ...entry, machine: { ...entry.machine, egress, egressOperation: operation } });
+      } catch (error) {
+        await slot.enforce(entry.machine.egress).catch(() => undefined);
+        throw final('change the network policy', error);
+      }
+    });
+  }
+
   /** Ends a sandbox for good, and whatever is being done to it. */
   async end(id: string): Promise<void> {
     await this.#interrupt(id);
@@ -245,7 +268,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       // A build was admitted as a whole, when it was placed.
       admission.admit(id, resources, { regardless: isBuild(entry) || request.returning === true });
       const guestConfig = withEnv(secret, config, request.sealedEnv);
-      const guest = await standby.guest();
+      const guest = await standby.guest(request.egress);
+      await guest.slot.enforce(request.egress);
       await launcher.run(guest, id, standby.signal);
       const machine: MachineRecord = {
         name: guest.name,
@@ -253,6 +277,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         idleSeconds: request.idleSeconds,
         templateId: request.templateId,
         unsecured: request.unsecured,
+        ingress: request.ingress,
+        egress: request.egress,
         slot: guest.slot.index,
         resources,
         guest: guestConfig,

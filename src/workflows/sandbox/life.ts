@@ -9,6 +9,7 @@ import {
 } from '@temporalio/workflow';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { SANDBOX_WORKFLOW } from '../../domain/names.ts';
+import type { Egress } from '../../domain/network.ts';
 import type { SandboxEnd, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
 import { catalog, reasonFor, refusal, shared } from '../calls.ts';
@@ -58,6 +59,7 @@ export class Life {
       progress,
       status.state === 'running' || status.state === 'starting' ? status.host : undefined,
     );
+    this.#machines.egress = status.egress;
     this.#metadataHashes = metadataHashes;
   }
 
@@ -167,6 +169,12 @@ export class Life {
     return fromNow(seconds) > this.status.endAt && this.setTimeout(seconds);
   }
 
+  async setEgress(egress: Egress | undefined): Promise<boolean> {
+    await this.#machines.setEgress(egress);
+    this.#publish({ egress });
+    return true;
+  }
+
   /** Acts on a TTL that has run out. Returns the sandbox's end if that is the action. */
   async expire(): Promise<SandboxEnd | undefined> {
     // A request may have moved the deadline while this waited for its turn.
@@ -252,9 +260,10 @@ export class Life {
 
   async #startFork(id: string, snapshot: SnapshotRef, timeoutSeconds: number): Promise<void> {
     const startedAt = new Date().toISOString();
+    const { egress } = this.status;
     const input: SandboxInput = {
       facts: { ...this.facts, id, parent: this.facts.id, startedAt, requestDigest: undefined },
-      status: { revision: 0, state: 'starting', endAt: fromNow(timeoutSeconds), host: snapshot.host, snapshot },
+      status: { revision: 0, state: 'starting', endAt: fromNow(timeoutSeconds), host: snapshot.host, snapshot, egress },
       metadataHashes: this.#metadataHashes,
       start: { timeoutSeconds },
     };

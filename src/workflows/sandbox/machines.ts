@@ -1,6 +1,7 @@
 import { isCancellation } from '@temporalio/workflow';
 import type { CaptureRequest } from '../../domain/host-requests.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
+import type { Egress } from '../../domain/network.ts';
 import type { Need } from '../../domain/placement.ts';
 import type { SandboxFacts } from '../../domain/sandbox.ts';
 import { askHost, reasonFor } from '../calls.ts';
@@ -23,6 +24,8 @@ export class Machines implements Counters {
   host: string | undefined;
   /** A host was lost during a start. The machine may have run and taken writes, so no other may take its place. */
   lost = false;
+  /** The network policy of the current machine, and of the next. */
+  egress: Egress | undefined;
   readonly #facts: SandboxFacts;
 
   constructor(facts: SandboxFacts, counters: Counters | undefined, host: string | undefined) {
@@ -41,7 +44,11 @@ export class Machines implements Counters {
   ): Promise<string> {
     const { resources } = this.#facts;
     const startOn = async (host: string): Promise<void> => {
-      const request = startRequestOf(this.#facts, { ...options, epoch: ++this.epoch, snapshotId: snapshot.id });
+      const request = startRequestOf(this.#facts, this.egress, {
+        ...options,
+        epoch: ++this.epoch,
+        snapshotId: snapshot.id,
+      });
       this.host = host;
       try {
         // A first start may have reached the host through the front door, whatever became of the activity.
@@ -68,6 +75,17 @@ export class Machines implements Counters {
     }
     if (options.stop) this.host = undefined;
     return snapshot;
+  }
+
+  async setEgress(egress: Egress | undefined): Promise<void> {
+    if (this.host !== undefined) {
+      const request = { id: this.#facts.id, epoch: this.epoch, operation: ++this.operation, egress };
+      await askHost(this.host, 'Change the network policy', (h) => h.setEgress(request)).catch((error: unknown) => {
+        if (reasonFor(error).type === 'host-lost') this.host = undefined;
+        throw error;
+      });
+    }
+    this.egress = egress;
   }
 
   /** A sandbox with no machine needs no host for its end. A host that is lost ends its machines if it comes back. */

@@ -3,6 +3,7 @@ import { defineSignal, defineUpdate } from '@temporalio/workflow';
 import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/host-requests.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { HOST_LOST_SIGNAL, sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import type { Egress } from '../../domain/network.ts';
 import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
 
@@ -72,6 +73,8 @@ export const pauseUpdate = defineUpdate<Reply, [PauseRequest]>('pause');
 export const resumeUpdate = defineUpdate<Reply, [ResumeRequest]>('resume');
 export const setTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('setTimeout');
 export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extendTimeout');
+/** Replaces the whole policy. */
+export const setEgressUpdate = defineUpdate<Reply, [{ egress?: Egress }]>('setEgress');
 export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
 export const forkUpdate = defineUpdate<Reply, [ForkRequest]>('fork');
 export const suspendUpdate = defineUpdate<Reply, [SuspendRequest]>('suspend');
@@ -88,13 +91,14 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
-export type StartOptions = Omit<StartRequest, 'id' | 'templateId' | 'unsecured' | 'idleSeconds'>;
+export type StartOptions = Omit<StartRequest, 'id' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'egress'>;
 
 export function startRequestOf(
-  { id, templateId, unsecured, idleSeconds }: SandboxFacts,
+  { id, templateId, unsecured, idleSeconds, ingress }: SandboxFacts,
+  egress: Egress | undefined,
   options: StartOptions,
 ): StartRequest {
-  return { id, templateId, unsecured, idleSeconds, ...options };
+  return { id, templateId, unsecured, idleSeconds, ingress, egress, ...options };
 }
 
 /** What a new sandbox asks of its first host. Its front door asks the same, without waiting for the workflow. */

@@ -71,6 +71,7 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
   setHandler(messages.resumeUpdate, (request) => update((id) => life.resume(request, id)));
   setHandler(messages.setTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.setTimeout(timeoutSeconds)));
   setHandler(messages.extendTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.extendTimeout(timeoutSeconds)));
+  setHandler(messages.setEgressUpdate, ({ egress }) => update(() => life.setEgress(egress)));
   setHandler(messages.snapshotUpdate, (request) => update(() => life.snapshot(request)));
   setHandler(messages.forkUpdate, (request) => update(() => life.fork(request)));
   setHandler(messages.suspendUpdate, (request) => update(() => life.suspend(request)));

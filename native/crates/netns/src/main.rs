@@ -1,0 +1,117 @@
+//! Makes network namespaces and runs programs in them for the worker, which is too large to start a program cheaply
+//! and cannot enter a namespace. Requests and replies are lines of JSON on standard input and output. Each request has
+//! a thread, because a network namespace belongs to a thread and passes to the programs that it starts.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Error, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::process::{self, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use serde::Deserialize;
+use serde_json::json;
+
+#[derive(Deserialize)]
+struct Request {
+    id: u64,
+    operation: Operation,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Operation {
+    /// Replies with the path of a new namespace, which is held until `Release` names that path.
+    Create {
+        sysctls: HashMap<String, String>,
+    },
+    Release {
+        path: String,
+    },
+    /// Without a namespace, the program runs in this process's own.
+    Run {
+        namespace: Option<String>,
+        program: String,
+        args: Vec<String>,
+        input: String,
+    },
+}
+
+type Held = Mutex<HashMap<String, File>>;
+
+fn check(result: libc::c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(Error::last_os_error()) }
+}
+
+fn create(sysctls: &HashMap<String, String>, held: &Held) -> io::Result<String> {
+    // SAFETY: `unshare` takes no pointer, and moves only this thread, which ends with the request.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNET) })?;
+    for (name, value) in sysctls {
+        match fs::write(format!("/proc/sys/net/{name}"), value) {
+            // A kernel without IPv6 has none of its settings.
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            other => other?,
+        }
+    }
+    let namespace = File::open("/proc/thread-self/ns/net")?;
+    let path = format!("/proc/{}/fd/{}", process::id(), namespace.as_raw_fd());
+    held.lock().unwrap().insert(path.clone(), namespace);
+    Ok(path)
+}
+
+fn enter(path: &str) -> io::Result<()> {
+    let namespace = File::open(path)?;
+    // SAFETY: the descriptor is open, and `setns` moves only this thread, which ends with the request.
+    check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) })
+}
+
+fn run(program: &str, args: &[String], input: &str) -> io::Result<()> {
+    let mut child = Command::new(program)
+        .args(args)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+        .map_err(|error| Error::other(format!("{program} did not start: {error}")))?;
+    let mut stdin = child.stdin.take().expect("its input is a pipe");
+    let output = thread::scope(|scope| {
+        // A program that stops reading says why in its status.
+        scope.spawn(move || stdin.write_all(input.as_bytes()));
+        child.wait_with_output()
+    })?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    Err(Error::other(format!("{program} ended with {}: {}", output.status, complaint.trim())))
+}
+
+fn perform(operation: Operation, held: &Held) -> io::Result<String> {
+    match operation {
+        Operation::Create { sysctls } => return create(&sysctls, held),
+        Operation::Release { path } => drop(held.lock().unwrap().remove(&path)),
+        Operation::Run { namespace, program, args, input } => {
+            namespace.as_deref().map_or(Ok(()), enter)?;
+            run(&program, &args, &input)?;
+        }
+    }
+    Ok(String::new())
+}
+
+fn main() -> io::Result<()> {
+    let held = Arc::new(Held::default());
+    for line in io::stdin().lines() {
+        let Request { id, operation } = serde_json::from_str(&line?)?;
+        let held = Arc::clone(&held);
+        thread::spawn(move || {
+            let reply = match perform(operation, &held) {
+                Ok(result) => json!({ "id": id, "result": result }),
+                Err(error) => json!({ "id": id, "error": error.to_string() }),
+            };
+            // This fails only once the worker has gone, and then the input ends too.
+            let _ = io::stdout().write_all(format!("{reply}\n").as_bytes());
+        });
+    }
+    Ok(())
+}

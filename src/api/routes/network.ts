@@ -1,0 +1,94 @@
+import { Router } from 'express';
+import { z } from 'zod';
+import { ENVD_PORT } from '../../domain/guest.ts';
+import { type Egress, type Ingress, isNamePattern, maskedHost } from '../../domain/network.ts';
+import { setEgressUpdate } from '../../workflows/sandbox/messages.ts';
+import { parse, unsupported } from '../errors.ts';
+import type { Services } from '../services.ts';
+
+/** The lists are in the sandbox's memo, which each change of state writes again. */
+const MAX_LIST_BYTES = 16 * 1024;
+const MAX_DNS_SERVERS = 10;
+const MAX_HTTPS_PORTS = 128;
+
+const isOneOf =
+  (...schemas: z.ZodType[]) =>
+  (text: string): boolean =>
+    schemas.some((schema) => schema.safeParse(text).success);
+const isIpv4 = isOneOf(z.ipv4(), z.cidrv4());
+const isIpv6 = isOneOf(z.ipv6(), z.cidrv6());
+
+const listOf = (accepts: (entry: string) => boolean, message: string): z.ZodType<string[]> =>
+  z
+    .array(z.string().refine(accepts, message))
+    .refine((list) => JSON.stringify(list).length <= MAX_LIST_BYTES, `must be at most ${MAX_LIST_BYTES} bytes as JSON`);
+
+// Python sends null for what is unset.
+const EgressFields = z.looseObject({
+  allowOut: listOf(
+    (entry) => isIpv4(entry) || isNamePattern(entry),
+    'must be an IPv4 address or range, a name, or *.name',
+  ).nullish(),
+  denyOut: listOf((entry) => isIpv4(entry) || isIpv6(entry), 'must be an address or a range, not a name').nullish(),
+  dnsServers: z.array(z.ipv4('must be an IPv4 address')).max(MAX_DNS_SERVERS).nullish(),
+});
+
+export const NetworkBody = EgressFields.extend({
+  allowPublicTraffic: z.boolean().nullish(),
+  maskRequestHost: z
+    .string()
+    .max(255)
+    .refine((mask) => /^([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?$/i.test(maskedHost(mask, 1)), 'must be a host or host:port')
+    .nullish(),
+  httpsPorts: z
+    .array(
+      z
+        .int()
+        .min(1)
+        .max(65_535)
+        .refine((port) => port !== ENVD_PORT, `must not be ${ENVD_PORT}, which serves commands and files`),
+    )
+    .max(MAX_HTTPS_PORTS)
+    .nullish(),
+});
+
+export const NetworkUpdateBody = EgressFields.extend({ allow_internet_access: z.boolean().nullish() });
+
+const CreateFields = z.object({ allow_internet_access: z.boolean().nullish(), network: NetworkBody.nullish() });
+
+export const isSet = (value: unknown): boolean =>
+  value !== undefined && value !== null && (typeof value !== 'object' || Object.values(value).some(isSet));
+
+/** Undefined if nothing is left. */
+function withoutUnset<T extends object>(fields: { [Key in keyof T]: T[Key] | null }): T | undefined {
+  const entries = Object.entries(fields).filter(([, value]) => value !== undefined && value !== null);
+  return entries.length > 0 ? (Object.fromEntries(entries) as T) : undefined;
+}
+
+/** Any other field is refused: `rules`, `egressProxy`, or a limit that a newer SDK believes to be in force. */
+function egressOf(
+  { allowOut, denyOut, dnsServers, ...others }: z.infer<typeof EgressFields>,
+  allowInternetAccess: boolean | null | undefined,
+): Egress | undefined {
+  const other = Object.keys(others).find((name) => isSet(others[name]));
+  if (other !== undefined) throw unsupported(`network.${other.slice(0, 64)}`);
+  return withoutUnset<Egress>({ allowInternetAccess, allowOut, denyOut, dnsServers });
+}
+
+/** What the body of a create says about the network. */
+export function networkOf(body: unknown): { ingress?: Ingress; egress?: Egress } {
+  const { network, allow_internet_access } = parse(CreateFields, body);
+  const { allowPublicTraffic, maskRequestHost, httpsPorts, ...outbound } = network ?? {};
+  return {
+    ingress: withoutUnset<Ingress>({ allowPublicTraffic, maskRequestHost, httpsPorts }),
+    egress: egressOf(outbound, allow_internet_access),
+  };
+}
+
+export function networkRoutes({ sandboxes }: Services): Router {
+  return Router().put('/sandboxes/:id/network', async (req, res) => {
+    const { allow_internet_access, ...outbound } = parse(NetworkUpdateBody, req.body);
+    await sandboxes.send(req.params.id, setEgressUpdate, { egress: egressOf(outbound, allow_internet_access) });
+    res.sendStatus(204);
+  });
+}

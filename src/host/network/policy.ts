@@ -1,0 +1,43 @@
+import { type AddressRange, overlaps, parseRange } from '../../domain/address-range.ts';
+import { type Egress, isNamePattern } from '../../domain/network.ts';
+
+const EVERYTHING = parseRange('0.0.0.0/0');
+
+/** The name server of E2B's guests. Policies are written with it in mind, so the host's relay stands in for it. */
+const E2B_RESOLVER = parseRange('8.8.8.8');
+
+/** An `Egress` as the host applies it. Only its numbers reach the firewall, never the user's text. */
+export interface Policy {
+  allowed: AddressRange[];
+  denied: AddressRange[];
+  /** Patterns in lower case. */
+  names: string[];
+  /** Whether the guest may use the host's DNS relay. */
+  resolves: boolean;
+}
+
+/** Sorted, and without those inside another, since a set of nftables refuses overlaps. Guests have no IPv6. */
+function rangesOf(entries: string[]): AddressRange[] {
+  const ranges = entries.filter((entry) => !entry.includes(':')).map(parseRange);
+  let end = 0;
+  return ranges
+    .sort((a, b) => a.first - b.first || b.size - a.size)
+    .filter(({ first, size }) => {
+      if (first < end) return false;
+      end = first + size;
+      return true;
+    });
+}
+
+export function policyOf({ allowInternetAccess, allowOut = [], denyOut = [], dnsServers }: Egress = {}): Policy {
+  const names = allowOut.filter(isNamePattern).map((name) => name.toLowerCase());
+  const addresses = allowOut.filter((entry) => !isNamePattern(entry));
+  const allowed = rangesOf(names.length > 0 ? [...addresses, ...(dnsServers ?? [])] : addresses);
+  const denied = allowInternetAccess === false ? [EVERYTHING] : rangesOf(denyOut);
+  const holdsResolver = (ranges: AddressRange[]): boolean => ranges.some((range) => overlaps(range, E2B_RESOLVER));
+  const resolves = (names.length > 0 && !dnsServers) || holdsResolver(allowed) || !holdsResolver(denied);
+  return { allowed, denied, names, resolves };
+}
+
+/** Allowing restricts nothing. */
+export const isOpen = (policy: Policy): boolean => policy.denied.length === 0;
