@@ -73,7 +73,7 @@ export const DENSITY_ROWS = [
       });
       const fresh = await held();
       await pLimit(2).map(sandboxes, (sandbox) => sandbox.pause().then(() => sandbox.connect({ timeoutMs: HOUR_MS })));
-      await rig.persisted();
+      await rig.settled();
       return [fresh, { name: 'overcommit-resumed', atLeast: undefined, ...(await held()) }];
     },
   },
@@ -95,7 +95,7 @@ export const DENSITY_ROWS = [
 
       const idle = await many(COUNT, () => createAndEcho('base', { metadata: { 'aenv.idleSeconds': '1' } }));
       await eventually(async () => (await rig.server.node()).load.sandboxCount === 0, HOUR_MS);
-      await rig.persisted();
+      await rig.settled();
       const ours = [(await settledMemory()).held - empty];
       const woken = [];
       for (const sandbox of idle.slice(0, rounds)) woken.push(await sample((time) => time(() => echo(sandbox))));

@@ -1,9 +1,11 @@
 import { join } from 'node:path';
 import { Template } from 'e2b';
+import { execa } from 'execa';
 import { Catalog } from '../src/store/catalog.ts';
 import { DirectoryStore } from '../src/store/directory-store.ts';
 import { eventually, TestServer } from '../test/support/server.ts';
 import { BareVmm } from './bare.ts';
+import { quiet } from './timing.ts';
 
 export const NO_POOL = { AENV_POOL_MEMORY: '0' };
 export const HOUR_MS = 3_600_000;
@@ -37,15 +39,22 @@ export class Rig {
 
   async bare(name = 'base') {
     if (!this.#bares.has(name)) {
-      await this.persisted();
+      await this.settled();
       this.#bares.set(name, await BareVmm.prepare(this.server.home, (await this.buildOf(name)).snapshot.id));
     }
     return this.#bares.get(name);
   }
 
-  persisted() {
+  async storedKiB() {
+    return parseInt((await execa('du', ['-sk', join(this.server.home, 'store')], { reject: false })).stdout);
+  }
+
+  /** Resolves once every snapshot is durable. */
+  async settled() {
+    // Temporal's index must first have heard of the latest.
+    await quiet();
     const query = "WorkflowType = 'persistSnapshot' AND ExecutionStatus = 'Running'";
-    return eventually(async () => (await this.server.temporal.workflow.count(query)).count === 0, HOUR_MS);
+    await eventually(async () => (await this.server.temporal.workflow.count(query)).count === 0, HOUR_MS);
   }
 
   async stop() {

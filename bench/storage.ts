@@ -1,6 +1,5 @@
 // What snapshots and layers cost.
 import { Sandbox } from 'e2b';
-import { execa } from 'execa';
 import { MIB } from '../src/domain/manifest.ts';
 import { usageOf } from '../src/host/sandboxes/usage.ts';
 import { file, tar } from '../test/support/image-tar.ts';
@@ -51,9 +50,6 @@ async function inGuest(rig, rounds, { prepare, upload = Buffer.alloc(0), command
   return interleave({ rounds, warmUp: false }, ours, baseline);
 }
 
-const storedMiB = async ({ server }) =>
-  parseInt((await execa('du', ['-sm', `${server.home}/store`], { reject: false })).stdout);
-
 export const STORAGE_ROWS = [
   {
     name: 'pause',
@@ -87,7 +83,7 @@ export const STORAGE_ROWS = [
           const { snapshotId } = await time(() => sandbox.createSnapshot(), { atOnce: true });
           await Sandbox.deleteSnapshot(snapshotId);
         });
-        await rig.persisted();
+        await rig.settled();
       };
       const toDisk = async (sandbox) => {
         await run(sandbox, writeMiB('big', 1024));
@@ -134,7 +130,7 @@ export const STORAGE_ROWS = [
             await sandbox.connect({ timeoutMs: HOUR_MS });
           });
           if (turn >= 0) turns.push(milliseconds);
-          if (turn >= 0 && (turn + 1) % 200 === 0) stored.push(await storedMiB(rig));
+          if (turn >= 0 && (turn + 1) % 200 === 0) stored.push(Math.round((await rig.storedKiB()) / 1024));
         }
         if (!(await sandbox.files.read('turn')).startsWith(String(CYCLES - 1))) throw new Error('a write was lost');
       });

@@ -1,6 +1,5 @@
-import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+import type { Client } from '@temporalio/client';
 import pLimit from 'p-limit';
-import { messageOf } from '../domain/errors.ts';
 import { HOST_LOST_SIGNAL, SANDBOX_WORKFLOW } from '../domain/names.ts';
 import type { Need, Placed } from '../domain/placement.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
@@ -8,6 +7,7 @@ import type { DurableSnapshots } from '../fleet/durable-snapshots.ts';
 import type { Placement } from '../fleet/placement.ts';
 import { registeredHosts, updateHost } from '../store/hosts.ts';
 import type { ObjectStore } from '../store/object-store.ts';
+import { signalIfOpen } from '../temporal/open-workflows.ts';
 import { activity } from './define.ts';
 
 const UPLOAD_PATIENCE_MS = 600_000;
@@ -31,9 +31,6 @@ export interface FleetActivityOptions {
   durable: DurableSnapshots;
 }
 
-const orNoHost = (placing: Promise<Placed>): Promise<Placed> =>
-  placing.catch((error: unknown) => ({ kind: 'unavailable', message: messageOf(error) }));
-
 export const createFleetActivities = ({
   client,
   store,
@@ -41,11 +38,9 @@ export const createFleetActivities = ({
   durable,
   leaseMs,
 }: FleetActivityOptions): FleetActivities => ({
-  chooseHost: (need) => orNoHost(placement.choose(need)),
+  chooseHost: (need) => placement.choose(need),
 
-  awaitHost: activity((need, { cancellationSignal }) =>
-    orNoHost(placement.wait(need, UPLOAD_PATIENCE_MS, cancellationSignal)),
-  ),
+  awaitHost: activity((need, { cancellationSignal }) => placement.wait(need, UPLOAD_PATIENCE_MS, cancellationSignal)),
 
   // Not while the host may still hold its lease.
   isHostLost: activity(async ({ host }) => {
@@ -67,12 +62,7 @@ export const createFleetActivities = ({
       for await (const { workflowId } of client.workflow.list({ query })) ids.add(workflowId);
     }
     await pLimit(PARALLEL_SIGNALS).map(ids, (id) =>
-      client.workflow
-        .getHandle(id)
-        .signal(HOST_LOST_SIGNAL, { host })
-        .catch((error: unknown) => {
-          if (!(error instanceof WorkflowNotFoundError)) throw error;
-        }),
+      signalIfOpen(client.workflow.getHandle(id), HOST_LOST_SIGNAL, { host }),
     );
     return { sandboxesTold: ids.size };
   }),

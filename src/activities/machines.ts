@@ -1,4 +1,4 @@
-import type { CaptureRequest, EgressRequest, StartRequest } from '../domain/host-requests.ts';
+import type { CaptureRequest, EgressRequest, MachineRef, StartRequest } from '../domain/host-requests.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { activity, workflowIdOf } from './define.ts';
 
@@ -7,6 +7,7 @@ export interface MachineActivities {
   captureMachine(request: CaptureRequest): Promise<void>;
   setEgress(request: EgressRequest): Promise<void>;
   endSandbox(request: { id: string }): Promise<void>;
+  knowsMachine(machine: MachineRef): Promise<boolean>;
 }
 
 /** None of these stops when its activity is cancelled: only `endSandbox` interrupts the others. */
@@ -14,5 +15,6 @@ export const createMachineActivities = (supervisor: Supervisor): MachineActiviti
   startMachine: activity((request, context) => supervisor.start(workflowIdOf(context), request)),
   captureMachine: activity((request) => supervisor.capture(request)),
   setEgress: activity((request) => supervisor.setEgress(request)),
+  knowsMachine: (machine) => Promise.resolve(supervisor.knows(machine)),
   endSandbox: activity(({ id }) => supervisor.end(id)),
 });

@@ -16,6 +16,11 @@ export class AnsweredChanges {
     this.#fleet = fleet;
   }
 
+  /** For a change that a host has seen for itself. */
+  note(change: Change): void {
+    this.#recent.add(change);
+  }
+
   /** Call it before answering. It leaves the change with the sandbox's own host, or else with another. */
   async record(change: Change, ownHost?: string): Promise<void> {
     this.#recent.add(change);

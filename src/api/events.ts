@@ -57,6 +57,13 @@ function eventsOf(history: HistoryEvent[]): SandboxEvent[] {
     if (next && next.state === status?.state && next.endAt !== status.endAt) {
       events.push({ type: 'timeout-set', timestamp, summary: `The TTL now ends at ${next.endAt}` });
     }
+    // These need no host when the sandbox has no machine, so no activity tells of them.
+    const update = event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest?.input?.name;
+    if ((update === 'fork' || update === 'snapshot') && (status?.state === 'paused' || status?.state === 'suspended')) {
+      events.push({ type: update, timestamp, summary: `A ${update} of its saved state` });
+    }
+    if (status?.state === 'suspended' && next?.state === 'paused')
+      events.push({ type: 'pause', timestamp, summary: 'Pause' });
     status = next ?? status;
   }
   return events;

@@ -10,6 +10,7 @@ import {
 import type { UpdateDefinition } from '@temporalio/common';
 import { AenvError } from '../domain/errors.ts';
 import { FINAL_REVISION } from '../domain/host.ts';
+import type { Started } from '../domain/host-requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
 import {
@@ -64,7 +65,7 @@ export class Sandboxes {
    * machine while Temporal records the start, and lets it run once that is durable.
    */
   async create(input: SandboxInput): Promise<Reply> {
-    const { client, headStart, routes } = this.#options;
+    const { client, headStart } = this.#options;
     const { facts, status } = input;
     const request = startRequestOf(facts, status.egress, {
       ...firstStart(input),
@@ -82,8 +83,7 @@ export class Sandboxes {
     }
     const started = await headStart.start(status.host, request);
     if (!started) return this.started(facts.id).finally(() => failed.abort());
-    routes.set(facts.id, status.host);
-    return { changed: true, facts, status: { ...status, ...started, state: 'running' } };
+    return this.#running(input, status.host, started);
   }
 
   /** As `send`, for a call that may start a machine. Once the workflow has decided that, the host's word is enough. */
@@ -100,9 +100,7 @@ export class Sandboxes {
       const host = routes.get(id) ?? (await described)?.status.host;
       const started = host !== undefined && (await headStart.expect(host, { id, requestId }, answered.signal));
       const sandbox = started && (await described);
-      if (!sandbox) return reply;
-      routes.set(id, host);
-      return { changed: true, facts: sandbox.facts, status: { ...sandbox.status, ...started, state: 'running', host } };
+      return sandbox ? this.#running(sandbox, host, started) : reply;
     };
     return Promise.race([reply.finally(() => answered.abort()), early()]);
   }
@@ -189,6 +187,12 @@ export class Sandboxes {
     const { routes, changes } = this.#options;
     await changes.record({ id, revision: FINAL_REVISION }, routes.get(id));
     routes.forget(id);
+  }
+
+  #running({ facts, status }: Sandbox, host: string, { revision }: Started): Reply {
+    this.#options.routes.set(facts.id, host);
+    this.#options.changes.note({ id: facts.id, revision });
+    return { changed: true, facts, status: { ...status, revision, state: 'running', host } };
   }
 
   async #startOfClosed(id: string): Promise<Reply> {

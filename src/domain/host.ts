@@ -20,12 +20,14 @@ export const FleetRecord = z.object({
   format: Format,
   /** Derived from the cluster secret, which tells a process that was given another one. */
   secretCheck: z.string(),
+  /** Where the sandboxes' workflows are. A process that used another would take them all for ended. */
+  namespace: z.object({ id: z.string(), name: z.string() }).optional(),
   hosts: z.array(HostRecord),
 });
 export type FleetRecord = z.infer<typeof FleetRecord>;
 
 /** A host's answer about one sandbox that it runs. */
-export const HostedSandbox = z.object({ id: Id, epoch: z.int() });
+export const HostedSandbox = z.object({ id: Id });
 export type HostedSandbox = z.infer<typeof HostedSandbox>;
 
 export const HostLoad = z.object({

@@ -21,8 +21,8 @@ export class Fleet {
   readonly channel: Channel;
   readonly #store: ObjectStore;
   readonly #reading = new SingleFlight<HostRecord[]>();
-  /** When each host that is not answering was last tried. */
-  readonly #silent = new Map<string, number>();
+  /** The hosts that did not answer last time: how often in a row, and when each was last tried. */
+  readonly #silent = new Map<string, { failures: number; triedAt: number }>();
   #known: HostRecord[] = [];
   #readAt = 0;
 
@@ -54,7 +54,7 @@ export class Fleet {
     return (await this.live()).find(isIt) ?? (await this.read()).find(isIt);
   }
 
-  /** Asks hosts at once. One that failed last time does not hold up the others: it is tried again on the side. */
+  /** Asks hosts at once. One that keeps failing does not hold up the others: it is tried again on the side. */
   askEach<T>(hosts: HostRecord[], question: (host: HostRecord) => Promise<T>): Promise<Answer<T>[]> {
     const ask = async (host: HostRecord): Promise<Answer<T>> => {
       try {
@@ -62,16 +62,20 @@ export class Fleet {
         this.#silent.delete(host.name);
         return { host, answer };
       } catch {
-        this.#silent.set(host.name, Date.now());
+        this.#silent.set(host.name, {
+          failures: (this.#silent.get(host.name)?.failures ?? 0) + 1,
+          triedAt: Date.now(),
+        });
         return { host };
       }
     };
-    const someAnswer = hosts.some(({ name }) => !this.#silent.has(name));
+    const someAnswer = hosts.some(({ name }) => !this.isSilent(name));
     return Promise.all(
       hosts.map(async (host) => {
         if (!someAnswer || !this.isSilent(host.name)) return ask(host);
-        if (Date.now() > (this.#silent.get(host.name) ?? 0) + SHUNNED_MS) {
-          this.#silent.set(host.name, Date.now());
+        const silence = this.#silent.get(host.name);
+        if (silence && Date.now() > silence.triedAt + SHUNNED_MS) {
+          silence.triedAt = Date.now();
           void ask(host);
         }
         return { host };
@@ -80,7 +84,7 @@ export class Fleet {
   }
 
   isSilent(name: string): boolean {
-    return this.#silent.has(name);
+    return (this.#silent.get(name)?.failures ?? 0) >= 2;
   }
 
   /** Asks one host, whether or not it failed last time. */

@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { AenvError } from '../domain/errors.ts';
+import { AenvError, messageOf } from '../domain/errors.ts';
 import { type HostRecord, Offer, type OfferRequest } from '../domain/host.ts';
 import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
 import type { Need, NoHost, Placed } from '../domain/placement.ts';
+import { failureOf } from '../temporal/failures.ts';
 import { hostUnreachable } from './channel.ts';
 import type { DurableSnapshots } from './durable-snapshots.ts';
 import type { Answer, Fleet } from './index.ts';
@@ -47,8 +48,16 @@ export class Placement {
     this.#snapshots = snapshots;
   }
 
-  /** One try. */
-  async choose(need: Need): Promise<Placed> {
+  /** One try. It does not fail: an outage is a reason to try again. */
+  choose(need: Need): Promise<Placed> {
+    return this.#choose(need).catch((error: unknown) => ({
+      kind: 'unavailable',
+      message: messageOf(failureOf(error)),
+      hope: 'room',
+    }));
+  }
+
+  async #choose(need: Need): Promise<Placed> {
     const { resources, snapshot, prefer, leaving } = need;
     const live = await this.#fleet.live();
     const hosts = live.filter(({ name }) => name !== leaving);

@@ -22,6 +22,19 @@ export async function joinFleet(store: ObjectStore, secret: ClusterSecret): Prom
   });
 }
 
+/** Ties the store to the first Temporal namespace that it is used with, and refuses any other. */
+export async function bindNamespace(store: ObjectStore, namespace: { id: string; name: string }): Promise<void> {
+  await updateRecord(store, keys.fleet, FleetRecord, (fleet) => {
+    if (!fleet?.namespace) return fleet && { ...fleet, namespace };
+    if (fleet.namespace.id === namespace.id) return undefined;
+    const remedy = `use that one, or give up its sandboxes by deleting "namespace" from the store's ${keys.fleet}`;
+    throw new AenvError(
+      'invalid',
+      `This store belongs to another Temporal namespace or cluster (${fleet.namespace.name}); ${remedy}.`,
+    );
+  });
+}
+
 export async function registeredHosts(store: ObjectStore): Promise<HostRecord[]> {
   const fleet = await getRecord(store, keys.fleet, FleetRecord);
   // An empty list would tell every host that it is lost.

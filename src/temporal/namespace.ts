@@ -85,6 +85,13 @@ function addAttributes(client: Client, namespace: string, attributes: Attribute[
   );
 }
 
+/** The id tells namespaces of one name in different clusters apart. */
+export async function identifyNamespace(client: Client): Promise<{ id: string; name: string }> {
+  const name = client.options.namespace;
+  const { namespaceInfo } = await within(client, () => client.workflowService.describeNamespace({ namespace: name }));
+  return { id: namespaceInfo?.id ?? name, name };
+}
+
 /** Registers the namespace and the search attributes where they are missing, or says what an administrator must do. */
 export async function prepareNamespace(client: Client, endpoint: TemporalEndpoint, logger: Logger): Promise<void> {
   const { namespace } = endpoint;

@@ -1,4 +1,4 @@
-import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+import { type Client, type WorkflowHandle, WorkflowNotFoundError } from '@temporalio/client';
 
 const TIMEOUT_MS = 10_000;
 
@@ -11,5 +11,13 @@ export async function isWorkflowOpen(client: Client, workflowId: string): Promis
   } catch (error) {
     if (error instanceof WorkflowNotFoundError) return false;
     throw error;
+  }
+}
+
+export async function signalIfOpen(handle: WorkflowHandle, name: string, ...args: unknown[]): Promise<void> {
+  try {
+    await handle.signal(name, ...args);
+  } catch (error) {
+    if (!(error instanceof WorkflowNotFoundError)) throw error;
   }
 }

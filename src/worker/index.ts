@@ -66,7 +66,12 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const owners = new Owners({ client, supervisor, logger });
   const drain = new Drain({ host, owners, durable, logger });
   const thrift = new Thrift({ host, owners, idleSeconds: settings.idleSeconds, logger });
-  serveHost(server, { supervisor, membership, questions: questions({ host, membership, drain, logger }), logger });
+  serveHost(server, {
+    supervisor,
+    membership,
+    questions: questions({ host, membership, drain, secret, logger }),
+    logger,
+  });
 
   const builds = buildActivities(options, host, cleanup);
   const hostActivities = {
@@ -114,6 +119,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       void thrift.watch();
       await scheduleCollection(client, settings, logger);
       if (!admission.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
+      await owners.reportMissing(name);
       await owners.wakeAll();
     },
     async suspendAll() {

@@ -4,11 +4,14 @@ import pLimit from 'p-limit';
 import type { Logger } from 'pino';
 import { AenvError, messageOf } from '../domain/errors.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
+import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import type { Entry } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { failureOf } from '../temporal/failures.ts';
+import { signalIfOpen } from '../temporal/open-workflows.ts';
 import {
   machineDiedSignal,
+  machineMissingSignal,
   moveUpdate,
   type SuspendRequest,
   suspendUpdate,
@@ -74,6 +77,17 @@ export class Owners {
     return this.#supervisor.running().length;
   }
 
+  /** The ledger waits for no disk, so a power cut may have taken all trace of a machine. */
+  async reportMissing(host: string): Promise<void> {
+    const { host: hostAttribute, state } = SEARCH_ATTRIBUTES;
+    const query = `ExecutionStatus = 'Running' AND ${hostAttribute.name} = '${host}' AND ${state.name} = 'running'`;
+    const running = new Set(this.#supervisor.running().map(({ id }) => sandboxWorkflowId(id)));
+    for await (const { workflowId } of this.#client.workflow.list({ query })) {
+      if (!running.has(workflowId))
+        await signalIfOpen(this.#client.workflow.getHandle(workflowId), machineMissingSignal.name);
+    }
+  }
+
   /** Wakes what `suspendAll` suspended in an earlier run. */
   async wakeAll(): Promise<void> {
     const suspended = this.#supervisor.entries().filter(({ wakeAtStart }) => wakeAtStart);
@@ -125,9 +139,7 @@ export class Owners {
       for (const { owner, ...death } of this.#supervisor.deaths()) {
         try {
           const handle = this.#client.workflow.getHandle(owner);
-          await this.#within(CALL_TIMEOUT_MS, () => handle.signal(machineDiedSignal, death)).catch((error: unknown) => {
-            if (!(error instanceof WorkflowNotFoundError)) throw error;
-          });
+          await this.#within(CALL_TIMEOUT_MS, () => signalIfOpen(handle, machineDiedSignal.name, death));
           await this.#supervisor.reported(death);
         } catch (error) {
           this.#logger.debug({ err: error, sandbox: death.id }, 'could not report a death yet');

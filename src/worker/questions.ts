@@ -4,11 +4,11 @@ import { z } from 'zod';
 import { HoldingsRequest, References } from '../domain/collect.ts';
 import { messageOf } from '../domain/errors.ts';
 import { Change, type HostedSandbox, type HostReport, OfferRequest } from '../domain/host.ts';
+import type { ClusterSecret } from '../domain/secrets.ts';
 import { RecentChanges } from '../fleet/recent-changes.ts';
 import { signatureMatches } from '../host/envd/index.ts';
 import type { Host } from '../host/host.ts';
 import { makeOffer } from '../host/offers.ts';
-import type { RunningSandbox } from '../host/sandboxes/running.ts';
 import type { Drain } from './drain.ts';
 import { headStartRoutes } from './head-start.ts';
 import type { Membership } from './membership.ts';
@@ -20,14 +20,14 @@ export interface QuestionOptions {
   host: Host;
   membership: Pick<Membership, 'refresh'>;
   drain: Drain;
+  secret: ClusterSecret;
   logger: Logger;
 }
 
-const hosted = (sandbox: RunningSandbox | undefined): HostedSandbox | null =>
-  sandbox ? { id: sandbox.id, epoch: sandbox.epoch } : null;
+const hosted = (sandbox: HostedSandbox | undefined): HostedSandbox | null => (sandbox ? { id: sandbox.id } : null);
 
 /** What the rest of the fleet may ask a host. Every answer is JSON. */
-export function questions({ host, membership, drain, logger }: QuestionOptions): Express {
+export function questions({ host, membership, drain, secret, logger }: QuestionOptions): Express {
   const { admission, supervisor, snapshots } = host;
   const recent = new RecentChanges();
   const onError: ErrorRequestHandler = (error, req, res, _next) => {
@@ -54,7 +54,13 @@ export function questions({ host, membership, drain, logger }: QuestionOptions):
     .get('/sandboxes/:id', (req, res) => res.json(hosted(supervisor.find(req.params.id))))
     .get('/signer', (req, res) => {
       const { url, method } = SignedRequest.parse(req.query);
-      res.json(hosted(supervisor.running().find(({ accessToken }) => signatureMatches(url, method, accessToken))));
+      const signer = supervisor
+        .entries()
+        .find(
+          ({ id, machine, suspended }) =>
+            (machine ?? suspended) && signatureMatches(url, method, secret.accessToken(id)),
+        );
+      res.json(hosted(signer));
     })
     .post('/offer', async (req, res) => res.json(await makeOffer(host, OfferRequest.parse(req.body))))
     .get('/changes', (req, res) => res.json(recent.since(ChangesQuery.parse(req.query).cursor)))

@@ -69,19 +69,20 @@ export class Thrift {
       const watch = sandbox.isBuild ? undefined : this.#sample(sandbox);
       return watch && !watch.acting ? { sandbox, watch } : [];
     });
+    const now = Date.now();
     // Only a few at a time are suspended for memory, the largest first, since that may already be enough.
     let victims = freeMemory < MEMORY_SHORT ? PARALLEL_ACTIONS - this.#limit.activeCount - this.#limit.pendingCount : 0;
     for (const { sandbox, watch } of watched.sort((a, b) => b.watch.privateBytes - a.watch.privateBytes)) {
-      const idleMs = Math.min(sandbox.traffic.quietMs, Date.now() - watch.busyAt);
+      const idleMs = Math.min(sandbox.traffic.quietMs, now - watch.busyAt);
       const hasGrown = watch.privateBytes > Math.max(TRIM_ABOVE_BYTES, 1.25 * watch.trimmedAtBytes);
       const { idleSeconds = this.#options.idleSeconds } = sandbox;
       if (idleSeconds > 0 && idleMs >= idleSeconds * 1000) {
-        this.#act(sandbox, watch, () => this.#suspend(sandbox, 'it is idle'));
+        this.#act(sandbox, watch, () => this.#suspend(sandbox, watch, now, 'it is idle'));
       } else if (hasGrown && idleMs >= (freeMemory < MEMORY_TIGHT ? PRESSED_IDLE_MS : TRIM_AFTER_MS)) {
         watch.trimmedAtBytes = watch.privateBytes;
         this.#act(sandbox, watch, () => sandbox.agent.dropCaches(AbortSignal.timeout(GUEST_TIMEOUT_MS)));
       } else if (idleMs >= PRESSED_IDLE_MS && victims-- > 0) {
-        this.#act(sandbox, watch, () => this.#suspend(sandbox, 'its host is short of memory'));
+        this.#act(sandbox, watch, () => this.#suspend(sandbox, watch, now, 'its host is short of memory'));
       }
     }
   }
@@ -111,9 +112,8 @@ export class Thrift {
   }
 
   /** A command may be waiting for a timer or the network, which a stopped machine would miss. */
-  async #suspend(sandbox: RunningSandbox, reason: string): Promise<void> {
-    const idleAt = Date.now();
-    if (sandbox.traffic.quietMs === 0) return;
+  async #suspend(sandbox: RunningSandbox, watch: Watch, idleAt: number, reason: string): Promise<void> {
+    if (sandbox.traffic.usedSince(idleAt) || watch.busyAt > idleAt) return;
     const commands = await sandbox.agent.processes.list(AbortSignal.timeout(GUEST_TIMEOUT_MS));
     if (commands.some(({ tag }) => tag !== START_COMMAND_TAG)) return;
     await this.#options.owners.suspend(sandbox.id, { reason, idleAt });

@@ -43,6 +43,7 @@ describe('bad input gets a 400 that names the field', () => {
     ['count', 'POST', `/sandboxes/${UNKNOWN}/fork`, { count: 101 }],
     ['timeout', 'POST', `/sandboxes/${UNKNOWN}/timeout`, {}],
     ['name', 'POST', `/sandboxes/${UNKNOWN}/snapshots`, { name: '../x' }],
+    ['state', 'GET', '/sandboxes?state=paused'],
     ['limit', 'GET', '/v2/sandboxes?limit=0'],
     ['state', 'GET', '/v2/sandboxes?state=asleep'],
     ['nextToken', 'GET', "/v2/sandboxes?nextToken=1'--"],

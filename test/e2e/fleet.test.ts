@@ -63,10 +63,15 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     await expect(
       once(connect({ host: address, port: 8001, rejectUnauthorized: false }), 'secureConnect'),
     ).rejects.toThrow();
+  });
 
-    const env = { ...fleet.doors[0].settings, AENV_CLUSTER_SECRET: 'x'.repeat(32) };
+  test.each([
+    ['cluster secret', { AENV_CLUSTER_SECRET: 'x'.repeat(32) }],
+    ['Temporal namespace', { TEMPORAL_NAMESPACE: 'default' }],
+  ])('a process with another %s does not start', async (what, wrong) => {
+    const env = { ...fleet.doors[0].settings, ...wrong };
     const { stderr } = await execa(process.execPath, [AENV, 'api'], { env, reject: false });
-    expect(stderr).toMatch(/^aenv: This store belongs to another cluster secret/);
+    expect(stderr).toContain(`aenv: This store belongs to another ${what}`);
   });
 
   test('a burst spreads, either front door serves and lists it, and a full fleet answers 429', async () => {
@@ -161,7 +166,7 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     expect(await fleet.s3.count(`snapshots/${failed.slice(0, 2)}/${failed}.json`)).toBe(1);
 
     const history = ['--workflow-id', `snapshot/${await snapshotOf(byRetry.sandbox)}`];
-    await fleet.temporalCli('workflow', 'delete', ...history, '--yes');
+    await fleet.temporalCli('workflow', 'delete', ...history);
     await becomes(byRetry.sandbox, 'local');
     await fleet.aenv(['snapshot', 'retry', byRetry.sandbox.sandboxId]);
     await becomes(byRetry.sandbox, 'durable');
@@ -207,7 +212,7 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     expect(cutOff.vmmOf(stale.sandbox.sandboxId)).toBeUndefined();
     expect(
       await fleet.s3.count(`snapshots/${stale.sandbox.sandboxId.slice(0, 2)}/${stale.sandbox.sandboxId}-1.json`),
-    ).toBe(false);
+    ).toBe(0);
 
     await eventually(async () => (await nodeOf(cutOff)).state === 'ready');
     expect(await output((await createOn(cutOff)).sandbox, 'echo back')).toBe('back');

@@ -288,6 +288,8 @@ test('an idle sandbox gives up its machine, stays listed as running, wakes at a 
   expect(await output(idle, 'cd /dev/shm; cat mark a b c')).toBe('keptabc');
 
   await asleep();
+  expect(await (await fetch(await idle.downloadUrl('/dev/shm/mark'))).text()).toBe('kept');
+  await asleep();
   await idle.setTimeout(1000);
   expect(await server.workflow(idle.sandboxId).result()).toEqual({ reason: 'timeout' });
   const { events } = (await server.api('GET', `/sandboxes/${waiting.sandboxId}/events`)).body;

@@ -1,6 +1,7 @@
 import { execFileSync } from 'node:child_process';
-import { readdirSync, readFileSync } from 'node:fs';
+import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { AENV, eventually, marked, TestServer } from '../support/server.ts';
@@ -48,6 +49,7 @@ test('Ctrl-C leaves nothing behind, and the next start resumes what ran and only
 
 test('after kill -9 the next start adopts what runs, and notices what died or expired meanwhile', async () => {
   const [running, paused, dying, expiring] = [await marked(), await marked(), await marked(), await marked()];
+  const forgotten = await Sandbox.create();
   await paused.sandbox.pause();
   await running.sandbox.createSnapshot();
   await expiring.sandbox.setTimeout(2000);
@@ -55,6 +57,8 @@ test('after kill -9 the next start adopts what runs, and notices what died or ex
 
   await server.stop('SIGKILL');
   process.kill(server.vmmOf(dying.sandbox.sandboxId), 'SIGKILL');
+  // What a power cut leaves of a file that was never synced.
+  writeFileSync(join(server.home, 'host/ledger/open', `${forgotten.sandboxId}.json`), '');
   await server.start();
 
   expect(server.vmmOf(running.sandbox.sandboxId)).toBe(vmm);
@@ -65,9 +69,9 @@ test('after kill -9 the next start adopts what runs, and notices what died or ex
     await expectIntact();
     await sandbox.kill();
   }
-  await expect(server.workflow(dying.sandbox.sandboxId).result()).rejects.toMatchObject({
-    cause: { type: 'machine-failed' },
-  });
+  for (const { sandboxId } of [dying.sandbox, forgotten]) {
+    await expect(server.workflow(sandboxId).result()).rejects.toMatchObject({ cause: { type: 'machine-failed' } });
+  }
   expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
   const machines = join(server.home, 'host/machines');
   await eventually(async () => readdirSync(machines).length === (await server.node()).load.warmCount);

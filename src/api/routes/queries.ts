@@ -1,4 +1,5 @@
 import { Router } from 'express';
+import { AenvError } from '../../domain/errors.ts';
 import { ClientState, type Sandbox } from '../../domain/sandbox.ts';
 import { isId } from '../../domain/names.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
@@ -31,6 +32,8 @@ export function queryRoutes({ catalog, client, durable, listing, sandboxes, sett
       sendPage(res, listed, next && `${next.time}-${next.id}`);
     })
     .get('/sandboxes', async (req, res) => {
+      const newer = Object.keys(ListQuery.shape).find((name) => name !== 'metadata' && name in req.query);
+      if (newer) throw new AenvError('invalid', `${newer}: needs GET /v2/sandboxes`);
       const { metadata } = parse(ListQuery.pick({ metadata: true }), req.query);
       const running: Sandbox[] = [];
       let after: Cursor | undefined;

@@ -5,11 +5,11 @@ import { z } from 'zod';
 import { AenvError, messageOf } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import type { Settings } from '../../domain/settings.ts';
-import { joinFleet } from '../../store/hosts.ts';
+import { bindNamespace, joinFleet } from '../../store/hosts.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { openStore } from '../../store/open-store.ts';
 import { temporalClient, type TemporalEndpoint } from '../../temporal/connection.ts';
-import { prepareNamespace } from '../../temporal/namespace.ts';
+import { identifyNamespace, prepareNamespace } from '../../temporal/namespace.ts';
 import { readSecret, type SecretName, secretPath } from './home.ts';
 
 /** What the processes of one fleet have in common. */
@@ -54,5 +54,6 @@ export async function connectCluster(settings: Settings, logger: Logger): Promis
   const store = await openStore(settings);
   await joinFleet(store, secret);
   await prepareNamespace(client, endpoint, logger);
+  await bindNamespace(store, await identifyNamespace(client));
   return { store, secret, endpoint, client, logger };
 }

@@ -3,10 +3,11 @@ import { startFrontDoor } from '../../api/index.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import type { Settings } from '../../domain/settings.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
-import { joinFleet } from '../../store/hosts.ts';
+import { bindNamespace, joinFleet } from '../../store/hosts.ts';
 import { openStore } from '../../store/open-store.ts';
 import { temporalClient } from '../../temporal/connection.ts';
 import { embeddedEndpoint, EmbeddedTemporal } from '../../temporal/embedded.ts';
+import { identifyNamespace } from '../../temporal/namespace.ts';
 import { startWorker } from '../../worker/index.ts';
 import { ensureSecret, lockHome, recordStart } from './home.ts';
 import { runServer } from './lifetime.ts';
@@ -38,6 +39,7 @@ export async function serve(settings: Settings, toolchain: Toolchain): Promise<n
       logger,
     });
     cleanup.add(() => temporal.stop());
+    await bindNamespace(store, await identifyNamespace(shared.client));
 
     const place = { address: '127.0.0.1', port: 0 };
     const worker = await startWorker({ ...shared, ...place, settings, toolchain, endpoint }, cleanup);

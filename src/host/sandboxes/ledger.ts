@@ -17,6 +17,7 @@ import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/fil
 const ENDED_RETENTION_MS = 30 * 24 * 3600 * 1000;
 
 const IDLE_RETENTION_MS = 3600 * 1000;
+const SUSPENDED_RETENTION_MS = 24 * IDLE_RETENTION_MS;
 
 /** All that a later process needs to take over a running machine. */
 export const MachineRecord = z.object({
@@ -57,6 +58,8 @@ const Entry = z.object({
   machine: MachineRecord.optional(),
   /** The snapshot with memory that its last machine ended in. */
   pausedAs: SnapshotId.optional(),
+  /** Clients still see it as running, so a signed URL must find it. */
+  suspended: z.boolean().optional(),
   /** The death of `endedEpoch`'s machine, until the owner has been told. */
   death: SandboxEnd.optional(),
   /** This host asked for a suspension when it stopped, and asks for a wake when it starts. */
@@ -124,7 +127,8 @@ export class Ledger {
   async forgetIfIdle(id: string): Promise<void> {
     const entry = this.#entries.get(id);
     if (!entry || (entry.machine ?? entry.death ?? entry.wakeAtStart)) return;
-    if ((await stat(this.#pathOf(id))).mtimeMs < Date.now() - IDLE_RETENTION_MS) await this.#forget(id);
+    const retention = entry.suspended ? SUSPENDED_RETENTION_MS : IDLE_RETENTION_MS;
+    if ((await stat(this.#pathOf(id))).mtimeMs < Date.now() - retention) await this.#forget(id);
   }
 
   async forgetLongEnded(): Promise<void> {

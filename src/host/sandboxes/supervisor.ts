@@ -6,6 +6,7 @@ import type {
   EgressRequest,
   ExpectRequest,
   MachineDeath,
+  MachineRef,
   StartRequest,
 } from '../../domain/host-requests.ts';
 import { KeyedMutex } from '../../domain/keyed-mutex.ts';
@@ -90,6 +91,12 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     return [...this.#live.keys()].flatMap((id) => this.find(id) ?? []);
   }
 
+  /** Whether that machine runs here, or its death is still to be reported. */
+  knows({ id, epoch }: MachineRef): boolean {
+    const entry = this.#options.ledger.get(id);
+    return (entry?.death ? entry.endedEpoch : entry?.machine?.epoch) === epoch;
+  }
+
   entries(): Entry[] {
     return this.#options.ledger.all();
   }
@@ -122,7 +129,9 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       const current = known.machine?.epoch ?? 0;
       if (current === epoch) return;
       const { startFailure, endedEpoch } = known;
-      if (startFailure && epoch === endedEpoch) throw new AenvError(startFailure.kind, startFailure.message);
+      if (epoch === endedEpoch && startFailure) throw new AenvError(startFailure.kind, startFailure.message);
+      // It did start, and may have taken writes. The owner hears of its death next.
+      if (epoch === endedEpoch) return;
       if (ledger.hasEnded(id) || epoch <= Math.max(current, endedEpoch)) throw stale(id);
       if (admission.closing) throw new AenvError('unavailable', 'The host is stopping.');
       if (current > 0) await this.#retire(id);
@@ -164,7 +173,10 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         }
       }
       if (request.stop && ledger.get(id)?.machine?.epoch === epoch) {
-        await this.#retire(id, { pausedAs: request.memory ? snapshotId : undefined });
+        await this.#retire(id, {
+          pausedAs: request.memory ? snapshotId : undefined,
+          suspended: request.purpose === 'suspend',
+        });
       }
     });
   }
@@ -346,12 +358,15 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   }
 
   /** Ends the sandbox's current machine, and its epoch with it. */
-  async #retire(id: string, { death, pausedAs }: Pick<Entry, 'death' | 'pausedAs'> = {}): Promise<void> {
+  async #retire(
+    id: string,
+    { death, pausedAs, suspended }: Pick<Entry, 'death' | 'pausedAs' | 'suspended'> = {},
+  ): Promise<void> {
     const { ledger } = this.#options;
     await this.#destroy(id);
     const entry = ledger.get(id);
     if (!entry?.machine) return;
-    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs });
+    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs, suspended });
     if (death) this.emit('death');
   }
 

@@ -76,8 +76,9 @@ export class Life {
   async start(input: SandboxInput, timeoutSeconds: number): Promise<void> {
     const { parent, templateName, templateId } = this.facts;
     const summary = parent ? `Start as a fork of ${parent}` : `Start from ${templateName ?? templateId}`;
-    const { snapshot, host: firstChoice } = this.status;
-    const host = await this.#machines.start(summary, snapshot, firstStart(input), { firstChoice });
+    const { snapshot, host: planned } = this.status;
+    const where = input.start?.unplaced ? { prefer: planned } : { firstChoice: planned };
+    const host = await this.#machines.start(summary, snapshot, firstStart(input), where);
     this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds) });
   }
 
@@ -144,6 +145,12 @@ export class Life {
     );
     this.#publish({ state: 'running', host, snapshot, endAt, keptMemory: undefined });
     return true;
+  }
+
+  /** The sandbox's end, if its host has no record of its machine, as after a power cut. */
+  async checkMachine(): Promise<SandboxEnd | undefined> {
+    if (this.status.state !== 'running' || (await this.#machines.isKnownTo(this.status.host))) return undefined;
+    return { reason: 'machine-failed', detail: 'The machine ended while the server was down.' };
   }
 
   /** Fails with `host-lost` unless all of the sandbox is in the store. */
@@ -265,7 +272,7 @@ export class Life {
       facts: { ...this.facts, id, parent: this.facts.id, startedAt, requestDigest: undefined },
       status: { revision: 0, state: 'starting', endAt: fromNow(timeoutSeconds), host: snapshot.host, snapshot, egress },
       metadataHashes: this.#metadataHashes,
-      start: { timeoutSeconds },
+      start: { timeoutSeconds, unplaced: this.status.state !== 'running' || undefined },
     };
     this.children++;
     try {

@@ -51,8 +51,10 @@ export class Machines implements Counters {
       });
       this.host = host;
       try {
-        // A first start may have reached the host through the front door, whatever became of the activity.
-        await askHost(host, summary, (h) => h.startMachine(request), { mayGiveUp: request.epoch > 1 });
+        // A create may have reached the host through the front door, whatever became of the activity.
+        await askHost(host, summary, (h) => h.startMachine(request), {
+          mayGiveUp: request.epoch > 1 || this.#facts.parent !== undefined,
+        });
       } catch (error) {
         this.lost = reasonFor(error).type === 'host-lost';
         if (!isCancellation(error)) this.host = undefined;
@@ -86,6 +88,10 @@ export class Machines implements Counters {
       });
     }
     this.egress = egress;
+  }
+
+  isKnownTo(host: string): Promise<boolean> {
+    return askHost(host, 'Is the machine there?', (h) => h.knowsMachine({ id: this.#facts.id, epoch: this.epoch }));
   }
 
   /** A sandbox with no machine needs no host for its end. A host that is lost ends its machines if it comes back. */

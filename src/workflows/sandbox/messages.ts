@@ -17,8 +17,8 @@ export interface Progress {
 
 export interface SandboxInput extends Sandbox {
   metadataHashes: string[];
-  /** For a new sandbox. Its TTL counts from when it runs. */
-  start?: { timeoutSeconds: number } & Pick<StartRequest, 'sealedEnv' | 'pooled'>;
+  /** For a new sandbox. Its TTL counts from when it runs. `unplaced` says that `status.host` may be long gone. */
+  start?: { timeoutSeconds: number; unplaced?: boolean } & Pick<StartRequest, 'sealedEnv' | 'pooled'>;
   progress?: Progress;
 }
 
@@ -89,6 +89,8 @@ export const setTimeoutSignal = defineSignal<[unknown?]>('setTimeout');
 export const killSignal = defineSignal('kill');
 export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 
+/** From a host that has started, and finds no machine for a sandbox that is listed as running there. */
+export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
 export type StartOptions = Omit<StartRequest, 'id' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'egress'>;

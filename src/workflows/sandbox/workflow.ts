@@ -59,7 +59,9 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
   };
 
   const signal = async (name: string, work: () => unknown): Promise<void> => {
-    await turns.take(work).catch((error: unknown) => log.warn(`ignored ${name}`, { reason: messageOf(error) }));
+    await turns.take(work).catch((error: unknown) => {
+      if (!turns.end) log.warn(`ignored ${name}`, { reason: messageOf(error) });
+    });
   };
 
   setHandler(messages.startedUpdate, async () => {
@@ -105,6 +107,12 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
     signal('machineDied', () => {
       const { epoch, reason, detail } = death;
       if (epoch === life.counters.epoch && life.status.state === 'running') turns.finish({ reason, detail });
+    }),
+  );
+  setHandler(messages.machineMissingSignal, () =>
+    signal('machineMissing', async () => {
+      const end = await life.checkMachine();
+      if (end) turns.finish(end);
     }),
   );
   setHandler(messages.hostLostSignal, ({ host }) => signal('hostLost', () => life.loseHost(host)));
