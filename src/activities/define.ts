@@ -18,7 +18,9 @@ export const activity =
     } catch (error) {
       if (!(error instanceof AenvError)) throw error;
       const { message, kind } = error;
-      throw ApplicationFailure.create({ message, type: kind, nonRetryable: kind !== 'unavailable' });
+      const failure = ApplicationFailure.create({ message, type: kind, nonRetryable: kind !== 'unavailable' });
+      // Its trace would show only this wrapper, and bury the message in Temporal UI.
+      throw Object.assign(failure, { stack: '' });
     } finally {
       clearInterval(timer);
     }

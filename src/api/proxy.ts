@@ -20,6 +20,8 @@ import { ROUTING_HEADERS, type Target } from './target.ts';
 /** A request waits this long for a worker that is restarting. */
 const HOLD_MS = 20_000;
 const RETRY_MS = 250;
+/** A host that has vanished leaves its connections open. */
+const TAKE_TIMEOUT_MS = 10_000;
 
 /** After the last two, the host has seen nothing of the body, so the request can be sent again. */
 type Outcome = 'taken' | 'absent' | 'unreachable';
@@ -88,12 +90,15 @@ export class SandboxProxy {
 
     return new Promise((resolve) => {
       let taken = false;
+      const silence = setTimeout(() => giveBack('unreachable'), TAKE_TIMEOUT_MS);
       const giveBack = (outcome: Outcome): void => {
+        clearTimeout(silence);
         untie();
         upstream.destroy();
         resolve(outcome);
       };
       upstream.once('continue', () => {
+        clearTimeout(silence);
         taken = true;
         if (socket) upstream.end();
         else req.pipe(upstream);

@@ -2,7 +2,7 @@ import { type Client, WorkflowFailedError, WorkflowNotFoundError } from '@tempor
 import { messageOf } from '../domain/errors.ts';
 import type { DurabilityReport } from '../domain/fleet-api.ts';
 import { Manifest, type SnapshotRef } from '../domain/manifest.ts';
-import { PERSIST_WORKFLOW, persistWorkflowId, SHARED_QUEUE } from '../domain/names.ts';
+import { PERSIST_LABELS, PERSIST_WORKFLOW, persistWorkflowId, SHARED_QUEUE } from '../domain/names.ts';
 import { SingleFlight } from '../domain/single-flight.ts';
 import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
@@ -65,7 +65,7 @@ export class DurableSnapshots {
         workflowIdConflictPolicy: 'USE_EXISTING',
         taskQueue: SHARED_QUEUE,
         args: [snapshot],
-        staticSummary: 'Make the snapshot durable',
+        ...PERSIST_LABELS,
       }),
     );
   }

@@ -22,7 +22,7 @@ type HostActivities = MachineActivities & PersistActivities & BaseActivities & I
 export const HEARTBEAT_TIMEOUT = '10s';
 
 export const refusal = (kind: ErrorKind, message: string): ApplicationFailure =>
-  ApplicationFailure.nonRetryable(message, kind);
+  Object.assign(ApplicationFailure.nonRetryable(message, kind), { stack: '' });
 
 /** The reason inside Temporal's wrappers, as a failure that a handler can throw without wedging the workflow. */
 export function reasonFor(error: unknown): ApplicationFailure {

@@ -1,16 +1,21 @@
 import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
-import { CancellationScope, ParentClosePolicy, startChild } from '@temporalio/workflow';
+import { CancellationScope, isCancellation, ParentClosePolicy, startChild } from '@temporalio/workflow';
 import type { SnapshotRef } from '../domain/manifest.ts';
-import { persistWorkflowId } from '../domain/names.ts';
-import { askHost } from './calls.ts';
+import { PERSIST_LABELS, persistWorkflowId } from '../domain/names.ts';
+import { askHost, reasonFor } from './calls.ts';
 
 /** The host says when the attempts have run out. */
 const UPLOAD = { scheduleToCloseTimeout: '1 day', retry: { initialInterval: '1s', maximumInterval: '1m' } } as const;
 
 /** Makes a snapshot survive its host. If this fails, the layers stay there: reset it or start it again. */
 export async function persistSnapshot({ id: snapshotId, host }: SnapshotRef): Promise<void> {
-  await askHost(host, 'Compress and upload the new layers', (h) => h.uploadLayers({ snapshotId }), UPLOAD);
-  await askHost(host, 'Publish the manifest', (h) => h.publishManifest({ snapshotId }), UPLOAD);
+  try {
+    await askHost(host, 'Compress and upload the new layers', (h) => h.uploadLayers({ snapshotId }), UPLOAD);
+    await askHost(host, 'Publish the manifest', (h) => h.publishManifest({ snapshotId }), UPLOAD);
+  } catch (error) {
+    // Temporal UI would otherwise lead with "Activity task failed".
+    throw isCancellation(error) ? error : reasonFor(error);
+  }
 }
 
 /** Resolves once the persist has started. It outlives the caller. */
@@ -21,7 +26,7 @@ export async function startPersist(snapshot: SnapshotRef): Promise<void> {
         workflowId: persistWorkflowId(snapshot.id),
         args: [snapshot],
         parentClosePolicy: ParentClosePolicy.ABANDON,
-        staticSummary: 'Make the snapshot durable',
+        ...PERSIST_LABELS,
       }),
     );
   } catch (error) {

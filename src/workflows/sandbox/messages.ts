@@ -146,6 +146,6 @@ export function startOptions(input: SandboxInput): SandboxStartOptions {
     taskQueue: SHARED_QUEUE,
     args: [input],
     workflowIdReusePolicy: 'REJECT_DUPLICATE',
-    staticSummary: parent ? `Fork of ${parent}` : `Sandbox of ${templateName ?? templateId}`,
+    staticSummary: parent ? `Fork ${id}` : `Sandbox of ${templateName ?? templateId}`,
   };
 }
