@@ -8,7 +8,9 @@ const world = new World();
 beforeAll(() => world.start());
 afterAll(() => world.stop());
 
-describe('merging', () => merging(world));
-describe('collecting', () => racing(world));
+describe.concurrent('merging and collecting', () => {
+  racing(world);
+  merging(world);
+});
 describe('evicting', () => evicting(world));
 describe('giving space back', () => givingBack(world));

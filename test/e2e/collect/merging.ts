@@ -25,7 +25,7 @@ export function merging(world) {
     }
   }
 
-  test.concurrent('chains stay shallow and right through turns of write, pause and resume', async () => {
+  test('chains stay shallow and right through turns of write, pause and resume', async () => {
     const { sandbox, expectIntact } = await marked({});
     for (let turn = 0; turn < TURNS; turn++) {
       await write(sandbox, turn);
@@ -38,7 +38,7 @@ export function merging(world) {
     await sandbox.kill();
   });
 
-  test.concurrent('so they do through many snapshots of a machine that keeps running', async () => {
+  test('so they do through many snapshots of a machine that keeps running', async () => {
     const { sandbox, expectIntact } = await marked({});
     for (let turn = 0; turn < TURNS; turn++) {
       await write(sandbox, turn);

@@ -29,13 +29,14 @@ export function evicting(world) {
     const { sandbox: unsaved, expectIntact } = await marked({});
     const exempt = new Set(layersOf(await pauseWithFailedPersist(unsaved)).map(({ id }) => id));
 
-    const paused = [];
-    const layers = new Map();
-    for (let count = 0; count < 4; count++) {
+    const fillAndPause = async () => {
       const sandbox = await Sandbox.create();
-      paused.push({ sandbox, sum: await output(sandbox, 'head -c 20M /dev/urandom | tee data | cksum; sync') });
+      const sum = await output(sandbox, 'head -c 10M /dev/urandom | tee data | cksum; sync');
       await sandbox.pause();
-    }
+      return { sandbox, sum };
+    };
+    const paused = await Promise.all(Array.from({ length: 4 }, fillAndPause));
+    const layers = new Map();
     for (const { sandbox } of paused) {
       for (const { id, bytes } of layersOf(await world.manifestOfSandbox(sandbox))) layers.set(id, bytes);
     }
@@ -47,13 +48,14 @@ export function evicting(world) {
         .filter(([id]) => !exempt.has(id))
         .reduce((sum, [, bytes]) => sum + bytes, world.bytes('host/blockd/cache'));
     await expect.poll(used, POLL).toBeLessThanOrEqual(CACHE_BYTES);
-    for (const { sandbox, sum } of paused) {
+    const checks = paused.map(async ({ sandbox, sum }) => {
       await sandbox.connect();
       expect(await output(sandbox, 'cksum < data; dd if=data iflag=direct bs=1M status=none | cksum')).toBe(
         `${sum}\n${sum}`,
       );
       await sandbox.pause();
-    }
+    });
+    await Promise.all(checks);
     await expect.poll(used, POLL).toBeLessThanOrEqual(CACHE_BYTES);
 
     await unsaved.connect();

@@ -5,7 +5,7 @@ import { keys } from '../../../src/store/keys.ts';
 import { eventually, TestServer } from '../../support/server.ts';
 
 export const MIB = 1 << 20;
-export const CACHE_BYTES = 48 * MIB;
+export const CACHE_BYTES = 24 * MIB;
 
 const orNothing = (read) => {
   try {
