@@ -35,10 +35,17 @@ const SETTLE_TIMEOUT_MS = 15_000;
 interface Description {
   sandbox: Sandbox;
   open: boolean;
-  /** Its workflow is waiting for a machine to start, or has a task to do. */
-  starting: boolean;
+  /** The activities that its workflow is waiting for, and whether it has a task to do. */
+  awaits: string[];
   deciding: boolean;
 }
+
+/** A start is answered once its machine runs, a moment before the workflow has heard of that. */
+const mayHaveStarted = ({ sandbox: { status }, awaits, deciding }: Description): boolean =>
+  status.state === 'starting' || (status.state === 'paused' && (deciding || awaits.includes('startMachine')));
+
+const mayHaveStopped = ({ sandbox: { status }, awaits, deciding }: Description): boolean =>
+  status.state === 'running' && (deciding || awaits.includes('captureMachine'));
 
 export const sandboxNotFound = (id: string): AenvError =>
   new AenvError('not-found', `Sandbox ${id.slice(0, 64)} was not found.`);
@@ -119,20 +126,13 @@ export class Sandboxes {
 
   /** A sandbox that clients can see. This read is never out of date, and needs a worker only during a start. */
   async find(id: string): Promise<Sandbox | undefined> {
-    const deadline = Date.now() + SETTLE_TIMEOUT_MS;
-    for (let delay = 5; ; delay = Math.min(2 * delay, 200)) {
-      const found = await this.#describe(id);
-      if (!found?.open) return undefined;
-      const { sandbox, starting, deciding } = found;
-      // A start is answered once its machine runs, a moment before the workflow has heard of that.
-      const behind =
-        sandbox.status.state === 'starting' || (sandbox.status.state === 'paused' && (starting || deciding));
-      if (!behind || (Date.now() > deadline && sandbox.status.state === 'paused' && !starting)) {
-        return CLIENT_STATE[sandbox.status.state] ? sandbox : undefined;
-      }
-      if (Date.now() > deadline) throw new AenvError('unavailable', `Sandbox ${id} is starting; try again shortly.`);
-      await sleep(delay);
+    const found = await this.#settled(id, mayHaveStarted);
+    if (!found) return undefined;
+    const { state } = found.sandbox.status;
+    if (state === 'starting' || (state === 'paused' && found.awaits.includes('startMachine'))) {
+      throw new AenvError('unavailable', `Sandbox ${id} is starting; try again shortly.`);
     }
+    return CLIENT_STATE[state] ? found.sandbox : undefined;
   }
 
   async get(id: string): Promise<Sandbox> {
@@ -143,10 +143,10 @@ export class Sandboxes {
 
   /** The host of a sandbox that clients see as running, once it has a machine there. */
   async awake(id: string): Promise<string | undefined> {
-    const sandbox = await this.find(id);
-    if (!sandbox || CLIENT_STATE[sandbox.status.state] !== 'running') return undefined;
-    const { status } = await this.sendStarting(id, wakeUpdate, {});
-    return status.state === 'running' ? status.host : undefined;
+    const before = (await this.#settled(id, (found) => mayHaveStarted(found) || mayHaveStopped(found)))?.sandbox;
+    const status =
+      before?.status.state === 'suspended' ? (await this.sendStarting(id, wakeUpdate, {})).status : before?.status;
+    return status?.state === 'running' || status?.state === 'starting' ? status.host : undefined;
   }
 
   /** Whether the sandbox exists, or did: `refused` if it ended only because no host would take it. */
@@ -204,6 +204,17 @@ export class Sandboxes {
     return { changed: false, ...sandbox };
   }
 
+  /** The open workflow, once its memo is no longer `behind` its host, or when that has taken too long. */
+  async #settled(id: string, behind: (found: Description) => boolean): Promise<Description | undefined> {
+    const deadline = Date.now() + SETTLE_TIMEOUT_MS;
+    for (let delay = 5; ; delay = Math.min(2 * delay, 200)) {
+      const found = await this.#describe(id);
+      if (!found?.open) return undefined;
+      if (!behind(found) || Date.now() > deadline) return found;
+      await sleep(delay);
+    }
+  }
+
   async #describe(id: string): Promise<Description | undefined> {
     if (!isId(id)) return undefined;
     try {
@@ -211,7 +222,7 @@ export class Sandboxes {
       return {
         sandbox: Sandbox.parse(memo),
         open: status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW',
-        starting: raw.pendingActivities?.some(({ activityType }) => activityType?.name === 'startMachine') ?? false,
+        awaits: raw.pendingActivities?.map(({ activityType }) => activityType?.name ?? '') ?? [],
         deciding: Boolean(raw.pendingWorkflowTask),
       };
     } catch (error) {

@@ -87,6 +87,15 @@ export const optionsOf = ({ user, workdir, env }: Settings): Pick<RunOptions, 'u
   env,
 });
 
+/** Runs the shell that commands get, and nothing in it. An image need not have one. */
+export async function warmUpShell(agent: AgentClient, settings: Settings, signal: AbortSignal): Promise<void> {
+  await agent
+    .run({ ...shellCommand(':'), ...optionsOf(settings), timeoutMs: 10_000, signal })
+    .catch((error: unknown) => {
+      if (isAgentError(error, 'disconnected')) throw error;
+    });
+}
+
 export const describeExit = ({ exitCode, cause }: RunResult): string =>
   `exit status ${exitCode}${cause ? ` (${CAUSES[cause]})` : ''}`;
 

@@ -2,8 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { START_COMMAND_TAG } from '../../domain/guest.ts';
 import type { StartPlan } from '../../domain/build-plan.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { isAgentError } from '../agent/errors.ts';
-import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext } from './guest.ts';
+import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext, warmUpShell } from './guest.ts';
 import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
 
 const READY_TIMEOUT_MINUTES = 10;
@@ -100,10 +99,7 @@ export async function startTemplate(context: StepContext, plan: StartPlan): Prom
   }
 
   // Once in the snapshot's memory, the shell's files are shared by every sandbox.
-  const warmUp = { ...shellCommand(':'), ...optionsOf(settings), timeoutMs: 10_000, signal };
-  await agent.run(warmUp).catch((error: unknown) => {
-    if (isAgentError(error, 'disconnected')) throw error;
-  });
+  await warmUpShell(agent, settings, signal);
   // So that the disk alone is whole, for builds that start from this template.
   await agent.sync(signal);
 }

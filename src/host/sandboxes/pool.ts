@@ -1,7 +1,7 @@
 import type { Logger } from 'pino';
 import type { StartRequest } from '../../domain/host-requests.ts';
 import { MIB } from '../../domain/manifest.ts';
-import { AgentError } from '../agent/errors.ts';
+import { warmUpShell } from '../builds/guest.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { ReadAhead } from '../snapshots/read-ahead.ts';
 import { Demand } from './demand.ts';
@@ -13,9 +13,6 @@ const MACHINE_BYTES = 48 * MIB;
 const REFILL_DELAY_MS = 400;
 const CHECK_MS = 2_000;
 const WARM_UP_TIMEOUT_MS = 60_000;
-
-/** It reads no profile, so it runs nothing of the template's own. */
-const WARM_UP = { command: '/bin/bash', args: ['--noprofile', '--norc', '-c', 'x=$(id -u); [ "$x" ]'], user: 'root' };
 
 export type Wish = Pick<StartRequest, 'id' | 'snapshotId' | 'boot' | 'pooled'>;
 
@@ -136,13 +133,11 @@ export class Pool {
     const standby = (this.#warming = new Standby(this.#options, snapshotId));
     const timer = setTimeout(() => standby.abort(), WARM_UP_TIMEOUT_MS);
     try {
-      if (!(await standby.manifest).memory) return this.#demand.forget(snapshotId);
+      const { memory, guest: config } = await standby.manifest;
+      if (!memory) return this.#demand.forget(snapshotId);
       const guest = await standby.guest();
       await launcher.run(guest, 'standby', standby.signal);
-      await guest.agent.run({ ...WARM_UP, signal: standby.signal }).catch((error: unknown) => {
-        // An image may have no bash.
-        if (!(error instanceof AgentError) || error.code === 'disconnected') throw error;
-      });
+      await warmUpShell(guest.agent, config, standby.signal);
       await guest.machine.pause();
       standby.signal.throwIfAborted();
       this.#warm.push(standby);
