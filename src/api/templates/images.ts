@@ -7,7 +7,6 @@ import type { RegistryCredentials } from '../../domain/image-credentials.ts';
 import { formatImageReference, type ImageReference, parseImageReference } from '../../domain/image-reference.ts';
 import { type Digest, ImageConfig } from '../../domain/image.ts';
 import { isId, SHARED_QUEUE } from '../../domain/names.ts';
-import { SMALLEST_MACHINE } from '../../domain/machine.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
