@@ -80,8 +80,8 @@ export function givingBack(world) {
 
   test('once everything is deleted, the store and the host hold only what they began with', async () => {
     const added = () => world.everything().filter((path) => !world.atStart.has(path));
-    const baseLayers = layersOf(world.base).map(({ id }) => id);
-    const isOfBase = (path) => baseLayers.some((id) => path.includes(id));
+    const baseIds = [world.base, ...layersOf(world.base)].map(({ id }) => id);
+    const isOfBase = (path) => baseIds.some((id) => path.includes(id));
     const chunks = () => Object.keys(world.files('host/blockd/cache'));
     // The base template's memory stays exported for its next sandbox.
     const left = () => [...added(), ...chunks()].filter((path) => !isOfBase(path) && !path.endsWith('/export.json'));
