@@ -60,7 +60,7 @@ export type OfferRequest = z.infer<typeof OfferRequest>;
 export const Offer = z.discriminatedUnion('verdict', [
   /** `cached` is the share of the snapshot that needs no download. */
   z.object({ verdict: z.literal('room'), load: HostLoad, cached: z.number() }),
-  z.object({ verdict: z.enum(['full', 'incompatible', 'lacks-snapshot']), reason: z.string() }),
+  z.object({ verdict: z.enum(['full', 'too-large', 'incompatible', 'lacks-snapshot']), reason: z.string() }),
 ]);
 export type Offer = z.infer<typeof Offer>;
 

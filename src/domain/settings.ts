@@ -10,6 +10,8 @@ const Port = z.coerce.number(PORT_MESSAGE).int(PORT_MESSAGE).min(1, PORT_MESSAGE
 const COUNT_MESSAGE = 'must be a whole number above 0';
 const Count = z.coerce.number(COUNT_MESSAGE).int(COUNT_MESSAGE).min(1, COUNT_MESSAGE);
 
+const Whole = z.coerce.number('must be a whole number').int('must be a whole number').min(0, 'must not be negative');
+
 const Address = z.union([z.ipv4(), z.ipv6()], 'must be an IP address');
 
 const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
@@ -74,7 +76,8 @@ const Settings = z.object({
   maxSandboxes: Count.default(4_000),
   maxGuestMemory: Bytes.optional(),
   poolMemory: z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB').optional(),
-  idleSeconds: z.coerce.number('must be a whole number').int('must be a whole number').min(0).default(0),
+  spareVmms: Whole.default(2),
+  idleSeconds: Whole.default(0),
   hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
   persistAttempts: Count.default(15),
   gcIntervalSeconds: Count.default(600),

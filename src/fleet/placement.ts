@@ -30,6 +30,8 @@ function refusalOf(answers: Answer<Offer>[]): NoHost {
     answers.flatMap(({ answer }) => (answer?.verdict === verdict && 'reason' in answer ? answer.reason : []))[0];
   const full = reasonFor('full');
   if (full) return { kind: 'exhausted', message: `No host has room (${full}); try again shortly.`, hope: 'room' };
+  const tooLarge = reasonFor('too-large');
+  if (tooLarge) return { kind: 'invalid', message: `memoryMB: ${tooLarge}` };
   const incompatible = reasonFor('incompatible');
   if (incompatible && answers.every(({ answer }) => answer)) {
     return { kind: 'failed', message: `No host can run this machine: ${incompatible}.` };

@@ -120,8 +120,8 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const snapshots = await LocalSnapshots.open({ directory: folder('snapshots'), blocks, store });
   cleanup.add(() => snapshots.syncAll());
 
-  const launcherOf = (driver: MachineDriver): Launcher =>
-    new Launcher({ directory: folder('machines'), driver, blocks, network, snapshots, logger });
+  const launcherOf = (driver: MachineDriver, spareVmms?: number): Launcher =>
+    new Launcher({ directory: folder('machines'), driver, blocks, network, snapshots, spareVmms, logger });
   const probe = async (candidate: MachineDriver): Promise<void> => {
     await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
     const launcher = launcherOf(candidate);
@@ -133,7 +133,8 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const driver = await chooseDriver({ toolchain, preference: settings.vmm, blocks, probe, logger });
 
   const { vmm } = driver;
-  const launcher = launcherOf(driver);
+  const launcher = launcherOf(driver, settings.spareVmms);
+  cleanup.add(() => launcher.close());
   const merger = new Merger({ blocks, snapshots, logger });
   const admission = new Admission(new Capacity(settings));
   const pool = new Pool({

@@ -25,7 +25,7 @@ export async function makeOffer(host: Host, { resources, snapshotId, vmm, layers
   if (mismatch) return { verdict: 'incompatible', reason: mismatch };
   const load = admission.load();
   if (resources.memoryMiB > load.memoryMiB) {
-    return { verdict: 'incompatible', reason: `it needs more memory than a host's ${load.memoryMiB} MiB` };
+    return { verdict: 'too-large', reason: `a host promises at most ${load.memoryMiB} MiB` };
   }
   const refusal = admission.refusalOf(resources);
   if (refusal) return { verdict: 'full', reason: refusal };

@@ -8,7 +8,7 @@ import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import type { Entry } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { failureOf } from '../temporal/failures.ts';
-import { signalIfOpen } from '../temporal/open-workflows.ts';
+import { isWorkflowOpen, signalIfOpen } from '../temporal/open-workflows.ts';
 import {
   machineDiedSignal,
   machineMissingSignal,
@@ -157,8 +157,10 @@ export class Owners {
         if (this.#stopped.signal.aborted) return;
         if (!machine) continue;
         try {
-          if (!(await this.#isOpen(owner))) {
-            this.#logger.warn({ sandbox: id }, 'ending a sandbox whose workflow has closed');
+          if (!(await this.#within(CALL_TIMEOUT_MS, () => isWorkflowOpen(this.#client, owner)))) {
+            // It may have been killed in the ordinary way just now.
+            if (this.#supervisor.find(id))
+              this.#logger.warn({ sandbox: id }, 'ending a sandbox whose workflow has closed');
             await this.#supervisor.end(id);
           }
         } catch (error) {
@@ -170,18 +172,6 @@ export class Owners {
         .forgetIdle()
         .catch((err: unknown) => this.#logger.warn({ err }, 'could not tidy the ledger'));
       await this.#rest(ORPHAN_CHECK_MS);
-    }
-  }
-
-  async #isOpen(workflowId: string): Promise<boolean> {
-    try {
-      const { status } = await this.#within(CALL_TIMEOUT_MS, () =>
-        this.#client.workflow.getHandle(workflowId).describe(),
-      );
-      return status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' || status.name === 'PAUSED';
-    } catch (error) {
-      if (error instanceof WorkflowNotFoundError) return false;
-      throw error;
     }
   }
 

@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { readdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { globSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { execa } from 'execa';
@@ -73,8 +73,8 @@ test('after kill -9 the next start adopts what runs, and notices what died or ex
     await expect(server.workflow(sandboxId).result()).rejects.toMatchObject({ cause: { type: 'machine-failed' } });
   }
   expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
-  const machines = join(server.home, 'host/machines');
-  await eventually(async () => readdirSync(machines).length === (await server.node()).load.warmCount);
+  const ofSandboxes = globSync(join(server.home, 'host/machines/*/sandbox')).map((path) => readFileSync(path, 'utf8'));
+  expect(ofSandboxes.filter((name) => name !== 'standby')).toEqual([]);
 });
 
 test('a pause that kill -9 interrupts is finished after the next start', async () => {

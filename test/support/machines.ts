@@ -176,7 +176,8 @@ export class MachineRig {
     const berth = await this.berth(snapshot);
     const files = { statePath: snapshot.statePath, memoryPath: await this.openMemory(snapshot) };
     // As a host does it.
-    const machine = await this.driver.restore({ ...berth.options, ...files, paused: true });
+    const spare = await this.driver.spawnSpare(berth.options);
+    const machine = await spare.restore({ ...berth.options, ...files, paused: true });
     await machine.resume();
     return this.#greet(berth, machine, snapshot.memory);
   }

@@ -25,7 +25,8 @@ export interface CaptureRequest extends Pick<CaptureOptions, 'layerId' | 'previo
 /** How one kind of VMM is spoken to. Requests reach the VMM in order, even those that a caller has given up on. */
 export interface VmmControl {
   boot(options: MachineOptions): Promise<void>;
-  restore(options: RestoreOptions): Promise<void>;
+  /** `spare` says that the VMM was spawned without its disk and memory. */
+  restore(options: RestoreOptions, spare?: boolean): Promise<void>;
   pause(): Promise<void>;
   resume(): Promise<void>;
   isPaused(): Promise<boolean>;

@@ -1,15 +1,21 @@
 import type { LayerId } from '../../domain/layer.ts';
 import type { Vmm } from '../../domain/machine.ts';
 
-export interface MachineOptions {
-  /** An empty folder for this machine's sockets, logs and records. It is all that `adopt` gets. */
-  directory: string;
+export interface MachineSize {
   cpuCount: number;
   memoryMiB: number;
-  /** The writable root disk. The guest sees it as `/dev/vda`. */
-  diskPath: string;
+}
+
+export interface SpawnOptions extends MachineSize {
+  /** An empty folder for this machine's sockets, logs and records. It is all that `adopt` gets. */
+  directory: string;
   /** A file that names the network namespace to run in, which holds the tap device. */
   namespacePath: string;
+}
+
+export interface MachineOptions extends SpawnOptions {
+  /** The writable root disk. The guest sees it as `/dev/vda`. */
+  diskPath: string;
   /** Gives up on starting, and ends the VMM. */
   signal?: AbortSignal;
 }
@@ -59,6 +65,13 @@ export interface Machine {
   detach(): void;
 }
 
+/** A VMM process that has done all that it can without a snapshot. */
+export interface SpareVmm {
+  readonly machine: Machine;
+  /** As the driver's, with the options that it was spawned with. */
+  restore(options: RestoreOptions): Promise<Machine>;
+}
+
 export interface MachineDriver {
   readonly vmm: Vmm;
   /** Why a snapshot that `saved` wrote cannot be restored here, or undefined if it can. */
@@ -67,6 +80,7 @@ export interface MachineDriver {
   boot(options: MachineOptions): Promise<Machine>;
   /** Resolves once the CPUs run. A failure leaves no process. */
   restore(options: RestoreOptions): Promise<Machine>;
+  spawnSpare(options: SpawnOptions): Promise<SpareVmm>;
   /** Takes over the machine that another process started in `directory`, running or paused; undefined if it is gone. */
   adopt(directory: string): Promise<Machine | undefined>;
   /** Ends whatever VMM was started in `directory`, however far that got. */

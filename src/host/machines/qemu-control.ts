@@ -5,6 +5,7 @@ import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl
 import { FILES } from './folder.ts';
 import { connectWhenListening } from './listening.ts';
 import type { CaptureBasis, RestoreOptions } from './machine.ts';
+import { DISK, INCOMING, mappedMemory } from './qemu-files.ts';
 import { Qmp } from './qmp.ts';
 
 const Status = z.object({ running: z.boolean() });
@@ -29,7 +30,8 @@ export class QemuControl implements VmmControl {
     await this.#context.answer(this.#run());
   }
 
-  async restore({ statePath, paused }: RestoreOptions): Promise<void> {
+  async restore({ statePath, paused, memoryMiB }: RestoreOptions, spare = false): Promise<void> {
+    if (spare) await this.#configure(memoryMiB);
     const sendState = async (): Promise<void> => {
       const state = await readFile(statePath);
       (await this.#connect(FILES.incomingSocket)).end(state);
@@ -64,6 +66,19 @@ export class QemuControl implements VmmControl {
       layerId,
     });
     return initialBasis(record);
+  }
+
+  /** Gives a spare what others have on their command line. */
+  async #configure(memoryMiB: number): Promise<void> {
+    const disk = this.#execute('blockdev-add', DISK);
+    disk.catch(() => undefined);
+    for (const object of mappedMemory(memoryMiB)) await this.#execute('object-add', object);
+    await disk;
+    await Promise.all([
+      this.#execute('qom-set', { path: '/machine', property: 'memory-backend', value: '/objects/ram' }),
+      this.#execute('x-exit-preconfig'),
+      this.#execute('migrate-incoming', { uri: INCOMING }),
+    ]);
   }
 
   /** QEMU starts with its CPUs stopped. While it is still loading a state, `cont` takes effect at the end. */

@@ -4,7 +4,8 @@ import { createDriver, type DriverOptions } from './driver.ts';
 import { FILES } from './folder.ts';
 import { isOlder, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
-import type { MachineDriver, MachineOptions } from './machine.ts';
+import type { MachineDriver, SpawnOptions } from './machine.ts';
+import { blankMemory, DISK, INCOMING, mappedMemory } from './qemu-files.ts';
 
 /** x86-64-v3, without the features that emulation lacks. */
 const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
@@ -13,11 +14,11 @@ const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
 const TSC_TOLERANCE = 0.01;
 
 /** A saved state fits only this set of devices, in this order. Changing them breaks every stored snapshot. */
-const hardware = ({ cpuCount, memoryMiB }: MachineOptions): string[] =>
+const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
   [
     ['-nodefaults', '-no-user-config', '-no-reboot', '-S'],
     ['-display', 'none'],
-    ['-machine', 'microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on,memory-backend=ram'],
+    ['-machine', 'microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on'],
     ['-cpu', CPU_MODEL],
     ['-smp', String(cpuCount)],
     ['-m', `${memoryMiB}M`],
@@ -28,37 +29,38 @@ const hardware = ({ cpuCount, memoryMiB }: MachineOptions): string[] =>
     ['-qmp', `unix:${FILES.controlSocket},server=on,wait=off`],
     ['-serial', `unix:${FILES.consoleSocket},server=on,wait=off`],
     // By default a full disk would pause the machine, and nobody would know.
-    ['-drive', `if=none,id=disk,format=raw,file=${FILES.disk},file.locking=off,discard=unmap,werror=report`],
-    ['-device', 'virtio-blk-device,drive=disk'],
+    ['-device', 'virtio-blk-device,drive=disk,werror=report'],
     ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`],
     ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
     ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
   ].flat();
 
 /** Before 8.1, a CPU on a thread of its own can keep kernel code that another was patching, and the guest panics. */
-const emulation = (version: string, { cpuCount }: MachineOptions): string[] => [
+const emulation = (version: string, { cpuCount }: SpawnOptions): string[] => [
   '-accel',
   `tcg,tb-size=32,thread=${cpuCount > 1 && isOlder(version, '8.1') ? 'single' : 'multi'}`,
 ];
 
-function bootArguments({ memoryMiB }: MachineOptions, tscKHz: number): string[] {
+const withFiles = (memory: object[]): string[] =>
+  [
+    ['-machine', 'memory-backend=ram'],
+    ['-blockdev', JSON.stringify(DISK)],
+    ...memory.map((object) => ['-object', JSON.stringify(object)]),
+  ].flat();
+
+function bootArguments({ memoryMiB }: SpawnOptions, tscKHz: number): string[] {
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
   const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
   return [
-    ['-object', `memory-backend-ram,id=ram,size=${memoryMiB}M,merge=off,dump=off`],
+    withFiles([blankMemory(memoryMiB)]),
     ['-kernel', FILES.kernel],
     ['-initrd', FILES.initramfs],
     ['-append', append.join(' ')],
   ].flat();
 }
 
-const restoreArguments = ({ memoryMiB }: MachineOptions): string[] =>
-  [
-    // The memory backend spins for ever on a link to nothing. This unused object opens it first, and fails.
-    ['-object', `rng-random,id=memory-exists,filename=${FILES.memory}`],
-    ['-object', `memory-backend-file,id=ram,size=${memoryMiB}M,merge=off,dump=off,share=off,mem-path=${FILES.memory}`],
-    ['-incoming', `unix:${FILES.incomingSocket}`],
-  ].flat();
+const restoreArguments = ({ memoryMiB }: SpawnOptions, spare: boolean): string[] =>
+  spare ? ['-preconfig', '-incoming', 'defer'] : [...withFiles(mappedMemory(memoryMiB)), '-incoming', INCOMING];
 
 /** `cpu` is the model, then `@` and the counter's rate in kHz. */
 function cpuMismatch(saved: Vmm, tscKHz: number): string | undefined {
@@ -76,10 +78,10 @@ export async function createQemuDriver(options: DriverOptions): Promise<MachineD
     {
       vmm,
       incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, tscKHz),
-      commandLine: (machine, origin) => [
+      commandLine: (machine, mode) => [
         ...hardware(machine),
         ...emulation(version, machine),
-        ...(origin === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine)),
+        ...(mode === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine, mode === 'spare')),
       ],
     },
     options,

@@ -9,11 +9,12 @@ import { type Manifest, MIB } from '../../domain/manifest.ts';
 import { privateFolder } from '../../store/files.ts';
 import { AgentClient } from '../agent/client.ts';
 import type { Blocks } from '../layers/blocks.ts';
-import type { Machine, MachineDriver } from '../machines/machine.ts';
+import type { Machine, MachineDriver, MachineSize, SpareVmm } from '../machines/machine.ts';
 import type { HostNetwork, Slot } from '../network/index.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { MachineRecord } from './ledger.ts';
 import { MemoryImages } from './memory-images.ts';
+import { Spares } from './spares.ts';
 
 export interface LauncherOptions {
   directory: string;
@@ -21,6 +22,8 @@ export interface LauncherOptions {
   blocks: Blocks;
   network: HostNetwork;
   snapshots: LocalSnapshots;
+  /** How many VMM processes to keep ready for a restore. @default 0 */
+  spareVmms?: number;
   logger: Logger;
 }
 
@@ -37,16 +40,35 @@ export interface Guest extends Holdings {
   agent: AgentClient;
 }
 
+interface Spare extends Holdings {
+  slot: Slot;
+  vmm: SpareVmm;
+  ended?: boolean;
+}
+
 const agentAt = (slot: Slot): AgentClient => new AgentClient({ host: slot.address, port: AGENT_PORT });
 
 /** Puts together the disk, memory, network and VMM of a machine, and takes them apart again. */
 export class Launcher {
   readonly #options: LauncherOptions;
   readonly #memory: MemoryImages;
+  readonly #spares: Spares<Spare>;
 
   constructor(options: LauncherOptions) {
     this.#options = options;
     this.#memory = new MemoryImages(options.blocks);
+    this.#spares = new Spares<Spare>({
+      count: options.spareVmms ?? 0,
+      make: (size) => this.#spawnSpare(size),
+      destroy: (spare) => spare.vmm.machine.kill().then(() => this.#release(spare)),
+      isAlive: ({ ended }) => !ended,
+      logger: options.logger,
+    });
+  }
+
+  /** Ends the spare VMMs, and keeps no more. */
+  close(): Promise<void> {
+    return this.#spares.close();
   }
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
@@ -56,11 +78,12 @@ export class Launcher {
     const problem = memory && driver.incompatibility(memory.vmm);
     if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
 
-    const held: Holdings = { name: randomId(), memoryImage: memory && manifest.id };
+    const spare = memory && this.#spares.take(resources);
+    const held: Holdings = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id };
     if (held.memoryImage) this.#memory.retain(held.memoryImage);
     const parts = [
       privateFolder(this.#directoryOf(held.name)),
-      network.acquire().then((slot) => (held.slot = slot)),
+      Promise.resolve(spare?.slot ?? network.acquire()).then((slot) => (held.slot = slot)),
       blocks.openDisk(held.name, { layers: manifest.disk, bytes: resources.diskMiB * MIB }),
       Promise.resolve(
         memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
@@ -71,11 +94,16 @@ export class Launcher {
       if (!memory) await slot.enforce(egressAtBoot);
       const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
       const machine = await (memoryPath
-        ? driver.restore({ ...options, memoryPath, statePath: snapshots.statePath(manifest.id), paused: true })
+        ? (spare?.vmm ?? driver).restore({
+            ...options,
+            memoryPath,
+            statePath: snapshots.statePath(manifest.id),
+            paused: true,
+          })
         : driver.boot(options));
       return { ...held, slot, machine, agent: agentAt(slot) };
     } catch (error) {
-      await Promise.allSettled(parts);
+      await Promise.allSettled([...parts, Promise.resolve(spare?.vmm.machine.kill())]);
       await this.#release(held);
       throw error;
     }
@@ -126,6 +154,21 @@ export class Launcher {
       await this.#release({ name });
     }
     for (const name of memories) await this.#memory.closeIfUnused(name);
+  }
+
+  async #spawnSpare({ cpuCount, memoryMiB }: MachineSize): Promise<Spare> {
+    const { driver, network } = this.#options;
+    const held = { name: randomId(), slot: await network.acquire() };
+    try {
+      const directory = await privateFolder(this.#directoryOf(held.name));
+      const vmm = await driver.spawnSpare({ cpuCount, memoryMiB, directory, namespacePath: held.slot.namespacePath });
+      const spare: Spare = { ...held, vmm };
+      void vmm.machine.exited.then(() => (spare.ended = true));
+      return spare;
+    } catch (error) {
+      await this.#release(held);
+      throw error;
+    }
   }
 
   /** Never fails: what is left here, the next start reclaims. */

@@ -1,0 +1,22 @@
+// How QEMU is told of a machine's files, on its command line or through its monitor.
+import { MIB } from '../../domain/manifest.ts';
+import { FILES } from './folder.ts';
+
+export const INCOMING = `unix:${FILES.incomingSocket}`;
+
+export const DISK = {
+  'node-name': 'disk',
+  driver: 'raw',
+  discard: 'unmap',
+  file: { driver: 'file', filename: FILES.disk, locking: 'off', discard: 'unmap' },
+};
+
+const ram = (memoryMiB: number): object => ({ id: 'ram', size: memoryMiB * MIB, merge: false, dump: false });
+
+export const blankMemory = (memoryMiB: number): object => ({ 'qom-type': 'memory-backend-ram', ...ram(memoryMiB) });
+
+export const mappedMemory = (memoryMiB: number): object[] => [
+  // The memory backend spins for ever on a link to nothing. This unused object opens it first, and fails.
+  { 'qom-type': 'rng-random', id: 'memory-exists', filename: FILES.memory },
+  { 'qom-type': 'memory-backend-file', ...ram(memoryMiB), share: false, 'mem-path': FILES.memory },
+];
