@@ -1,6 +1,6 @@
 import { defineConfig } from 'vitest/config';
 
-// Two cores run the guests, so tests with machines take turns.
+// The files of one run share a network namespace, so they take turns.
 const withMachines = { fileParallelism: false, testTimeout: 120_000, hookTimeout: 240_000 };
 
 export default defineConfig({

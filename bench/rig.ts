@@ -8,6 +8,8 @@ import { BareVmm } from './bare.ts';
 import { quiet } from './timing.ts';
 
 export const NO_POOL = { AENV_POOL_MEMORY: '0' };
+/** Undoes what the tests change. */
+export const STOCK_GUEST = { AENV_KERNEL_ARGUMENTS: '' };
 export const HOUR_MS = 3_600_000;
 
 export async function echo(sandbox) {
@@ -22,7 +24,7 @@ export class Rig {
   #bares = new Map();
 
   static async start(settings) {
-    return Object.assign(new Rig(), { server: await TestServer.start(settings) });
+    return Object.assign(new Rig(), { server: await TestServer.start({ ...STOCK_GUEST, ...settings }) });
   }
 
   /** `base` with 1 GiB of memory. */

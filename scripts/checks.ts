@@ -1,6 +1,7 @@
-import { mkdtemp, readFile, rm, writeFile } from 'node:fs/promises';
+import { mkdtemp, readdir, readFile, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
+import { root } from '../bin/lib/launch.js';
 import { unlessMissing } from '../src/domain/errors.ts';
 import { NATIVE_WORKSPACE } from '../src/setup/native.ts';
 import { ensureRust } from '../src/setup/rust.ts';
@@ -73,3 +74,18 @@ export const vitest = (args: string[], options: CommandOptions = {}): Check => (
     return withStatus(counts ? (JSON.parse(counts) as Tally) : NOTHING, status);
   },
 });
+
+/** Each end-to-end file by itself, since each has its own servers, and then the other projects. */
+export async function testSuites(): Promise<Check[]> {
+  const files = (await readdir(join(root, 'test/e2e'), { recursive: true })).filter((name) =>
+    name.endsWith('.test.ts'),
+  );
+  // A pipe keeps two runs from drawing over each other on a terminal.
+  const options = { isolated: true, onOutput: (text: string): void => void process.stdout.write(text) };
+  return ['--project=integration', ...files.sort().map((name) => `test/e2e/${name}`), '--project=unit'].map(
+    (filter) => ({
+      ...vitest([filter], options),
+      name: `vitest ${filter}`,
+    }),
+  );
+}

@@ -1,23 +1,23 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
+import pLimit from 'p-limit';
 import { root } from '../bin/lib/launch.js';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
 import { busyboxProgram } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
-import { cargoTests, staticChecks, vitest, type Check } from './checks.ts';
+import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
 import { command, packageProgram } from './commands.ts';
 import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
 
-/** Runs every check, even after one has failed, so that one run shows all that is wrong. */
-async function runChecks(checks: Check[]): Promise<Tally> {
-  const results: { name: string; tally: Tally; seconds: number }[] = [];
-  for (const { name, run } of checks) {
+/** Runs every check, `lanes` at a time and even after one has failed, so that one run shows all that is wrong. */
+async function runChecks(checks: Check[], lanes = 1): Promise<Tally> {
+  const results = await pLimit(lanes).map(checks, async ({ name, run }) => {
     console.log(`== ${name}`);
     const start = performance.now();
-    results.push({ name, tally: await run(), seconds: Math.round((performance.now() - start) / 1000) });
-  }
+    return { name, tally: await run(), seconds: Math.round((performance.now() - start) / 1000) };
+  });
   console.log();
   for (const { name, tally, seconds } of results) {
     console.log(`${tally.failed > 0 ? 'FAILED' : 'ok    '} ${name} (${seconds} s)`);
@@ -39,8 +39,10 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await s3Program();
     await busyboxProgram();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
-    const others = args.length > 0 ? [] : [...staticChecks(setupOptions), cargoTests(setupOptions)];
-    return conclude(await runChecks([...others, vitest(args, { isolated: true })]));
+    if (args.length > 0) return conclude(await runChecks([vitest(args, { isolated: true })]));
+    // Much of a test's time is waiting, so two run at once, each in a network namespace of its own.
+    const checks = [...(await testSuites()), cargoTests(setupOptions), ...staticChecks(setupOptions)];
+    return conclude(await runChecks(checks, 2));
   },
 
   'test:unit': async (args) => conclude(await vitest(['--project=unit', ...args]).run()),

@@ -65,6 +65,11 @@ const Settings = z.object({
   vmm: z.enum(['auto', ...VmmName.options]).default('auto'),
   firecracker: z.string().optional(),
   kernel: z.string().optional(),
+  kernelArguments: z
+    .string()
+    .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
+    .transform((line) => line.split(' ').filter(Boolean))
+    .default([]),
   networkRange: Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28').optional(),
   allowedRanges: commaSeparated(Range).default([]),
   dnsServers: commaSeparated(Resolver).optional(),

@@ -121,7 +121,16 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   cleanup.add(() => snapshots.syncAll());
 
   const launcherOf = (driver: MachineDriver, spareVmms?: number): Launcher =>
-    new Launcher({ directory: folder('machines'), driver, blocks, network, snapshots, spareVmms, logger });
+    new Launcher({
+      directory: folder('machines'),
+      driver,
+      blocks,
+      network,
+      snapshots,
+      spareVmms,
+      kernelArguments: settings.kernelArguments,
+      logger,
+    });
   const probe = async (candidate: MachineDriver): Promise<void> => {
     await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
     const launcher = launcherOf(candidate);

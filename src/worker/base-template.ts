@@ -23,6 +23,7 @@ export interface BaseTemplateOptions {
   fleet: Fleet;
   durable: DurableSnapshots;
   toolchain: Toolchain;
+  kernelArguments: string[];
   logger: Logger;
 }
 
@@ -43,7 +44,7 @@ export async function ensureBaseTemplate(options: BaseTemplateOptions): Promise<
   const { client, catalog, host, toolchain, logger } = options;
   const { base, kernel, initramfs } = toolchain;
   const release = `${RECIPE_PREFIX}${VERSION}`;
-  const recipe = `${release}-${derivedId(base.layerId, kernel, initramfs, host.vmm.name, host.vmm.version)}`;
+  const recipe = `${release}-${derivedId(base.layerId, kernel, initramfs, host.vmm.name, host.vmm.version, ...options.kernelArguments)}`;
   const current = (await catalog.resolve({ name: BASE_TEMPLATE, tag: DEFAULT_TAG }))?.build;
   if (current && !current.recipe?.startsWith(RECIPE_PREFIX)) return;
   const upToDate = current?.recipe?.startsWith(current.snapshot.host === host.name ? recipe : `${release}-`);

@@ -118,7 +118,17 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       drain.watch();
       void thrift.watch();
       await scheduleCollection(client, settings, logger);
-      if (!admission.draining) await ensureBaseTemplate({ client, catalog, host, fleet, durable, toolchain, logger });
+      if (!admission.draining)
+        await ensureBaseTemplate({
+          client,
+          catalog,
+          host,
+          fleet,
+          durable,
+          toolchain,
+          kernelArguments: settings.kernelArguments,
+          logger,
+        });
       await owners.reportMissing(name);
       await owners.wakeAll();
     },

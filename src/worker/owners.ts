@@ -157,7 +157,7 @@ export class Owners {
         if (this.#stopped.signal.aborted) return;
         if (!machine) continue;
         try {
-          if (!(await this.#within(CALL_TIMEOUT_MS, () => isWorkflowOpen(this.#client, owner)))) {
+          if (!(await isWorkflowOpen(this.#client, owner))) {
             // It may have been killed in the ordinary way just now.
             if (this.#supervisor.find(id))
               this.#logger.warn({ sandbox: id }, 'ending a sandbox whose workflow has closed');

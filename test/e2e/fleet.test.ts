@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { connect } from 'node:tls';
-import { Sandbox } from 'e2b';
+import { Sandbox, Template } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { z } from 'zod';
@@ -9,18 +9,25 @@ import { Channel } from '../../src/fleet/channel.ts';
 import { TestFleet } from '../support/fleet.ts';
 import { S3_MISSING } from '../support/s3.ts';
 import { AENV, eventually, marked, output } from '../support/server.ts';
+import { startTemporalGate } from '../support/temporal-gate.ts';
 
 const PER_HOST = 4;
+const LOST_SECONDS = 18;
 
 describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${S3_MISSING})` : ''}`, () => {
   let fleet;
   let api;
+  let gate;
   beforeAll(async () => {
-    const settings = { AENV_MAX_SANDBOXES: PER_HOST, AENV_HOST_LOST_SECONDS: 18, AENV_PERSIST_ATTEMPTS: 2 };
+    const settings = { AENV_MAX_SANDBOXES: PER_HOST, AENV_HOST_LOST_SECONDS: LOST_SECONDS, AENV_PERSIST_ATTEMPTS: 2 };
     fleet = await TestFleet.start({ doors: 2, hosts: 3, settings });
+    gate = await startTemporalGate(fleet);
     api = (...call) => fleet.doors[1].api(...call);
   });
-  afterAll(() => fleet?.destroy());
+  afterAll(async () => {
+    await fleet?.destroy();
+    gate?.close();
+  });
 
   const create = (options) => marked({ timeoutMs: 900_000, ...options });
   const killAll = (sandboxes) => Promise.all(sandboxes.map((sandbox) => sandbox.kill()));
@@ -74,6 +81,12 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     expect(stderr).toContain(`aenv: This store belongs to another ${what}`);
   });
 
+  test('a process that may not register its namespace says what an administrator must run', async () => {
+    const env = { ...fleet.doors[0].settings, ...gate.env, TEMPORAL_NAMESPACE: 'managed' };
+    const { stderr } = await execa(process.execPath, [AENV, 'api'], { env, reject: false });
+    expect(stderr).toMatch(/^aenv: .*administrator to run: temporal operator namespace create --namespace managed .*$/);
+  });
+
   test('a burst spreads, either front door serves and lists it, and a full fleet answers 429', async () => {
     const [first, second] = fleet.doors.map(({ options }) => options);
     const burst = await Promise.all(Array.from({ length: 6 }, () => Sandbox.create(first)));
@@ -106,12 +119,13 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     await killAll([sandbox, ...forks]);
   });
 
-  test('a worker restarts without its machines, and a command sent meanwhile waits for it', async () => {
+  test('a worker restarts, now with TLS and a key for Temporal, without its machines, and a command sent meanwhile waits for it', async () => {
     const { sandbox, expectIntact } = await create();
     const host = fleet.hostOf(sandbox);
     const vmm = host.vmmOf(sandbox.sandboxId);
     expect(await host.stop('SIGTERM')).toBe(0);
     expect((await nodeOf(host)).state).toBe('unreachable');
+    Object.assign(host.settings, gate.env);
     await Promise.all([expectIntact(), host.start()]);
     expect(host.vmmOf(sandbox.sandboxId)).toBe(vmm);
     await sandbox.kill();
@@ -175,6 +189,16 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
 
   test('when one host is destroyed and another cut off, what was durable lives on and the rest says why it ended', async () => {
     const [destroyed, cutOff, survivor] = fleet.hosts;
+    const setDraining = (method) =>
+      Promise.all([cutOff, survivor].map(({ name }) => api(method, `/nodes/${name}/drain`)));
+    await setDraining('POST');
+    // It ends only on a host that comes to it after the loss.
+    const step = `[ $(date +%s) -gt ${Math.ceil(Date.now() / 1000) + LOST_SECONDS} ] || sleep 999; touch built`;
+    const recipe = Template().fromTemplate('base').runCmd(step);
+    const build = await Template.buildInBackground(recipe, 'moved', { cpuCount: 1, memoryMB: 256 });
+    await eventually(async () => (await nodeOf(destroyed)).load.sandboxCount === 1);
+    await setDraining('DELETE');
+
     const [durable, running, stale] = [await createOn(destroyed), await createOn(destroyed), await createOn(cutOff)];
     await fleet.aenv(['pause', '--wait', durable.sandbox.sandboxId]);
     const { snapshotId } = await running.sandbox.createSnapshot();
@@ -216,5 +240,8 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
 
     await eventually(async () => (await nodeOf(cutOff)).state === 'ready');
     expect(await output((await createOn(cutOff)).sandbox, 'echo back')).toBe('back');
+
+    await eventually(async () => (await Template.getBuildStatus(build)).status !== 'building', 90_000);
+    expect(await (await Sandbox.create('moved')).files.exists('built')).toBe(true);
   }, 240_000);
 });

@@ -183,11 +183,10 @@ test('the key is private, everything listens on loopback, and Temporal keeps his
   expect(statSync(path).mode & 0o777).toBe(0o600);
   expect(readFileSync(path, 'utf8').trim()).toMatch(/^e2b_[0-9a-f]+$/);
 
-  const hostAddress = JSON.parse(execFileSync('ip', ['-json', '-4', 'address', 'show', 'lo']))[0].addr_info.at(
-    -1,
-  ).local;
+  // The relays for guests listen at addresses of their own, on the loopback device.
+  const loopback = JSON.parse(execFileSync('ip', ['-json', '-4', 'address', 'show', 'lo']))[0].addr_info;
   const addresses = String(execFileSync('ss', ['-Hltn'])).match(/\S+(?=:\d+ )/g);
-  expect(new Set(addresses)).toEqual(new Set(['127.0.0.1', hostAddress]));
+  expect(new Set(addresses)).toEqual(new Set(loopback.map(({ local }) => local)));
 
   const ui = `http://127.0.0.1:${server.settings.AENV_TEMPORAL_UI_PORT}`;
   const { config } = await (await fetch(`${ui}/api/v1/namespaces/default`)).json();

@@ -17,7 +17,7 @@ import { createFirecrackerDriver } from '../../src/host/machines/firecracker.ts'
 import type { CaptureBasis, Machine, MachineDriver, MachineOptions } from '../../src/host/machines/machine.ts';
 import { createQemuDriver } from '../../src/host/machines/qemu.ts';
 import { HostNetwork, type HostNetworkOptions, type Slot } from '../../src/host/network/index.ts';
-import { toolchain } from './toolchain.ts';
+import { QUICK_GUEST, toolchain } from './toolchain.ts';
 
 export const MIB = 2 ** 20;
 
@@ -169,7 +169,7 @@ export class MachineRig {
   /** Resolves once the agent has answered. */
   async boot(shape: Partial<Shape> = {}): Promise<Guest> {
     const berth = await this.berth(shape);
-    return this.#greet(berth, await this.driver.boot(berth.options), undefined);
+    return this.#greet(berth, await this.driver.boot({ ...berth.options, kernelArguments: QUICK_GUEST }), undefined);
   }
 
   async restore(snapshot: Snapshot): Promise<Guest> {

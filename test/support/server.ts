@@ -8,6 +8,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Sandbox } from 'e2b';
 import { temporalClient } from '../../src/temporal/connection.ts';
+import { QUICK_GUEST } from './toolchain.ts';
 
 export const AENV = join(import.meta.dirname, '../../bin/aenv.js');
 
@@ -55,7 +56,7 @@ export class AenvProcess {
     const [file, ...args] = [...prefix, process.execPath, AENV, command];
     this.logStart = this.log.length;
     this.process = spawn(file, args, {
-      env: { ...process.env, ...this.settings },
+      env: { ...process.env, AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), ...this.settings },
       stdio: ['ignore', 'pipe', 'pipe'],
       detached: true,
     });

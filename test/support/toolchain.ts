@@ -69,3 +69,6 @@ export async function s3Program(): Promise<string | undefined> {
   if (!existsSync(resultPath(setupOptions, step)) && !findProgram('micromamba')) return findProgram('weed');
   return join(await ensureStep(setupOptions, step), 'conda/bin/weed');
 }
+
+/** Kernel arguments. With address randomisation, emulation translates each program anew at every start. */
+export const QUICK_GUEST = ['norandmaps'];

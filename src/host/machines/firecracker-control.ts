@@ -14,7 +14,7 @@ const InstanceInfo = z.object({ state: z.string() });
 const CONSOLE_LIMIT = { rate_limiter: { size: 256 * 1024, refill_time: 24 * 60 * 60 * 1000 } };
 
 /** Firecracker ends when the guest resets through the keyboard controller. */
-const BOOT_ARGUMENTS = [...KERNEL_ARGUMENTS, 'reboot=k'].join(' ');
+const BOOT_ARGUMENTS = [...KERNEL_ARGUMENTS, 'reboot=k'];
 
 export class FirecrackerControl implements VmmControl {
   readonly #context: ControlContext;
@@ -25,11 +25,15 @@ export class FirecrackerControl implements VmmControl {
     this.#api = new FirecrackerApi(join(context.directory, FILES.controlSocket), context.signal);
   }
 
-  async boot({ cpuCount, memoryMiB }: MachineOptions): Promise<void> {
+  async boot({ cpuCount, memoryMiB, kernelArguments = [] }: MachineOptions): Promise<void> {
     const configuration = {
       '/serial': CONSOLE_LIMIT,
       '/machine-config': { vcpu_count: cpuCount, mem_size_mib: memoryMiB, track_dirty_pages: true },
-      '/boot-source': { kernel_image_path: FILES.kernel, initrd_path: FILES.initramfs, boot_args: BOOT_ARGUMENTS },
+      '/boot-source': {
+        kernel_image_path: FILES.kernel,
+        initrd_path: FILES.initramfs,
+        boot_args: [...BOOT_ARGUMENTS, ...kernelArguments].join(' '),
+      },
       '/drives/disk': {
         drive_id: 'disk',
         path_on_host: FILES.disk,

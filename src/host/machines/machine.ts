@@ -11,6 +11,8 @@ export interface SpawnOptions extends MachineSize {
   directory: string;
   /** A file that names the network namespace to run in, which holds the tap device. */
   namespacePath: string;
+  /** For a boot: what the guest's kernel is told after our own arguments. */
+  kernelArguments?: string[];
 }
 
 export interface MachineOptions extends SpawnOptions {

@@ -48,14 +48,14 @@ const withFiles = (memory: object[]): string[] =>
     ...memory.map((object) => ['-object', JSON.stringify(object)]),
   ].flat();
 
-function bootArguments({ memoryMiB }: SpawnOptions, tscKHz: number): string[] {
+function bootArguments({ memoryMiB, kernelArguments = [] }: SpawnOptions, tscKHz: number): string[] {
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
   const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
   return [
     withFiles([blankMemory(memoryMiB)]),
     ['-kernel', FILES.kernel],
     ['-initrd', FILES.initramfs],
-    ['-append', append.join(' ')],
+    ['-append', [...append, ...kernelArguments].join(' ')],
   ].flat();
 }
 

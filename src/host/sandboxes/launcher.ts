@@ -24,6 +24,7 @@ export interface LauncherOptions {
   snapshots: LocalSnapshots;
   /** How many VMM processes to keep ready for a restore. @default 0 */
   spareVmms?: number;
+  kernelArguments: string[];
   logger: Logger;
 }
 
@@ -73,7 +74,7 @@ export class Launcher {
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
   async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: Egress): Promise<Guest> {
-    const { driver, blocks, network, snapshots } = this.#options;
+    const { driver, blocks, network, snapshots, kernelArguments } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
     if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
@@ -100,7 +101,7 @@ export class Launcher {
             statePath: snapshots.statePath(manifest.id),
             paused: true,
           })
-        : driver.boot(options));
+        : driver.boot({ ...options, kernelArguments }));
       return { ...held, slot, machine, agent: agentAt(slot) };
     } catch (error) {
       await Promise.allSettled([...parts, Promise.resolve(spare?.vmm.machine.kill())]);
