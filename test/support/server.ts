@@ -53,7 +53,8 @@ export class AenvProcess {
 
   /** `prefix` is a program that becomes the server, such as `nsenter`. */
   spawn(command, prefix = []) {
-    const [file, ...args] = [...prefix, process.execPath, AENV, command];
+    // A run that is interrupted stops its servers.
+    const [file, ...args] = [...prefix, 'setpriv', '--pdeathsig', 'INT', process.execPath, AENV, command];
     this.logStart = this.log.length;
     this.process = spawn(file, args, {
       env: { ...process.env, AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), ...this.settings },
