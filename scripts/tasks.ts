@@ -5,7 +5,7 @@ import { root } from '../bin/lib/launch.js';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
-import { busyboxProgram } from '../test/support/image-systems.ts';
+import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
 import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
 import { command, packageProgram } from './commands.ts';
@@ -38,6 +38,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await registryProgram();
     await s3Program();
     await busyboxProgram();
+    await muslLoader();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     if (args.length > 0) return conclude(await runChecks([vitest(args, { isolated: true })]));
     // Much of a test's time is waiting, so two run at once, each in a network namespace of its own.

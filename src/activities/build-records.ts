@@ -39,15 +39,15 @@ export function createBuildRecordActivities(options: BuildRecordOptions): BuildR
   }
 
   async function end(record: BuildRecord, outcome: BuildOutcome): Promise<Partial<BuildRecord>> {
-    const { id, templateId, name, tags, leader } = record;
+    const { id, templateId, name, tags, leader, createdAt: requestedAt } = record;
     if ('failure' in outcome) {
       const last = await logs.tail(leader ?? id, SHOWN_OUTPUT_LINES);
       return { status: 'error', ...outcome, output: last.filter(({ step }) => step === outcome.failure.step) };
     }
     const { start } = await builds.plan(id);
     const sealedStart = Object.keys(start).length > 0 ? secret.seal(start) : undefined;
-    const build = { id, ...outcome.product, sealedStart, createdAt: new Date().toISOString() };
-    await catalog.publish({ templateId, name, tags, build });
+    const build = { id, ...outcome.product, sealedStart, requestedAt, createdAt: new Date().toISOString() };
+    await catalog.publish({ templateId, name, tags, build, keepNewer: true });
     return { status: 'ready', ...outcome };
   }
 
@@ -72,6 +72,8 @@ export function createBuildRecordActivities(options: BuildRecordOptions): BuildR
     endBuild: activity(async ({ buildId, outcome }) => {
       const record = await builds.require(buildId);
       await builds.update(buildId, hasEnded(record) ? { status: record.status } : await end(record, outcome));
+      // A delete that came after the first read may have been over before the name was published.
+      if ((await builds.get(buildId))?.failure?.deleted) await catalog.withdraw(record.templateId, buildId);
     }),
   };
 }

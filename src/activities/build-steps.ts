@@ -37,6 +37,6 @@ export const createBuildStepActivities = (builder: Builder, long: LongWork): Bui
   startTemplate: long((request) => builder.finish(request)),
   cacheBuildStep: long(({ snapshotId, cacheKey }) => builder.cacheStep(snapshotId, cacheKey)),
   forgetBuild: long(({ buildId }) => builder.forget(buildId)),
-  // It holds all of the build's work, so it waits longer for a store that is down.
+  // It holds all of the build's work, so it is tried longer whatever the failure.
   storeTemplate: long(({ snapshotId, cacheKey }) => builder.cacheSnapshot(snapshotId, cacheKey), { attempts: 50 }),
 });

@@ -1,9 +1,19 @@
 import type { Context } from '@temporalio/activity';
 import { AenvError, messageOf } from '../domain/errors.ts';
 import { SingleFlight } from '../domain/single-flight.ts';
+import { StoreOutage } from '../store/outage.ts';
 import { activity } from './define.ts';
 
 const MAX_FAILURES = 3;
+/** Attempts are 3 s apart, so this is at least five minutes. */
+const MAX_STORE_FAILURES = 110;
+
+/** What an attempt that ended in `error` throws. Temporal tries again after a bug or an `unavailable` error. */
+export function verdictOn(error: unknown, attempt: number, attempts = MAX_FAILURES): unknown {
+  const mayPass = !(error instanceof AenvError) || error.kind === 'unavailable';
+  if (!mayPass || attempt < (error instanceof StoreOutage ? MAX_STORE_FAILURES : attempts)) return error;
+  return new AenvError('failed', messageOf(error), { cause: error });
+}
 
 export type LongWork = <Input, Output>(
   work: (input: Input, context: Context) => Promise<Output>,
@@ -12,7 +22,8 @@ export type LongWork = <Input, Output>(
 
 /**
  * Wraps activities that may take hours. The work goes on when its attempt times out, and the next attempt joins it. An
- * error that might pass becomes final after a few attempts, because a build has a user waiting for it.
+ * error that might pass becomes final after a few attempts, because a build has a user waiting for it. A store
+ * that is down gets minutes.
  */
 export function longWork(stopping: AbortSignal): LongWork {
   const shuttingDown = new AenvError('unavailable', 'The host is stopping.');
@@ -27,9 +38,7 @@ export function longWork(stopping: AbortSignal): LongWork {
         return await Promise.race([running.run(JSON.stringify(input), () => work(input, context)), cancelled]);
       } catch (error) {
         if (stopping.aborted || cancellationSignal.aborted) throw shuttingDown;
-        const mayPass = !(error instanceof AenvError) || error.kind === 'unavailable';
-        if (!mayPass || info.attempt < attempts) throw error;
-        throw new AenvError('failed', messageOf(error), { cause: error });
+        throw verdictOn(error, info.attempt, attempts);
       }
     });
   };

@@ -49,9 +49,13 @@ export const PlannedSource = z.union([
 ]);
 export type PlannedSource = z.infer<typeof PlannedSource>;
 
+/** Text for a shell, or a program and its arguments. */
+export const Command = z.union([z.string(), z.array(z.string())]);
+export type Command = z.infer<typeof Command>;
+
 export const StartPlan = z.object({
-  command: z.string().optional(),
-  readyCommand: z.string().optional(),
+  command: Command.optional(),
+  readyCommand: Command.optional(),
   readyPort: z.int().optional(),
 });
 export type StartPlan = z.infer<typeof StartPlan>;

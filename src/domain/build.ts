@@ -37,6 +37,8 @@ export const BuildFailure = z.object({
   step: z.string().optional(),
   /** It says nothing about the steps, so an identical build that was waiting for this one runs them itself. */
   interrupted: z.boolean().optional(),
+  /** Its template was deleted. */
+  deleted: z.boolean().optional(),
 });
 export type BuildFailure = z.infer<typeof BuildFailure>;
 

@@ -6,6 +6,8 @@ import { z } from 'zod';
  */
 
 const Text = z.string().max(128 * 1024);
+/** Text for the shell that sandboxes' commands get, or a program and its arguments, which need no shell. */
+const Command = z.union([Text, z.array(Text).min(1)]);
 const Variables = z.record(z.string(), Text);
 
 /** Names a tar that was uploaded through `GET /templates/{id}/files/{hash}`. */
@@ -55,10 +57,10 @@ export const DockerBuild = z.object({
     .array(z.object({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(DockerStep).max(500) }))
     .min(1)
     .max(64),
-  /** A shell command that is left running in the template. */
-  startCmd: Text.optional(),
-  /** A shell command that is retried until it succeeds. */
-  readyCmd: Text.optional(),
+  /** Left running in the template. */
+  startCmd: Command.optional(),
+  /** Retried until it succeeds. */
+  readyCmd: Command.optional(),
   /** A port that must accept a connection, for images with no tool that could check it. */
   readyPort: z.int().min(1).max(65_535).optional(),
   force: z.boolean().optional(),
@@ -75,5 +77,7 @@ export const InspectedImage = z.object({
   env: z.record(z.string(), z.string()),
   entrypoint: z.array(z.string()),
   cmd: z.array(z.string()),
+  shell: z.array(z.string()).optional(),
+  onBuild: z.array(z.string()).optional(),
 });
 export type InspectedImage = z.infer<typeof InspectedImage>;

@@ -18,7 +18,7 @@ export const ImageLayer = ImageBlob.extend({
 });
 export type ImageLayer = z.infer<typeof ImageLayer>;
 
-/** What an image does not set is empty. */
+/** What an image does not set is empty or absent. */
 export const ImageConfig = z.object({
   env: z.record(z.string(), z.string()),
   workdir: z.string(),
@@ -26,6 +26,9 @@ export const ImageConfig = z.object({
   user: z.string(),
   entrypoint: z.array(z.string()),
   cmd: z.array(z.string()),
+  /** These two matter only to a Dockerfile that starts from the image. */
+  shell: z.array(z.string()).optional(),
+  onBuild: z.array(z.string()).optional(),
 });
 export type ImageConfig = z.infer<typeof ImageConfig>;
 

@@ -33,6 +33,8 @@ export const Build = z.object({
   snapshot: SnapshotRef,
   resources: Resources,
   createdAt: z.iso.datetime(),
+  /** When it was asked for, if that was before `createdAt`. */
+  requestedAt: z.iso.datetime().optional(),
   /** Identifies what it was built from, so that an equal build can be skipped. */
   recipe: z.string().optional(),
   /** The sandbox that it is a snapshot of. */
@@ -64,4 +66,6 @@ export interface Publication {
   name?: string;
   tags: string[];
   build: Build;
+  /** Leaves alone each tag whose build was requested later. */
+  keepNewer?: boolean;
 }

@@ -32,6 +32,8 @@ export const indexesOf = ({ sandboxId }: Build): string[] =>
 const unlessDeleted = (template: Template | undefined): Template | undefined =>
   template?.tags.length ? template : undefined;
 
+const requestTimeOf = ({ requestedAt, createdAt }: Build): number => Date.parse(requestedAt ?? createdAt);
+
 export const isOfKind = (build: Build, kind: TemplateKind): boolean => indexesOf(build).includes(indexOf(kind));
 
 /** The names of templates and snapshots. */
@@ -65,11 +67,14 @@ export class Catalog {
   }
 
   /** Writes nothing while the collector is removing the record of a deleted template of this name. */
-  #tag({ templateId, name, tags, build }: Publication): Promise<Template | undefined> {
+  #tag({ templateId, name, tags: wanted, build, keepNewer }: Publication): Promise<Template | undefined> {
     const now = new Date().toISOString();
     return updateRecord(this.#store, keys.template(templateId), Template, (stored) => {
       if (Date.now() < (stored?.removingUntil ?? 0)) return undefined;
       const current = unlessDeleted(stored);
+      const kept = current?.tags.filter((entry) => keepNewer && requestTimeOf(entry.build) > requestTimeOf(build));
+      const tags = wanted.filter((tag) => !kept?.some((entry) => entry.tag === tag));
+      if (current && tags.length === 0) return current;
       const known = current?.tags.some((entry) => entry.build.id === build.id) ?? false;
       const others = current?.tags.filter((entry) => !tags.includes(entry.tag)) ?? [];
       return {
@@ -85,10 +90,19 @@ export class Catalog {
    * Removes one tag or all of them, and says whether there was any. Sandboxes and snapshots made from the template name
    * their own layers, so they are not affected.
    */
-  async delete({ id }: Template, tag?: string): Promise<boolean> {
+  delete({ id }: Template, tag?: string): Promise<boolean> {
+    return this.#untag(id, (entry) => entry.tag === (tag ?? entry.tag));
+  }
+
+  /** Removes the tags that name one build. */
+  async withdraw(templateId: string, buildId: string): Promise<void> {
+    await this.#untag(templateId, ({ build }) => build.id === buildId);
+  }
+
+  async #untag(id: string, goes: (entry: Template['tags'][number]) => boolean): Promise<boolean> {
     // An entry with no tags stands for no template. Deleting the object could take a racing build with it.
     const changed = await updateRecord(this.#store, keys.template(id), Template, (current) => {
-      const tags = current?.tags.filter((entry) => entry.tag !== (tag ?? entry.tag)) ?? [];
+      const tags = current?.tags.filter((entry) => !goes(entry)) ?? [];
       return current && tags.length < current.tags.length ? { ...current, tags } : undefined;
     });
     return changed !== undefined;

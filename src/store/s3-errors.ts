@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { AenvError, messageOf } from '../domain/errors.ts';
+import { StoreOutage } from './outage.ts';
 
 const SdkError = z.object({
   name: z.string(),
@@ -36,7 +37,7 @@ export function explainS3Error(error: unknown, store: string): AenvError {
   if (error instanceof AenvError) return error;
   const { name, status, reason } = failureOf(error);
   const explain = (kind: 'failed' | 'unavailable', message: string): AenvError =>
-    new AenvError(kind, message, { cause: error });
+    kind === 'failed' ? new AenvError(kind, message, { cause: error }) : new StoreOutage(message, { cause: error });
 
   if (name === 'CredentialsProviderError') {
     // A role's credentials come over the network, so they too can be missing for a moment.

@@ -15,6 +15,7 @@ import { Upload } from '@aws-sdk/lib-storage';
 import { AenvError } from '../domain/errors.ts';
 import { checkedKey } from './key-rule.ts';
 import type { ExpectedVersion, ObjectStore, StoredObject } from './object-store.ts';
+import { StoreOutage } from './outage.ts';
 import { explainS3Error, failureOf, isMissing } from './s3-errors.ts';
 
 export interface S3Location {
@@ -171,7 +172,7 @@ export class S3Store implements ObjectStore {
       // A conflict voids the parts, and so does an attempt that completed unheard. The stream cannot be read again.
       if (await this.#head(key)) return;
       const message = `The store ${this.#name} dropped the upload of ${key}: try again.`;
-      throw new AenvError('unavailable', message, { cause: error });
+      throw new StoreOutage(message, { cause: error });
     }
   }
 }

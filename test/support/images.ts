@@ -37,6 +37,8 @@ export interface ImageSettings {
   User?: string;
   Entrypoint?: string[];
   Cmd?: string[];
+  Shell?: string[];
+  OnBuild?: string[];
 }
 
 export interface ImageOptions {

@@ -3,11 +3,14 @@ import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { buffer } from 'node:stream/consumers';
+import { setImmediate as nextTurn } from 'node:timers/promises';
 import { gzipSync } from 'node:zlib';
 import { waitForFile, waitForPort, waitForProcess, waitForURL } from 'e2b';
 import { pino } from 'pino';
 import { afterAll, expect, test } from 'vitest';
+import { verdictOn } from '../../src/activities/build-work.ts';
 import { expandVariables } from '../../src/domain/build-variables.ts';
+import { AenvError } from '../../src/domain/errors.ts';
 import { LogWriters } from '../../src/host/builds/log.ts';
 import { builtInCheck } from '../../src/host/builds/ready.ts';
 import { sourceOfPattern } from '../../src/host/builds/copy.ts';
@@ -16,6 +19,7 @@ import { BuildCache } from '../../src/store/build-cache.ts';
 import { BuildLogs } from '../../src/store/build-logs.ts';
 import { DirectoryStore } from '../../src/store/directory-store.ts';
 import { keys } from '../../src/store/keys.ts';
+import { explainS3Error } from '../../src/store/s3-errors.ts';
 import { directory, file, hardLink, symlink, tar } from '../support/images.ts';
 
 const folder = mkdtempSync(join(tmpdir(), 'aenv-builds-'));
@@ -129,4 +133,33 @@ test.for([
   ['pages/[id].js', ['pages/[id].js'], 'pages/[id].js'],
 ])('the pattern %s with the files %j copies %s', async ([pattern, names, source]) => {
   expect(await sourceOfPattern(uploadOf(tar(names.map((name) => file(name, 'x')))), pattern)).toBe(source);
+});
+
+test("a tar's error waits for a reader that comes late, and a tar that is given up lets go of its entries", async () => {
+  const late = tarOf(entriesOf(uploadOf(Buffer.alloc(2048, 'text'))));
+  for (let turn = 0; turn < 10; turn++) await nextTurn();
+  await expect(buffer(late)).rejects.toThrow('not a whole tar archive');
+
+  const released = Promise.withResolvers();
+  async function* endless() {
+    try {
+      for (;;) yield* entriesOf(uploadOf(tar([directory('d'), file('large', Buffer.alloc(1 << 20))])));
+    } finally {
+      released.resolve('released');
+    }
+  }
+  const abandoned = tarOf(endless());
+  abandoned.once('data', () => abandoned.destroy());
+  expect(await released.promise).toBe('released');
+});
+
+test('a store that is down gets many attempts, and a registry that is down gets few', () => {
+  const storeDown = explainS3Error(new Error('connection refused'), 's3://bucket');
+  const registryDown = new AenvError('unavailable', 'no answer');
+  expect([1, 100, 200].map((attempt) => verdictOn(storeDown, attempt, 1).kind)).toEqual([
+    'unavailable',
+    'unavailable',
+    'failed',
+  ]);
+  expect([2, 3].map((attempt) => verdictOn(registryDown, attempt).kind)).toEqual(['unavailable', 'failed']);
 });

@@ -12,6 +12,7 @@ import { Uploads } from '../../src/cli/client/uploads.ts';
 import { BuildContext } from '../../src/cli/dockerfile/context.ts';
 import { parseDockerfile } from '../../src/cli/dockerfile/parse.ts';
 import { planBuild, unusedArgs } from '../../src/cli/dockerfile/plan.ts';
+import { labelOf } from '../../src/cli/dockerfile/stage.ts';
 import { expand } from '../../src/cli/dockerfile/words.ts';
 import { DockerBuild } from '../../src/domain/docker-build.ts';
 import { AenvError } from '../../src/domain/errors.ts';
@@ -113,17 +114,34 @@ describe('instructions', () => {
 
   test.each([
     ['EXPOSE 80\nLABEL a=b', undefined],
-    ['CMD ["serve", "it\'s $X"]', `/init serve 'it'\\''s $X'`],
-    ['ENTRYPOINT ["run"]', 'run'],
-    ['CMD ["x"]\nENTRYPOINT ["run"]', 'run x'],
-    ['ENTRYPOINT []\nCMD a && b', `/bin/sh -c 'a && b'`],
+    ['CMD ["serve", "it\'s $X"]', ['/init', 'serve', "it's $X"]],
+    ['ENTRYPOINT ["run"]', ['run']],
+    ['CMD ["x"]\nENTRYPOINT ["run"]', ['run', 'x']],
+    ['ENTRYPOINT []\nCMD a && b', ['/bin/sh', '-c', 'a && b']],
   ])('%j starts %s', async (text, startCmd) => {
-    expect((await plan(`FROM a\n${text}`)).startCmd).toBe(startCmd);
+    expect((await plan(`FROM a\n${text}`)).startCmd).toEqual(startCmd);
+  });
+
+  test("an image's SHELL is inherited, and its ONBUILD is refused at FROM but not at COPY --from", async () => {
+    const settings = { bash: { shell: ['bash', '-ec'] }, triggers: { onBuild: ['RUN make'] } };
+    const inspect = async (image) => ({ ...IMAGE, image, ...settings[image] });
+    const { steps } = await plan('FROM bash\nRUN x\nCOPY --from=triggers /a /a', {}, { inspect });
+    expect(steps[0].argv).toEqual(['bash', '-ec', 'x']);
+    await expect(plan('\nFROM triggers', {}, { inspect })).rejects.toThrow(/Dockerfile:2.*triggers has ONBUILD/);
+  });
+
+  test.each([
+    ['https://me:p@ss@host/a@1?token=x#y /f', 'https://host/a@1 /f'],
+    ['["https://host?token=a@b","http://me@host/b?c", "/f"]', '["https://host","http://host/b", "/f"]'],
+    ['a?.txt /f', 'a?.txt /f'],
+  ])('ADD %s is labelled %s', (written, shown) => {
+    const [instruction] = parseDockerfile(`ADD ${written}`, 'Dockerfile').instructions;
+    expect(labelOf(instruction)).toBe(`Dockerfile:1 ADD ${shown}`);
   });
 
   test('HEALTHCHECK is the ready command of what is started', async () => {
     const health = 'FROM a\nHEALTHCHECK --interval=5s CMD ["check"]\n';
-    expect((await plan(`${health}CMD x`)).readyCmd).toBe('check');
+    expect((await plan(`${health}CMD x`)).readyCmd).toEqual(['check']);
     expect((await plan(health)).readyCmd).toBeUndefined();
   });
 });

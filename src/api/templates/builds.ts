@@ -92,7 +92,7 @@ export class BuildService {
 
   async cancel({ id }: BuildRecord): Promise<void> {
     // First, so that the build cannot name its template whatever the workflow is doing.
-    await this.fail(id, interruption('The template was deleted.'));
+    await this.fail(id, { ...interruption('The template was deleted.'), deleted: true });
     try {
       const handle = this.#client.workflow.getHandle(buildWorkflowId(id));
       await this.#client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () => handle.cancel());

@@ -41,6 +41,15 @@ const looksLikeImage = (text: string): boolean => /[:@]|^([^/]*\.[^/]*|localhost
 const looksLikeOurs = (text: string): boolean =>
   /^default\/|:(default|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})$/i.test(text) || isId(text.split(':')[0] ?? '');
 
+/** For a name whose template lacks the tag. In full, an image's name cannot be taken for a template's. */
+function imageRemedy(text: string): string {
+  try {
+    return ` If you mean the image, write ${formatImageReference(parseImageReference(text))}.`;
+  } catch {
+    return '';
+  }
+}
+
 /** Templates that are made of an image when a sandbox first asks for it. */
 export class ImageTemplates {
   readonly #options: ImageTemplatesOptions;
@@ -60,9 +69,8 @@ export class ImageTemplates {
     const reference = parseTemplateReference(text);
     const found = reference && (await catalog.resolve(reference));
     if (found) return found;
-    if (!looksLikeImage(text) || (reference && (looksLikeOurs(text) || (await catalog.find(reference.name))))) {
-      throw notFound();
-    }
+    if (!looksLikeImage(text) || (reference && looksLikeOurs(text))) throw notFound();
+    if (reference && (await catalog.find(reference.name))) throw notFound(imageRemedy(text));
     let image: ImageReference;
     let digest: Digest;
     try {
@@ -83,8 +91,8 @@ export class ImageTemplates {
   async inspect(text: string, credentials?: RegistryCredentials): Promise<InspectedImage> {
     const reference = parseImageReference(text);
     const { digest, sealedConfig } = await this.#ask(formatImageReference(reference), credentials);
-    const { env, entrypoint, cmd } = this.#options.secret.unseal(sealedConfig, ImageConfig);
-    return { image: pinned(reference, digest), env, entrypoint, cmd };
+    const { env, entrypoint, cmd, shell, onBuild } = this.#options.secret.unseal(sealedConfig, ImageConfig);
+    return { image: pinned(reference, digest), env, entrypoint, cmd, shell, onBuild };
   }
 
   /** A tag may have moved, so its registry is asked each time. While that fails to answer, its last answer stands. */

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { BASE_STEP } from '../../domain/build.ts';
 import {
   type BuildPlan,
+  type Command,
   type E2bStep,
   type PlannedSource,
   type PlannedStep,
@@ -103,7 +104,7 @@ function e2bSteps(steps: SdkStep[], forceAll: boolean): PlannedStep[] {
   });
 }
 
-const startOf = (command?: string | null, readyCommand?: string | null, readyPort?: number): StartPlan => ({
+const startOf = (command?: Command | null, readyCommand?: Command | null, readyPort?: number): StartPlan => ({
   command: command || undefined,
   readyCommand: readyCommand || undefined,
   readyPort,

@@ -3,6 +3,7 @@ import { tmpdir } from 'node:os';
 import { basename, dirname, join } from 'node:path';
 import { InspectedImage } from '../../domain/docker-build.ts';
 import { AenvError, unlessMissing } from '../../domain/errors.ts';
+import { shellQuoted } from '../dockerfile/commands.ts';
 import { BuildContext } from '../dockerfile/context.ts';
 import { parseDockerfile } from '../dockerfile/parse.ts';
 import { planBuild, type PlanOptions, unusedArgs } from '../dockerfile/plan.ts';
@@ -65,7 +66,8 @@ export async function build(api: Api, path: string, options: BuildOptions): Prom
       planBuild(file, { context, uploads, inspect, buildArgs, image, target }),
     );
     if (plan.startCmd && options.startCmd === undefined) {
-      note(`The template will start the Dockerfile's command, unless you give --start-cmd '': ${plan.startCmd}`);
+      const command = shellQuoted([plan.startCmd].flat());
+      note(`The template will start the Dockerfile's command, unless you give --start-cmd '': ${command}`);
     }
     await submit(api, { ...plan, force: options.cache === false || undefined }, uploads, options);
   });

@@ -144,16 +144,22 @@ class Planner {
       throw new AenvError('unsupported', `sandboxes are linux/amd64, not ${platform}; remove --platform.`);
     }
     const parent = this.#parentOf(section);
-    if (!parent) return this.#image(section === this.#replaced ? (this.#options.image ?? '') : section.base);
-    const { index, state } = await this.#build(parent);
-    return { from: { stage: index }, state };
+    if (parent) {
+      const { index, state } = await this.#build(parent);
+      return { from: { stage: index }, state };
+    }
+    const name = section === this.#replaced ? (this.#options.image ?? '') : section.base;
+    const { onBuild, ...start } = await this.#image(name);
+    if (!onBuild?.length) return start;
+    const remedy = 'start from an image without them, and write them here';
+    throw new AenvError('unsupported', `${name} has ONBUILD instructions, which are not supported; ${remedy}.`);
   }
 
-  async #image(name: string): Promise<Omit<PlannedStage, 'steps'> & { state: StageState }> {
+  async #image(name: string): Promise<Omit<PlannedStage, 'steps'> & { state: StageState; onBuild?: string[] }> {
     if (name === '') throw invalid('the image name is empty; declare its ARG above the first FROM, with a value.');
     if (name === 'scratch') return { from: { image: name }, state: stateOf({ env: {}, entrypoint: [], cmd: [] }) };
     const { image, login, ...config } = await this.#options.inspect(name);
-    return { from: { image }, login, state: stateOf(config) };
+    return { from: { image }, login, state: stateOf(config), onBuild: config.onBuild };
   }
 
   /** `name` is a stage's name or number, or else an image. */

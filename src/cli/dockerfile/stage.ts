@@ -1,6 +1,6 @@
 import type { DockerStep, InspectedImage } from '../../domain/docker-build.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { argvOf, healthArgv, runArgv, shellQuoted } from './commands.ts';
+import { argvOf, healthArgv, runArgv } from './commands.ts';
 import { type CopyScope, planCopy } from './copy.ts';
 import { type Instruction, invalid, jsonForm } from './parse.ts';
 import { expand, splitWords, type Variables } from './words.ts';
@@ -23,18 +23,21 @@ export interface StageState {
   starts: boolean;
 }
 
-export const stateOf = ({ env, entrypoint, cmd }: Omit<InspectedImage, 'image'>): StageState => ({
+export const stateOf = ({ env, entrypoint, cmd, shell }: Omit<InspectedImage, 'image'>): StageState => ({
   env: new Map([['PATH', DEFAULT_PATH], ...Object.entries(env)]),
   args: new Map(),
-  shell: ['/bin/sh', '-c'],
+  shell: shell?.length ? shell : ['/bin/sh', '-c'],
   entrypoint,
   cmd,
   starts: false,
 });
 
-export function commandsOf({ starts, entrypoint, cmd, health }: StageState): { startCmd?: string; readyCmd?: string } {
+export function commandsOf({ starts, entrypoint, cmd, health }: StageState): {
+  startCmd?: string[];
+  readyCmd?: string[];
+} {
   const argv = starts ? [...entrypoint, ...cmd] : [];
-  return argv.length === 0 ? {} : { startCmd: shellQuoted(argv), readyCmd: health && shellQuoted(health) };
+  return argv.length === 0 ? {} : { startCmd: argv, readyCmd: health?.length ? health : undefined };
 }
 
 /** The names of an ARG, each with its default as it is written. */
@@ -57,7 +60,12 @@ function envPairs(rest: string, escape: string): [string, string][] {
   });
 }
 
-function labelOf({ place, keyword, flags, rest }: Instruction): string {
+/** A label enters logs and histories, and a URL's user and query may be secrets. */
+const withoutUrlSecrets = (text: string): string =>
+  text.replace(/(:\/\/)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=",|["']?(?:\s|$)))?/g, '$1$2');
+
+export function labelOf({ place, keyword, flags, rest: written }: Instruction): string {
+  const rest = keyword === 'ADD' ? withoutUrlSecrets(written) : written;
   const words = [place, keyword, ...[...flags].map(([name, value]) => `--${name}${value && `=${value}`}`), rest];
   const label = words.join(' ').replace(/\s+/g, ' ');
   return label.length > MAX_LABEL ? `${label.slice(0, MAX_LABEL).toWellFormed()}…` : label;

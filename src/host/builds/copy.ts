@@ -90,7 +90,7 @@ export async function copyUpload(context: StepContext, upload: Upload, copy: Cop
   const { sources, dest, owner, mode } = copy;
   for (const run of disjointRuns(sources.map(archivePath))) {
     const tar = tarOf(placed(upload, run, await destinationOf(context, dest, sources.length)));
-    await agent.extractTar({ path: '/', tar, owner, mode, signal });
+    await agent.extractTar({ path: '/', tar, owner, mode, signal }).finally(() => tar.destroy());
   }
 }
 

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { START_COMMAND_TAG } from '../../domain/guest.ts';
-import type { StartPlan } from '../../domain/build-plan.ts';
+import type { Command, StartPlan } from '../../domain/build-plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext, warmUpShell } from './guest.ts';
 import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
@@ -19,11 +19,14 @@ interface Started {
   detach(): void;
 }
 
-async function start({ agent, settings, log, signal }: StepContext, command: string): Promise<Started> {
-  const shell = shellCommand(command);
-  const label = JSON.stringify({ cmd: shell.command, args: shell.args });
+const programOf = (command: Command): ReturnType<typeof shellCommand> =>
+  typeof command === 'string' ? shellCommand(command) : { command: command[0] ?? '', args: command.slice(1) };
+
+async function start({ agent, settings, log, signal }: StepContext, command: Command): Promise<Started> {
+  const program = programOf(command);
+  const label = JSON.stringify({ cmd: program.command, args: program.args });
   const process = await agent.processes.start(
-    { ...shell, ...optionsOf(settings), label, tag: START_COMMAND_TAG },
+    { ...program, ...optionsOf(settings), label, tag: START_COMMAND_TAG },
     signal,
   );
   const output = log.output();
@@ -48,16 +51,17 @@ async function waitUntilReady(context: StepContext, { readyCommand, readyPort }:
   const signal = AbortSignal.any([context.signal, deadline]);
   let lastOutput = Buffer.alloc(0);
   const succeeds =
-    (command: string): ReadyCheck =>
+    (command: Command): ReadyCheck =>
     async () => {
       lastOutput = Buffer.alloc(0);
       const onOutput = (data: Buffer): unknown =>
         (lastOutput = Buffer.concat([lastOutput, data]).subarray(-MAX_READY_OUTPUT));
-      return (await agent.run({ ...shellCommand(command), ...optionsOf(settings), onOutput, signal })).exitCode === 0;
+      return (await agent.run({ ...programOf(command), ...optionsOf(settings), onOutput, signal })).exitCode === 0;
     };
+  const builtIn = typeof readyCommand === 'string' ? builtInCheck(readyCommand) : undefined;
   const checks = [
     ...(readyPort === undefined ? [] : [acceptsConnections(readyPort)]),
-    ...(readyCommand === undefined ? [] : [builtInCheck(readyCommand) ?? succeeds(readyCommand)]),
+    ...(readyCommand === undefined ? [] : [builtIn ?? succeeds(readyCommand)]),
   ];
   try {
     for (const check of checks) {

@@ -58,8 +58,7 @@ export async function* entriesOf(upload: Upload): AsyncGenerator<TarEntry> {
   }
 }
 
-/** A tar of `entries`, whose absolute names become relative. An error from them ends the stream with that error. */
-export function tarOf(entries: AsyncIterable<TarEntry>): AsyncIterable<Uint8Array> {
+async function* packed(entries: AsyncIterable<TarEntry>): AsyncGenerator<Uint8Array> {
   const archive = pack();
   async function add({ header, content }: TarEntry): Promise<void> {
     const { type = 'file', name, linkname, size = 0 } = header;
@@ -78,5 +77,12 @@ export function tarOf(entries: AsyncIterable<TarEntry>): AsyncIterable<Uint8Arra
     archive.finalize();
   }
   fill().catch((error: unknown) => archive.destroy(error instanceof Error ? error : new Error(String(error))));
-  return archive as AsyncIterable<Uint8Array>;
+  yield* archive as AsyncIterable<Uint8Array>;
 }
+
+/**
+ * A tar of `entries`, whose absolute names become relative. They are read only once it is, and an error from them goes
+ * to its reader, if it still has one.
+ */
+export const tarOf = (entries: AsyncIterable<TarEntry>): Readable =>
+  Readable.from(packed(entries), { objectMode: false }).on('error', () => undefined);

@@ -35,7 +35,9 @@ export const Manifest = z.object({ config: Descriptor, layers: z.array(Descripto
 export const Config = z.object({
   os: Text,
   architecture: Text,
-  config: z.object({ Env: Texts, WorkingDir: Text, User: Text, Entrypoint: Texts, Cmd: Texts }).nullish(),
+  config: z
+    .object({ Env: Texts, WorkingDir: Text, User: Text, Entrypoint: Texts, Cmd: Texts, Shell: Texts, OnBuild: Texts })
+    .nullish(),
   rootfs: z.object({ diff_ids: z.array(ImageBlob.shape.digest).nullish() }),
 });
 export type Config = z.infer<typeof Config>;

@@ -124,6 +124,8 @@ function settingsOf(name: string, { config }: Config): ImageConfig {
     user: config?.User ?? '',
     entrypoint: config?.Entrypoint ?? [],
     cmd: config?.Cmd ?? [],
+    shell: config?.Shell ?? undefined,
+    onBuild: config?.OnBuild ?? undefined,
   };
   if (Buffer.byteLength(JSON.stringify(settings)) <= MAX_SETTINGS_BYTES) return settings;
   throw new AenvError('invalid', `The variables and command of ${name} pass 256 KiB; move the large ones into files.`);

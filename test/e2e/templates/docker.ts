@@ -1,18 +1,47 @@
+import { readFileSync } from 'node:fs';
 import { gzipSync } from 'node:zlib';
 import { Sandbox } from 'e2b';
 import { expect, test } from 'vitest';
-import { directory, dockerArchive, file, image, symlink, tar } from '../../support/images.ts';
+import { busyboxProgram } from '../../support/image-systems.ts';
+import { directory, dockerArchive, file, image, layer, symlink, tar } from '../../support/images.ts';
 
 const sh = (label, command, buildArgs) => ({ type: 'RUN', label, argv: ['/bin/sh', '-c', command], buildArgs });
 const copy = (from, sources, dest, more) => ({ type: 'COPY', label: `COPY ${dest}`, from, sources, dest, ...more });
 
 export function dockerBuilds(world) {
   test('inspecting an image gives its digest and settings', async () => {
-    const app = image([world.busybox], { Env: ['A=b'], Entrypoint: ['sh'], Cmd: ['-c', 'true'] });
+    const app = image([world.busybox], {
+      Env: ['A=b'],
+      Entrypoint: ['sh'],
+      Cmd: ['-c', 'true'],
+      Shell: ['ash', '-c'],
+      OnBuild: ['RUN make'],
+    });
     const name = await world.registry.push('inspected:1', app);
     const { body } = await world.api('POST', '/images/inspect', { image: name });
-    expect(body).toEqual({ image: `${name}@${app.digest}`, env: { A: 'b' }, entrypoint: ['sh'], cmd: ['-c', 'true'] });
+    expect(body).toEqual({
+      image: `${name}@${app.digest}`,
+      env: { A: 'b' },
+      entrypoint: ['sh'],
+      cmd: ['-c', 'true'],
+      shell: ['ash', '-c'],
+      onBuild: ['RUN make'],
+    });
     expect((await world.api('POST', '/images/inspect', { image: `${name}0` })).status).toBe(404);
+  });
+
+  test('start and ready commands that are argument lists need no shell', async () => {
+    const program = file('busybox', readFileSync(await busyboxProgram()), { mode: 0o755 });
+    const name = await world.registry.push('distroless:1', image([layer([program])]));
+    const build = await world.submit('distroless', {
+      stages: [{ from: { image: name }, steps: [] }],
+      startCmd: ['/busybox', 'mkdir', '/a $b'],
+      readyCmd: ['/busybox', 'mv', '/a $b', '/ready'],
+    });
+    expect(await build.ended()).toMatchObject({ status: 'ready' });
+    const sbx = await Sandbox.create('distroless');
+    expect(await sbx.files.exists('/ready')).toBe(true);
+    await sbx.kill();
   });
 
   test('stages build on an uploaded archive and copy into an image with no shell, where files still work', async () => {

@@ -92,9 +92,10 @@ export function requests(world) {
   test('a name that does not look like an image is a 404 without a look-up', async () => {
     const lookUps = async () => (await world.server.temporal.workflow.count('WorkflowType = "inspectImage"')).count;
     const before = await lookUps();
-    for (const name of ['nonexistent', 'busybox', 'library/busybox', 'base:other', 'default/gone:v1', 'gone:default']) {
+    for (const name of ['nonexistent', 'busybox', 'library/busybox', 'default/gone:v1', 'gone:default']) {
       await expect(Sandbox.create(name)).rejects.toThrow(new RegExp(`Template '${name}' was not found\\.$`));
     }
+    await expect(Sandbox.create('base:other')).rejects.toThrow('write docker.io/library/base:other.');
     expect(await lookUps()).toBe(before);
     await expect(Sandbox.create('busybox:none')).rejects.toThrow(/was not found.* does not exist/);
   });

@@ -1,9 +1,10 @@
-import { chmodSync, linkSync, mkdirSync, readdirSync, symlinkSync, writeFileSync } from 'node:fs';
+import { chmodSync, linkSync, mkdirSync, readdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { extname, join } from 'node:path';
 import { Sandbox, Template, waitForFile, waitForURL } from 'e2b';
 import { execa } from 'execa';
 import { expect, onTestFinished, test } from 'vitest';
-import { image } from '../../support/images.ts';
+import { muslLoader } from '../../support/image-systems.ts';
+import { file, image, layer } from '../../support/images.ts';
 import { REGISTRY_LOGIN, startRegistry } from '../../support/registry.ts';
 import { output } from '../../support/server.ts';
 import { pythonWithSdk } from '../../support/toolchain.ts';
@@ -174,6 +175,20 @@ export function sdkBuilds(world) {
     ).split('\n');
     expect([page, greeting]).toEqual(['late', 'hello from user']);
     expect(Number(free)).toBeGreaterThanOrEqual(20_000);
+    await sbx.kill();
+  });
+
+  test('a musl image builds and runs, and skipCache runs its steps again', async () => {
+    const loader = '/lib/ld-musl-x86_64.so.1';
+    const musl = layer([file(loader.slice(1), readFileSync(await muslLoader()), { mode: 0o755 })]);
+    const name = await world.registry.push('musl:1', image([world.busybox, musl]));
+    const template = () => Template().fromImage(name).runCmd(`${loader} 2>&1 | head -n 1 | tee libc`);
+    const ran = async (options) => (await world.build(template(), 'musl', options)).log.includes('musl libc (x86_64)');
+    expect([await ran(), await ran(), await ran({ skipCache: true })]).toEqual([true, false, true]);
+
+    const sbx = await Sandbox.create('musl');
+    expect(await sbx.files.read('libc')).toBe('musl libc (x86_64)\n');
+    expect(await output(sbx, `${loader} 2>&1 | head -n 1`)).toBe('musl libc (x86_64)');
     await sbx.kill();
   });
 
