@@ -26,7 +26,12 @@ export async function workflowBundle(cacheDir: string): Promise<string> {
   const path = join(await privateFolder(cacheDir, 'workflows'), `${await sourceDigest()}.js`);
   if (!existsSync(path)) {
     const workflowsPath = join(SOURCE, 'workflows', `index${EXTENSION}`);
-    const { code } = await bundleWorkflowCode({ workflowsPath, logger: new DefaultLogger('ERROR') });
+    // The bundler's own dependencies warn, and a user can do nothing about that.
+    const { noDeprecation } = process;
+    process.noDeprecation = true;
+    const { code } = await bundleWorkflowCode({ workflowsPath, logger: new DefaultLogger('ERROR') }).finally(() => {
+      process.noDeprecation = noDeprecation;
+    });
     await replaceFile(path, code, { durable: true });
   }
   return path;
