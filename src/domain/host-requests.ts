@@ -30,6 +30,8 @@ export const StartRequest = z.object({
   boot: z.boolean().optional(),
   /** It has just left this host and could not go on, so it gets its place back even if the host is full or draining. */
   returning: z.boolean().optional(),
+  /** For a build that tries again while the host is full. That of `base` does not, and is always admitted. */
+  waitsForRoom: z.boolean().optional(),
   /** The snapshot is a template's, which may run for a moment before anyone has asked for it. */
   pooled: z.boolean().optional(),
   /** How long it may be idle before it is suspended. 0 is for ever. @default the host's setting */

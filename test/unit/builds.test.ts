@@ -15,6 +15,8 @@ import { LogWriters } from '../../src/host/builds/log.ts';
 import { builtInCheck } from '../../src/host/builds/ready.ts';
 import { sourceOfPattern } from '../../src/host/builds/copy.ts';
 import { entriesOf, tarOf } from '../../src/host/builds/upload-tar.ts';
+import { Admission } from '../../src/host/sandboxes/admission.ts';
+import { Capacity } from '../../src/host/sandboxes/capacity.ts';
 import { BuildCache } from '../../src/store/build-cache.ts';
 import { BuildLogs } from '../../src/store/build-logs.ts';
 import { DirectoryStore } from '../../src/store/directory-store.ts';
@@ -162,4 +164,13 @@ test('a store that is down gets many attempts, and a registry that is down gets 
     'failed',
   ]);
   expect([2, 3].map((attempt) => verdictOn(registryDown, attempt).kind)).toEqual(['unavailable', 'failed']);
+});
+
+test("a draining host admits a build's machine, but only while it has room", () => {
+  const admission = new Admission(new Capacity({ maxSandboxes: 1 }));
+  const admit = (id, whileDraining) => () => admission.admit(id, { cpuCount: 1, memoryMiB: 128 }, { whileDraining });
+  admission.setDraining(true);
+  expect(admit('sandbox', false)).toThrow('draining');
+  expect(admit('first', true)).not.toThrow();
+  expect(admit('second', true)).toThrow('AENV_MAX_SANDBOXES');
 });

@@ -1,7 +1,7 @@
 import type { Client } from '@temporalio/client';
 import type { BuildSize } from '../../domain/build.ts';
 import type { InspectedImage } from '../../domain/docker-build.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, messageOf } from '../../domain/errors.ts';
 import { derivedId } from '../../domain/ids.ts';
 import type { RegistryCredentials } from '../../domain/image-credentials.ts';
 import { formatImageReference, type ImageReference, parseImageReference } from '../../domain/image-reference.ts';
@@ -140,7 +140,14 @@ export class ImageTemplates {
       const name = formatImageReference(reference);
       const record = await builds.request({ templateId, name, tags: [DEFAULT_TAG], size });
       const stages = [{ from: { image: pinned(reference, digest) }, steps: [] }];
-      await builds.start(record, { stages, start: {}, force: false });
+      try {
+        await builds.start(record, { stages, start: {}, force: false });
+      } catch (error) {
+        // No client knows of this build, so none will start it again.
+        const kind = error instanceof AenvError ? error.kind : 'failed';
+        await builds.fail(record.id, { kind, message: messageOf(error), interrupted: true });
+        throw error;
+      }
       await builds.finished(record.id);
       const built = await find();
       if (!built) throw new AenvError('conflict', `The template of ${name} was deleted as it was made; try again.`);

@@ -64,7 +64,7 @@ export class Builder {
 
   async boot(owner: string, request: { id: string; snapshotId: string; templateId: string }): Promise<void> {
     const { supervisor, snapshots } = this.#tools;
-    await supervisor.start(owner, { ...request, epoch: 1 });
+    await supervisor.start(owner, { ...request, epoch: 1, waitsForRoom: true });
     const guest = this.#guestOf(request.id);
     if (!guest) return;
     const layerIds = layerIdsOf(await snapshots.load(request.snapshotId));

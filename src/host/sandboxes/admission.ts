@@ -34,13 +34,13 @@ export class Admission extends EventEmitter<{ draining: [] }> implements PoolSur
   }
 
   /** Why a sandbox of that size would be refused now. */
-  refusalOf(size: Size): string | undefined {
+  refusalOf(size: Size, { whileDraining = false } = {}): string | undefined {
     if (this.closing) return 'the host is stopping';
-    return this.#draining ? 'the host is draining' : lackOfRoom(this.load(), size);
+    return this.#draining && !whileDraining ? 'the host is draining' : lackOfRoom(this.load(), size);
   }
 
-  admit(id: string, size: Size, { regardless }: { regardless: boolean }): void {
-    const refusal = regardless ? undefined : this.refusalOf(size);
+  admit(id: string, size: Size, { regardless, whileDraining }: { regardless: boolean; whileDraining?: boolean }): void {
+    const refusal = regardless ? undefined : this.refusalOf(size, { whileDraining });
     if (refusal) throw new AenvError('exhausted', `No host has room (${refusal}); try again shortly.`);
     this.#starting.set(id, size);
   }

@@ -277,8 +277,11 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     this.#starting.set(id, standby);
     try {
       const { resources, memory, disk, guest: config } = await standby.manifest;
-      // A build was admitted as a whole, when it was placed.
-      admission.admit(id, resources, { regardless: isBuild(entry) || request.returning === true });
+      // A build's second machine needs no room, or builds that each hold one could wait for each other.
+      const regardless = isBuild(entry)
+        ? !request.waitsForRoom || this.#hasMachineOf(entry.owner)
+        : request.returning === true;
+      admission.admit(id, resources, { regardless, whileDraining: isBuild(entry) });
       const guestConfig = withEnv(secret, config, request.sealedEnv);
       const guest = await standby.guest(request.egress);
       await guest.slot.enforce(request.egress);
@@ -308,6 +311,10 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       clearTimeout(timer);
       this.#starting.delete(id);
     }
+  }
+
+  #hasMachineOf(owner: string): boolean {
+    return this.entries().some((entry) => entry.owner === owner && this.#live.has(entry.id));
   }
 
   async #adopt(entry: Entry): Promise<void> {

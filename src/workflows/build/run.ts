@@ -1,4 +1,4 @@
-import { log, uuid4 } from '@temporalio/workflow';
+import { log, sleep, uuid4 } from '@temporalio/workflow';
 import type { Advance, NeedsBoot, StageState } from '../../activities/build-steps.ts';
 import type { SealedImage } from '../../activities/images.ts';
 import { BASE_STEP, type BuildProduct, type BuildSize, FINAL_STEP } from '../../domain/build.ts';
@@ -11,6 +11,9 @@ import { anyWorker } from './any-worker.ts';
 /** Enough for both machines of a COPY, and for a few restarts of the host. */
 const MAX_BOOTS_PER_STEP = 6;
 const MAX_LOST_HOSTS = 3;
+const ROOM_PATIENCE_MS = 30 * 60_000;
+const FIRST_ROOM_RETRY_MS = 500;
+const LAST_ROOM_RETRY_MS = 15_000;
 
 export interface BuildInput {
   buildId: string;
@@ -109,11 +112,12 @@ export class Run {
   /** Restores a sandbox's snapshot, so that what it had not yet written reaches its disk. */
   async #flush(parentId: string): Promise<string> {
     const { templateId } = this.#input;
-    const machine = { id: this.#newMachineId(), epoch: 1 };
-    const capture = { ...machine, ...this.#next(), memory: false, stop: true };
-    await askHost(this.#host, 'Restore the snapshot', (h) =>
-      h.startMachine({ ...machine, snapshotId: parentId, templateId }),
+    const id = await this.#startMachine((id) =>
+      askHost(this.#host, 'Restore the snapshot', (h) =>
+        h.startMachine({ id, epoch: 1, snapshotId: parentId, templateId, waitsForRoom: true }),
+      ),
     );
+    const capture = { id, epoch: 1, ...this.#next(), memory: false, stop: true };
     await askHost(this.#host, 'Flush its disk', (h) => h.captureMachine(capture));
     return capture.snapshotId;
   }
@@ -167,9 +171,10 @@ export class Run {
       const [wanted, other] = answer.boot === 'source' && source ? [source, own] : [own, source];
       wanted.machineId = undefined;
       await this.#endMachines((other ?? this.#nextSource())?.machineId);
-      const request = { id: (wanted.machineId = this.#newMachineId()), snapshotId: wanted.snapshotId, templateId };
-      await askHost(this.#host, wanted === own ? 'Boot' : 'Boot the stage to copy from', (h) =>
-        h.bootBuildMachine(request),
+      wanted.machineId = await this.#startMachine((id) =>
+        askHost(this.#host, wanted === own ? 'Boot' : 'Boot the stage to copy from', (h) =>
+          h.bootBuildMachine({ id, snapshotId: wanted.snapshotId, templateId }),
+        ),
       );
     }
   }
@@ -189,10 +194,21 @@ export class Run {
     }
   }
 
-  #newMachineId(): string {
-    const id = uuid4().replaceAll('-', '').slice(0, 20);
-    this.#machines.add(id);
-    return id;
+  /** Waits while the host is full, and returns the machine's id. A refusal is final for an id, so each try has its own. */
+  async #startMachine(start: (id: string) => Promise<void>): Promise<string> {
+    const deadline = Date.now() + ROOM_PATIENCE_MS;
+    for (let delay = FIRST_ROOM_RETRY_MS; ; delay = Math.min(2 * delay, LAST_ROOM_RETRY_MS)) {
+      const id = uuid4().replaceAll('-', '').slice(0, 20);
+      this.#machines.add(id);
+      try {
+        await start(id);
+        return id;
+      } catch (error) {
+        if (reasonFor(error).type !== 'exhausted' || Date.now() > deadline) throw error;
+      }
+      this.#machines.delete(id);
+      await sleep(Math.ceil(delay * (0.5 + Math.random())), { summary: 'Wait for room on the host' });
+    }
   }
 
   #next(): { operation: number; snapshotId: string } {

@@ -6,8 +6,9 @@ import { expect, test } from 'vitest';
 import { derivedUuid } from '../../../src/domain/ids.ts';
 import { keys } from '../../../src/store/keys.ts';
 import { overlaybdLayers } from '../../support/image-disks.ts';
+import { listen, serveImage } from '../../support/image-server.ts';
 import { file, image, layer } from '../../support/images.ts';
-import { output } from '../../support/server.ts';
+import { eventually, output } from '../../support/server.ts';
 
 export function restarts(world) {
   const late = randomBytes(2 << 20);
@@ -64,5 +65,35 @@ export function restarts(world) {
     expect(await output(streamed, 'sha256sum < /late')).toContain(createHash('sha256').update(late).digest('hex'));
     expect(world.registry.downloaded(remote.digest).bytes).toBeGreaterThan(before + late.length);
     await Promise.all([built.kill(), streamed.kill()]);
+  });
+
+  test('a build waits for room on a full host, where a create that cannot start its build fails it', async () => {
+    for (const { sandboxID } of (await world.api('GET', '/v2/sandboxes')).body) await Sandbox.kill(sandboxID);
+    await world.server.stop();
+    world.server.settings.AENV_MAX_SANDBOXES = '1';
+    await world.server.start();
+    const [app, full] = [image([world.busybox]), Promise.withResolvers()];
+    const { host } = await listen((req, res) => void full.promise.then(() => serveImage(app, req, res)));
+    const copy = { type: 'COPY', label: 'COPY', from: { stage: 0 }, sources: ['/etc/group'], dest: '/patient' };
+    const from = { image: `${host}/held:1` };
+    const build = await world.submit('patient', {
+      stages: [
+        { from, steps: [] },
+        { from, steps: [copy] },
+      ],
+    });
+    const occupant = await Sandbox.create('base');
+    full.resolve();
+
+    const handle = world.server.temporal.workflow.getHandle(`build/${build.buildID}`);
+    await eventually(async () => (await handle.fetchHistory()).events.some((it) => it.timerStartedEventAttributes));
+    const refused = await world.api('POST', '/sandboxes-cold', { image: 'busybox:1', memoryMB: 300 });
+    expect(refused.body.message).toContain('No host has room');
+    const listed = (await world.api('GET', '/templates')).body.filter(({ memoryMB }) => memoryMB === 300);
+    expect(listed).toMatchObject([{ buildStatus: 'error' }]);
+
+    // The COPY needs a second machine, which must not wait for the first to end.
+    await occupant.kill();
+    expect(await build.ended()).toMatchObject({ status: 'ready' });
   });
 }
