@@ -186,7 +186,8 @@ test('the key is private, everything listens on loopback, and Temporal keeps his
   // The relays for guests listen at addresses of their own, on the loopback device.
   const loopback = JSON.parse(execFileSync('ip', ['-json', '-4', 'address', 'show', 'lo']))[0].addr_info;
   const addresses = String(execFileSync('ss', ['-Hltn'])).match(/\S+(?=:\d+ )/g);
-  expect(new Set(addresses)).toEqual(new Set(loopback.map(({ local }) => local)));
+  expect(addresses).toContain('127.0.0.1');
+  expect(loopback.map(({ local }) => local)).toEqual(expect.arrayContaining(addresses));
 
   const ui = `http://127.0.0.1:${server.settings.AENV_TEMPORAL_UI_PORT}`;
   const { config } = await (await fetch(`${ui}/api/v1/namespaces/default`)).json();

@@ -50,7 +50,10 @@ export class ConsoleLog {
       .filter((line) => line !== '' && !line.includes(HARMLESS));
     // A panic gives its reason first, and then dozens of lines of registers.
     const panic = lines.findLastIndex((line) => line.includes('Kernel panic'));
-    return panic < 0 ? lines.slice(-SHOWN_LINES) : lines.slice(panic, panic + SHOWN_LINES);
+    if (panic < 0) return lines.slice(-SHOWN_LINES);
+    // Unless a fault in the kernel led to it, which is told before.
+    const fault = lines.slice(0, panic).filter((line) => /\[#1\]|BUG:|RIP: /.test(line));
+    return [...fault.slice(0, SHOWN_LINES / 3), ...lines.slice(panic)].slice(0, SHOWN_LINES);
   }
 
   async #copy(socket: Socket): Promise<void> {
