@@ -12,7 +12,7 @@ import { TestFleet } from '../test/support/fleet.ts';
 import { debianLayer } from '../test/support/image-systems.ts';
 import { file, image, layer, ociArchive } from '../test/support/images.ts';
 import { eventually } from '../test/support/server.ts';
-import { echo, NO_POOL, STOCK_GUEST } from './rig.ts';
+import { echo, NO_POOL, AS_SHIPPED } from './rig.ts';
 import { sample } from './timing.ts';
 
 const STORE_DELAY_MS = 20;
@@ -68,7 +68,7 @@ export const COLD_HOST_ROW = {
     const fleet = await TestFleet.start({
       doors: 1,
       hosts: 0,
-      settings: { ...NO_POOL, ...STOCK_GUEST, AENV_HOST_LOST_SECONDS: 3_600 },
+      settings: { ...AS_SHIPPED, ...NO_POOL, AENV_HOST_LOST_SECONDS: 3_600 },
     });
     const store = await startRelay(fleet.s3.ip, fleet.s3.endpoint, STORE_DELAY_MS);
     try {

@@ -9,7 +9,7 @@ import { quiet } from './timing.ts';
 
 export const NO_POOL = { AENV_POOL_MEMORY: '0' };
 /** Undoes what the tests change. */
-export const STOCK_GUEST = { AENV_KERNEL_ARGUMENTS: '' };
+export const AS_SHIPPED = { AENV_KERNEL_ARGUMENTS: '', AENV_POOL_MEMORY: '' };
 export const HOUR_MS = 3_600_000;
 
 export async function echo(sandbox) {
@@ -24,7 +24,7 @@ export class Rig {
   #bares = new Map();
 
   static async start(settings) {
-    return Object.assign(new Rig(), { server: await TestServer.start({ ...STOCK_GUEST, ...settings }) });
+    return Object.assign(new Rig(), { server: await TestServer.start({ ...AS_SHIPPED, ...settings }) });
   }
 
   /** `base` with 1 GiB of memory. */

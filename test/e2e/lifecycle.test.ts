@@ -1,13 +1,14 @@
 import { randomUUID } from 'node:crypto';
-import { renameSync, writeFileSync } from 'node:fs';
+import { existsSync, readFileSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { afterAll, beforeAll, expect, test } from 'vitest';
+import { isId } from '../../src/domain/names.ts';
 import { keys } from '../../src/store/keys.ts';
-import { eventually, marked, output, TestServer } from '../support/server.ts';
+import { eventually, marked, output, TestServer, WITH_POOL } from '../support/server.ts';
 
 let server;
-beforeAll(async () => void (server = await TestServer.start()));
+beforeAll(async () => void (server = await TestServer.start(WITH_POOL)));
 afterAll(() => server?.destroy());
 
 const stateOf = async ({ sandboxId }) => (await server.api('GET', `/sandboxes/${sandboxId}`)).body.state ?? 'gone';
@@ -271,6 +272,19 @@ test('a warm machine is used once, and gets its clock, entropy and name when it 
   }
   expect(random.size).toBe(2);
   expect(server.processes().filter(({ pid }) => vmms.includes(pid))).toEqual([]);
+});
+
+test('a machine that ends before its guest has answered is restored once more', async () => {
+  await eventually(async () => (await server.node()).load.warmCount > 0);
+  const vmms = server.processes().filter(({ command }) => /^\S*(qemu-system|firecracker)/.test(command));
+  for (const { pid } of vmms) process.kill(pid, 'SIGSTOP');
+  const creating = Sandbox.create();
+  const ownerOf = ({ cwd }) => existsSync(join(cwd, 'sandbox')) && readFileSync(join(cwd, 'sandbox'), 'utf8');
+  await eventually(() => vmms.some((vmm) => isId(ownerOf(vmm) || '')));
+  for (const { pid } of vmms) process.kill(pid, 'SIGKILL');
+  const sbx = await creating;
+  expect(await output(sbx, 'echo up')).toBe('up');
+  await sbx.kill();
 });
 
 test('an idle sandbox gives up its machine, stays listed as running, wakes at a call, and still expires', async () => {

@@ -7,13 +7,13 @@ import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { keys } from '../../src/store/keys.ts';
-import { output, TestServer } from '../support/server.ts';
+import { output, TestServer, WITH_POOL } from '../support/server.ts';
 import { pythonWithSdk } from '../support/toolchain.ts';
 
 const FETCH = 'curl -s --retry 60 --retry-delay 1 --retry-connrefused localhost:8080/a.txt';
 
 let server;
-beforeAll(async () => void (server = await TestServer.start()));
+beforeAll(async () => void (server = await TestServer.start(WITH_POOL)));
 afterAll(() => server?.destroy());
 
 const pidsIn = async (sandbox) => (await sandbox.commands.list()).map(({ pid }) => pid);

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
-import { AENV, eventually, marked, TestServer } from '../support/server.ts';
+import { AENV, eventually, marked, TestServer, WITH_POOL } from '../support/server.ts';
 
 const networkState = () =>
   [
@@ -19,7 +19,7 @@ let server;
 let untouched;
 beforeAll(async () => {
   untouched = networkState();
-  server = await TestServer.start();
+  server = await TestServer.start(WITH_POOL);
 });
 afterAll(() => server?.destroy());
 

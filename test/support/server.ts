@@ -10,6 +10,10 @@ import { Sandbox } from 'e2b';
 import { temporalClient } from '../../src/temporal/connection.ts';
 import { QUICK_GUEST } from './toolchain.ts';
 
+/** Warm machines that no test waits for would only take the cores. */
+const FRUGAL = { AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), AENV_POOL_MEMORY: '0' };
+export const WITH_POOL = { AENV_POOL_MEMORY: '100MiB' };
+
 export const AENV = join(import.meta.dirname, '../../bin/aenv.js');
 
 export async function freePort() {
@@ -57,7 +61,7 @@ export class AenvProcess {
     const [file, ...args] = [...prefix, 'setpriv', '--pdeathsig', 'INT', process.execPath, AENV, command];
     this.logStart = this.log.length;
     this.process = spawn(file, args, {
-      env: { ...process.env, AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), ...this.settings },
+      env: { ...process.env, ...FRUGAL, ...this.settings },
       stdio: ['ignore', 'pipe', 'pipe'],
       detached: true,
     });

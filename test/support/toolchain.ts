@@ -70,5 +70,5 @@ export async function s3Program(): Promise<string | undefined> {
   return join(await ensureStep(setupOptions, step), 'conda/bin/weed');
 }
 
-/** Kernel arguments. With address randomisation, emulation translates each program anew at every start. */
-export const QUICK_GUEST = ['norandmaps'];
+/** Kernel arguments. Under emulation these two defences cost most of a command's time. */
+export const QUICK_GUEST = ['norandmaps', 'mitigations=off'];

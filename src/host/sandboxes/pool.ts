@@ -1,4 +1,3 @@
-import type { Logger } from 'pino';
 import type { StartRequest } from '../../domain/host-requests.ts';
 import { MIB } from '../../domain/manifest.ts';
 import { warmUpShell } from '../builds/guest.ts';
@@ -20,7 +19,6 @@ export interface PoolOptions extends StandbyTools {
   blocks: Blocks;
   readAhead: ReadAhead;
   budgetBytes: number;
-  logger: Logger;
 }
 
 /** What the pool must know of the rest of the host. */

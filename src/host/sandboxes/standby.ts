@@ -1,3 +1,4 @@
+import type { Logger } from 'pino';
 import type { Manifest } from '../../domain/manifest.ts';
 import type { Egress } from '../../domain/network.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
@@ -6,6 +7,7 @@ import type { Guest, Launcher } from './launcher.ts';
 export interface StandbyTools {
   launcher: Launcher;
   snapshots: LocalSnapshots;
+  logger: Logger;
 }
 
 /**
@@ -16,12 +18,14 @@ export class Standby {
   readonly snapshotId: string;
   readonly manifest: Promise<Manifest>;
   readonly #launcher: Launcher;
+  readonly #logger: Logger;
   readonly #cancel = new AbortController();
   #guest: Promise<Guest> | undefined;
 
-  constructor({ launcher, snapshots }: StandbyTools, snapshotId: string, boot = false) {
+  constructor({ launcher, snapshots, logger }: StandbyTools, snapshotId: string, boot = false) {
     this.snapshotId = snapshotId;
     this.#launcher = launcher;
+    this.#logger = logger;
     this.manifest = snapshots.load(snapshotId).then((loaded) => (boot ? { ...loaded, memory: undefined } : loaded));
     this.manifest.catch(() => undefined);
   }
@@ -37,6 +41,26 @@ export class Standby {
       this.signal.throwIfAborted();
       return this.#launcher.launch(manifest, this.signal, egressAtBoot);
     }));
+  }
+
+  /**
+   * Lets the machine run for a sandbox. A restored one that ends before its guest has answered has taken no traffic and
+   * changed nothing that is kept, so it gets one more try.
+   */
+  async run(hostname: string, egress: Egress | undefined): Promise<Guest> {
+    for (let first = true; ; first = false) {
+      const guest = await this.guest(egress);
+      await guest.slot.enforce(egress);
+      try {
+        await this.#launcher.run(guest, hostname, this.signal);
+        return guest;
+      } catch (error) {
+        if (!first || this.signal.aborted || !(await this.manifest).memory) throw error;
+        this.#logger.warn({ err: error, sandbox: hostname }, 'restoring a machine a second time');
+        this.#guest = undefined;
+        await this.#launcher.destroy(guest);
+      }
+    }
   }
 
   abort(reason?: unknown): void {

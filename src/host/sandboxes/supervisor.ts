@@ -267,7 +267,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   }
 
   async #launch(entry: Entry, request: StartRequest): Promise<void> {
-    const { admission, launcher, ledger, pool, secret } = this.#options;
+    const { admission, ledger, pool, secret } = this.#options;
     const { id } = entry;
     const standby = pool.take(request);
     const timer = setTimeout(
@@ -283,9 +283,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         : request.returning === true;
       admission.admit(id, resources, { regardless, whileDraining: isBuild(entry) });
       const guestConfig = withEnv(secret, config, request.sealedEnv);
-      const guest = await standby.guest(request.egress);
-      await guest.slot.enforce(request.egress);
-      await launcher.run(guest, id, standby.signal);
+      const guest = await standby.run(id, request.egress);
       const machine: MachineRecord = {
         name: guest.name,
         epoch: request.epoch,
