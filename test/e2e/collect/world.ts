@@ -25,6 +25,7 @@ export class World {
       AENV_CACHE_SIZE: String(CACHE_BYTES),
       AENV_PERSIST_ATTEMPTS: '1',
       // Warm machines hold exports for minutes after the last create.
+      AENV_POOL_MEMORY: '0',
     });
     this.base = await this.manifestOfTemplate(templateIdOf('base'));
     await eventually(() => `${this.base.id}.durable` in this.files('host/snapshots'));
