@@ -81,7 +81,7 @@ const Settings = z.object({
   maxSandboxes: Count.default(4_000),
   maxGuestMemory: Bytes.optional(),
   poolMemory: z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB').optional(),
-  spareVmms: Whole.default(2),
+  spareVmms: Whole.default(0),
   idleSeconds: Whole.default(0),
   hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
   persistAttempts: Count.default(15),

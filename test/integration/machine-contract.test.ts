@@ -203,7 +203,7 @@ describe('snapshots', () => {
 
   test('clones go their own ways, with the right time and different random bytes', async () => {
     const earliest = Math.floor(Date.now() / 1000);
-    const clones = [await rig.restore(template), await rig.restore(template)];
+    const clones = [await rig.restore(template), await rig.restore(template, { spare: true })];
     const random = new Set<string>();
     for (const clone of clones) {
       const script = `od -An -N16 -tx8 /dev/urandom; date +%s; echo ${clone.name} | tee -a /ram/name >> /name; sync`;

@@ -172,12 +172,12 @@ export class MachineRig {
     return this.#greet(berth, await this.driver.boot({ ...berth.options, kernelArguments: QUICK_GUEST }), undefined);
   }
 
-  async restore(snapshot: Snapshot): Promise<Guest> {
+  async restore(snapshot: Snapshot, { spare = false } = {}): Promise<Guest> {
     const berth = await this.berth(snapshot);
     const files = { statePath: snapshot.statePath, memoryPath: await this.openMemory(snapshot) };
     // As a host does it.
-    const spare = await this.driver.spawnSpare(berth.options);
-    const machine = await spare.restore({ ...berth.options, ...files, paused: true });
+    const vmm = spare ? await this.driver.spawnSpare(berth.options) : this.driver;
+    const machine = await vmm.restore({ ...berth.options, ...files, paused: true });
     await machine.resume();
     return this.#greet(berth, machine, snapshot.memory);
   }
