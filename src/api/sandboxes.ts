@@ -13,6 +13,7 @@ import { FINAL_REVISION } from '../domain/host.ts';
 import type { Started } from '../domain/host-requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
+import { GRPC_STATUS, grpcStatusOf } from '../temporal/connection.ts';
 import {
   firstStart,
   killSignal,
@@ -30,6 +31,8 @@ import type { Routes } from './routes-cache.ts';
 /** Clients give up after 60 s unless told otherwise, and a large fork or snapshot may need longer. */
 const CALL_TIMEOUT_MS = 600_000;
 const READ_TIMEOUT_MS = 15_000;
+const UPDATE_ATTEMPTS = 3;
+const FINAL_STATUSES: number[] = [GRPC_STATUS.notFound, GRPC_STATUS.deadlineExceeded, GRPC_STATUS.resourceExhausted];
 const SETTLE_TIMEOUT_MS = 15_000;
 
 interface Description {
@@ -46,6 +49,19 @@ const mayHaveStarted = ({ sandbox: { status }, awaits, deciding }: Description):
 
 const mayHaveStopped = ({ sandbox: { status }, awaits, deciding }: Description): boolean =>
   status.state === 'running' && (deciding || awaits.includes('captureMachine'));
+
+/** The connection counts waits for a busy workflow among its few retries, so one hiccup after those would end a call. */
+async function repeated<T>(call: () => Promise<T>): Promise<T> {
+  for (let attempt = 1; ; attempt++) {
+    try {
+      return await call();
+    } catch (error) {
+      const status = grpcStatusOf(error);
+      const isHiccup = status !== undefined && !FINAL_STATUSES.includes(status);
+      if (!isHiccup || attempt === UPDATE_ATTEMPTS) throw error;
+    }
+  }
+}
 
 export const sandboxNotFound = (id: string): AenvError =>
   new AenvError('not-found', `Sandbox ${id.slice(0, 64)} was not found.`);
@@ -167,7 +183,9 @@ export class Sandboxes {
     const key = JSON.stringify([update.name, request]);
     const latest = this.#latest.get(id);
     if (latest?.key === key) return latest.reply;
-    const reply = this.#call(id, (handle) => handle.executeUpdate(update, { args: [request], updateId: requestId }))
+    const reply = this.#call(id, (handle) =>
+      repeated(() => handle.executeUpdate(update, { args: [request], updateId: requestId })),
+    )
       .then((answer) => this.#seen(answer))
       .finally(() => this.#latest.get(id)?.reply === reply && this.#latest.delete(id));
     this.#latest.set(id, { key, reply });

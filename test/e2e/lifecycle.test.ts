@@ -57,7 +57,9 @@ test('twenty different connects during a pause all reach one machine', async () 
   await sbx.files.write('kept', 'yes');
   const pause = await server.workflow(sbx.sandboxId).startUpdate('pause', { args: [{}], waitForStage: 'ACCEPTED' });
   const connect = (_, index) => server.api('POST', `/v2/sandboxes/${sbx.sandboxId}/connect`, { timeout: 100 + index });
-  const statuses = (await Promise.all(Array.from({ length: 20 }, connect))).map(({ status }) => status);
+  const answers = await Promise.all(Array.from({ length: 20 }, connect));
+  expect(answers.filter(({ status }) => status >= 400).map(({ body }) => body)).toEqual([]);
+  const statuses = answers.map(({ status }) => status);
   await pause.result();
   expect(statuses.sort()).toEqual([...Array(19).fill(200), 201]);
   expect(await sbx.files.read('kept')).toBe('yes');
