@@ -1,4 +1,4 @@
-import { rm } from 'node:fs/promises';
+import { rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { root } from '../bin/lib/launch.js';
@@ -9,6 +9,7 @@ import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
 import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
 import { command, packageProgram } from './commands.ts';
+import { SETTINGS_PAGE, settingsPage } from './settings-page.ts';
 import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
 
 /** Runs every check, `lanes` at a time and even after one has failed, so that one run shows all that is wrong. */
@@ -58,6 +59,11 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
   },
 
   lint: async () => ((await runChecks(staticChecks(setupOptions))).failed > 0 ? 1 : 0),
+
+  async 'settings-page'() {
+    await writeFile(SETTINGS_PAGE, settingsPage());
+    return 0;
+  },
 
   async bench(args) {
     await toolchain();

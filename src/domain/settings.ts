@@ -1,107 +1,139 @@
+// To add a setting, add one line to its group, and run `npm run settings-page`, which rewrites docs/settings.md.
+// `spareVmms` is then `spare_vmms` in the file, AENV_SPARE_VMMS and --spare-vmms. A message anywhere may name the
+// variable: the server's commands put the user's own spelling in its place.
 import { z } from 'zod';
-import { parseRange } from './address-range.ts';
 import { AenvError } from './errors.ts';
 import { VmmName } from './machine.ts';
 import { describeIssues } from './record.ts';
+import {
+  Address,
+  Bytes,
+  commaSeparated,
+  Count,
+  Path,
+  PathOrUrl,
+  Port,
+  Range,
+  Resolver,
+  Switch,
+  Whole,
+} from './setting-values.ts';
 
-const PORT_MESSAGE = 'must be a port from 1 to 65535';
-const Port = z.coerce.number(PORT_MESSAGE).int(PORT_MESSAGE).min(1, PORT_MESSAGE).max(65_535, PORT_MESSAGE);
+const webUrl = (example: string): z.ZodURL =>
+  z.url({ protocol: /^https?$/, error: `must be a URL such as ${example}` });
 
-const COUNT_MESSAGE = 'must be a whole number above 0';
-const Count = z.coerce.number(COUNT_MESSAGE).int(COUNT_MESSAGE).min(1, COUNT_MESSAGE);
-
-const Whole = z.coerce.number('must be a whole number').int('must be a whole number').min(0, 'must not be negative');
-
-const Address = z.union([z.ipv4(), z.ipv6()], 'must be an IP address');
-
-const Range = z.cidrv4('must be an IPv4 range such as 10.200.0.0/16').transform(parseRange);
-
-const Resolver = z.string().refine((text) => {
-  const [, address = text, port = '53'] = /^([\d.]+):(\d+)$/.exec(text) ?? [];
-  return Address.safeParse(address).success && Port.safeParse(port).success;
-}, 'must be IP addresses, such as 10.0.0.2 or 10.0.0.2:5353');
-
-const SIZE = /^(\d+(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|b)?$/i;
-
-/** Units are powers of 1,024, however they are spelled. */
-const Bytes = z
+const Secret = z.string().min(32, 'must have at least 32 characters; `openssl rand -hex 32` makes one');
+const ApiKey = z.string().regex(/^[\x21-\x7e]+$/, 'must be printable ASCII without spaces');
+const Domain = z.string().regex(/^[a-z0-9.-]+(:\d+)?$/, 'must be a lower-case host name, with a port if needed');
+const KernelArguments = z
   .string()
-  .regex(SIZE, 'must be a size such as 512MiB or 20GiB')
-  .transform((text) => {
-    const [, number, unit = ' '] = SIZE.exec(text.toLowerCase()) ?? [];
-    return Math.floor(Number(number) * 1024 ** ' kmgt'.indexOf(unit));
-  })
-  .pipe(z.int().positive());
+  .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
+  .transform((line) => line.split(' ').filter(Boolean));
+const NetworkRange = Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28');
+const BytesOrZero = z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB');
 
-const commaSeparated = <T>(item: z.ZodType<T, string>): z.ZodType<T[], string> =>
-  z
-    .string()
-    .transform((text) => text.split(',').map((part) => part.trim()))
-    .pipe(z.array(item));
+// prettier-ignore
+const EVERY_ROLE = {
+  home: Path.default('/var/lib/aenv').describe('State'),
+  cacheDir: Path.default('/var/cache/aenv').describe('What [set-up](setup.md) fetches and builds'),
+  store: PathOrUrl.optional().describe('The [store](storage.md): a directory or `s3://bucket/prefix`. By default `store` in the home'),
+  s3Endpoint: webUrl('https://s3.example.com').optional().describe('An S3 server other than AWS'),
+  clusterSecret: Secret.optional().describe('At least 32 characters, the same in a whole [fleet](fleet.md). By default from `secrets/cluster-secret` in the home'),
+  logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info').describe('`debug`, `info`, `warn` or `error`'),
+};
 
-/** Each is read from the environment variable of its name: `temporalPort` from `AENV_TEMPORAL_PORT`. */
+// prettier-ignore
+const FRONT_DOOR = {
+  bind: Address.default('127.0.0.1').describe('The address that it listens on'),
+  port: Port.default(8000).describe('The port of the API and of the sandboxes'),
+  allowPlainHttp: Switch.default(false).describe('Lets it listen beyond loopback without TLS'),
+  apiKey: ApiKey.optional().describe('Older SDKs want `e2b_` and hexadecimal digits. By default from `secrets/api-key` in the home'),
+  domain: Domain.optional().describe("What follows `<port>-<id>.` in a sandbox's host names. By default `localhost:<port>`"),
+  temporalUiUrl: webUrl('https://temporal.example.com').optional().describe("For the links in a sandbox's events. By default the embedded UI"),
+};
+
+// prettier-ignore
+const MACHINES = {
+  vmm: z.enum(['auto', ...VmmName.options]).default('auto').describe('`auto`, `firecracker` or `qemu`; see [machines](machines.md)'),
+  firecracker: Path.optional().describe('The Firecracker program. By default one on `PATH`, or else the pinned release'),
+  kernel: Path.optional().describe("The guests' kernel, as an uncompressed `vmlinux`. By default Debian's cloud kernel"),
+  kernelArguments: KernelArguments.default([]).describe('More arguments for guests that boot from now on'),
+};
+
+// prettier-ignore
+const CAPACITY = {
+  maxSandboxes: Count.default(4_000).describe('Machines at once'),
+  maxGuestMemory: Bytes.optional().describe("The memory that it promises to guests in all. By default 12 times the host's"),
+  poolMemory: BytesOrZero.optional().describe("For [warm machines](performance.md#warm-machines), at 48 MiB each; `0` keeps none. By default 5% of the host's"),
+  spareVmms: Whole.default(0).describe('VMM processes that [wait for a snapshot](performance.md#spare-vmms)'),
+  idleSeconds: Whole.default(0).describe('The default for [idle sandboxes](api.md#idle-sandboxes); `0` is never'),
+};
+
+// prettier-ignore
+const NETWORK = {
+  networkRange: NetworkRange.optional().describe('One [address](networking.md) for each machine. By default a free range, such as `10.200.0.0/16`'),
+  allowedRanges: commaSeparated(Range).default([]).describe('A list of closed ranges that guests may reach'),
+  dnsServers: commaSeparated(Resolver).optional().describe('A list of servers that the built-in resolver asks. By default those of `/etc/resolv.conf`'),
+};
+
+// prettier-ignore
+const STORAGE = {
+  cacheSize: Bytes.prefault('10GiB').describe('Local copies of what is in the store'),
+  registryMirror: z.string().optional().describe('The registry that stands in for Docker Hub; see [images](images.md)'),
+  maxLayerBytes: Bytes.optional().describe('The most that one layer of an image may expand to. By default 100 GiB'),
+  persistAttempts: Count.default(15).describe('Tries at an upload before a snapshot shows as `failed`; 15 take about 10 minutes'),
+  gcIntervalSeconds: Count.default(600).describe('The time between passes of [garbage collection](storage.md)'),
+  gcGraceSeconds: Count.default(3_600).describe('How long an object must stay unmarked before it is deleted'),
+};
+
+// prettier-ignore
+const SERVE = {
+  temporalPort: Port.default(7233).describe('Of the embedded Temporal, on loopback'),
+  temporalUiPort: Port.default(8233).describe('Of Temporal UI, on loopback'),
+};
+
+// prettier-ignore
+const FLEET = {
+  workerAddress: Address.optional().describe('Where a worker listens for front doors and other workers. By default its address towards Temporal'),
+  workerPort: Port.default(8001).describe('The port at that address'),
+  hostLostSeconds: Count.min(3, 'must be at least 3').default(300).describe('How long a silent host is probed before it is lost'),
+};
+
+/** By the headings of the reference page. */
+export const SETTING_GROUPS: Record<string, Record<string, z.ZodType>> = {
+  'Every role': EVERY_ROLE,
+  'The front door': FRONT_DOOR,
+  "A host's machines": MACHINES,
+  "A host's capacity": CAPACITY,
+  "A host's network": NETWORK,
+  "A host's storage": STORAGE,
+  'Only `aenv serve`': SERVE,
+  'Only a fleet': FLEET,
+};
+
 const Settings = z.object({
-  home: z.string().default('/var/lib/aenv'),
-  cacheDir: z.string().default('/var/cache/aenv'),
-  bind: Address.default('127.0.0.1'),
-  allowPlainHttp: z.stringbool('must be true or false').default(false),
-  port: Port.default(8000),
-  workerAddress: Address.optional(),
-  workerPort: Port.default(8001),
-  temporalPort: Port.default(7233),
-  temporalUiPort: Port.default(8233),
-  temporalUiUrl: z
-    .url({ protocol: /^https?$/, error: 'must be a URL such as https://temporal.example.com' })
-    .optional(),
-  clusterSecret: z.string().min(32, 'must have at least 32 characters; `openssl rand -hex 32` makes one').optional(),
-  apiKey: z
-    .string()
-    .regex(/^[\x21-\x7e]+$/, 'must be printable ASCII without spaces')
-    .optional(),
-  domain: z
-    .string()
-    .regex(/^[a-z0-9.-]+(:\d+)?$/, 'must be a lower-case host name, with a port if needed')
-    .optional(),
-  vmm: z.enum(['auto', ...VmmName.options]).default('auto'),
-  firecracker: z.string().optional(),
-  kernel: z.string().optional(),
-  kernelArguments: z
-    .string()
-    .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
-    .transform((line) => line.split(' ').filter(Boolean))
-    .default([]),
-  networkRange: Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28').optional(),
-  allowedRanges: commaSeparated(Range).default([]),
-  dnsServers: commaSeparated(Resolver).optional(),
-  registryMirror: z.string().optional(),
-  maxLayerBytes: Bytes.optional(),
-  store: z.string().optional(),
-  s3Endpoint: z.url({ protocol: /^https?$/, error: 'must be a URL such as https://s3.example.com' }).optional(),
-  cacheSize: Bytes.prefault('10GiB'),
-  maxSandboxes: Count.default(4_000),
-  maxGuestMemory: Bytes.optional(),
-  poolMemory: z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB').optional(),
-  spareVmms: Whole.default(0),
-  idleSeconds: Whole.default(0),
-  hostLostSeconds: Count.min(3, 'must be at least 3').default(300),
-  persistAttempts: Count.default(15),
-  gcIntervalSeconds: Count.default(600),
-  gcGraceSeconds: Count.default(3_600),
-  logLevel: z.enum(['debug', 'info', 'warn', 'error']).default('info'),
+  ...EVERY_ROLE,
+  ...FRONT_DOOR,
+  ...MACHINES,
+  ...CAPACITY,
+  ...NETWORK,
+  ...STORAGE,
+  ...SERVE,
+  ...FLEET,
 });
 export type Settings = z.infer<typeof Settings>;
 
-const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
+export const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
 
 function requireSafeBinding(settings: Settings): Settings {
   if (settings.allowPlainHttp || /^(127\.|::1$)/.test(settings.bind)) return settings;
-  const remedy = 'put a proxy with TLS in front and set AENV_ALLOW_PLAIN_HTTP=true';
+  const remedy = 'put a proxy with TLS in front and set AENV_ALLOW_PLAIN_HTTP to true';
   throw new AenvError('invalid', `AENV_BIND: keys would cross the network as plain HTTP; ${remedy}.`);
 }
 
-/** An empty variable counts as unset. */
-export function parseSettings(environment: Record<string, string | undefined>): Settings {
-  const given = Object.keys(Settings.shape).map((key) => [key, environment[variableOf(key)] || undefined]);
+/** Takes each value by the name of its variable. An empty one counts as unset. */
+export function parseSettings(variables: Record<string, string | undefined>): Settings {
+  const given = Object.keys(Settings.shape).map((key) => [key, variables[variableOf(key)] || undefined]);
   const parsed = Settings.safeParse(Object.fromEntries(given));
   if (parsed.success) return requireSafeBinding(parsed.data);
   const issues = parsed.error.issues.map((issue) => ({ ...issue, path: issue.path.slice(0, 1).map(variableOf) }));

@@ -12,6 +12,8 @@ import { QUICK_GUEST } from './toolchain.ts';
 
 /** Warm machines that no test waits for would only take the cores. */
 const FRUGAL = { AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), AENV_POOL_MEMORY: '0' };
+/** The machine's own settings file may name a store that is in use. */
+const NO_FILE = { AENV_CONFIG: '/dev/null' };
 export const WITH_POOL = { AENV_POOL_MEMORY: '100MiB' };
 
 export const AENV = join(import.meta.dirname, '../../bin/aenv.js');
@@ -61,7 +63,7 @@ export class AenvProcess {
     const [file, ...args] = [...prefix, 'setpriv', '--pdeathsig', 'INT', process.execPath, AENV, command];
     this.logStart = this.log.length;
     this.process = spawn(file, args, {
-      env: { ...process.env, ...FRUGAL, ...this.settings },
+      env: { ...process.env, ...NO_FILE, ...FRUGAL, ...this.settings },
       stdio: ['ignore', 'pipe', 'pipe'],
       detached: true,
     });
@@ -157,7 +159,9 @@ export class TestServer extends AenvProcess {
     this.spawn('serve');
     await this.until(async () => (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204);
 
-    const exports = execFileSync(process.execPath, [AENV, 'env'], { env: { ...process.env, ...this.settings } });
+    const exports = execFileSync(process.execPath, [AENV, 'env'], {
+      env: { ...process.env, ...NO_FILE, ...this.settings },
+    });
     /** What `aenv env` prints. */
     this.env = Object.fromEntries([...String(exports).matchAll(/^export (\w+)=(.*)$/gm)].map(([, ...pair]) => pair));
     this.temporal ??= temporalClient({ address: this.env.TEMPORAL_ADDRESS, namespace: 'default' });

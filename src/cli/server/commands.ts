@@ -1,52 +1,56 @@
 import type { Command } from 'commander';
 import type { Settings } from '../../domain/settings.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
+import { addSettingFlags, type Flags } from './settings/flags.ts';
+import type { LoadedSettings } from './settings/load.ts';
 
-async function setUp(): Promise<{ settings: Settings; toolchain: Toolchain }> {
-  const settings = (await import('./home.ts')).loadSettings();
-  const { ensureToolchain } = await import('../../setup/index.ts');
-  return { settings, toolchain: await ensureToolchain(settings) };
+const setUp = async (settings: Settings): Promise<Toolchain> =>
+  (await import('../../setup/index.ts')).ensureToolchain(settings);
+
+/** Gives `command` a flag for each setting, and runs it with the settings from all sources. */
+function withSettings(command: Command, run: (loaded: LoadedSettings) => Promise<void>): void {
+  addSettingFlags(command).action(async (flags: Flags) => {
+    const { loadSettings, errorAsWritten } = await import('./settings/load.ts');
+    const loaded = await loadSettings(flags, process.env);
+    for (const warning of loaded.warnings) console.error(`aenv: ${warning}`);
+    await run(loaded).catch((error: unknown) => {
+      throw errorAsWritten(error, loaded.given);
+    });
+  });
 }
 
 /** Each loads its code only when it runs, so that the client commands start quickly. */
 export function addServerCommands(program: Command): void {
-  program
-    .command('serve')
-    .description('set up this machine, and run Temporal, the front door and a worker on it')
-    .action(async () => {
-      const { settings, toolchain } = await setUp();
-      const { serve } = await import('./serve.ts');
+  const command = (name: string, description: string): Command => program.command(name).description(description);
+
+  withSettings(
+    command('serve', 'set up this machine, and run Temporal, the front door and a worker on it'),
+    async ({ settings }) => {
+      const toolchain = await setUp(settings);
       // Calls that were cut off by the stop may still hold timers.
-      process.exit(await serve(settings, toolchain));
-    });
+      process.exit(await (await import('./serve.ts')).serve(settings, toolchain));
+    },
+  );
 
-  program
-    .command('api')
-    .description('run a front door of a fleet')
-    .action(async () => {
-      const settings = (await import('./home.ts')).loadSettings();
-      process.exit(await (await import('./api.ts')).runApi(settings));
-    });
+  withSettings(command('api', 'run a front door of a fleet'), async ({ settings }) => {
+    process.exit(await (await import('./api.ts')).runApi(settings));
+  });
 
-  program
-    .command('worker')
-    .description('set up this machine, and run it as a host of a fleet')
-    .action(async () => {
-      const { settings, toolchain } = await setUp();
-      process.exit(await (await import('./worker.ts')).runWorker(settings, toolchain));
-    });
+  withSettings(command('worker', 'set up this machine, and run it as a host of a fleet'), async ({ settings }) => {
+    const toolchain = await setUp(settings);
+    process.exit(await (await import('./worker.ts')).runWorker(settings, toolchain));
+  });
 
-  program
-    .command('setup')
-    .description('fetch and build all that serving needs, after which it needs no network')
-    .action(async () => {
-      const { settings } = await setUp();
+  withSettings(
+    command('setup', 'fetch and build all that serving needs, after which it needs no network'),
+    async ({ settings }) => {
+      await setUp(settings);
       await (await import('../../worker/bundle.ts')).workflowBundle(settings.cacheDir);
       console.error('Set-up is complete.');
-    });
+    },
+  );
 
-  program
-    .command('env')
-    .description("print the variables that point E2B's SDKs at this machine's server")
-    .action(async () => (await import('./env.ts')).printEnv());
+  withSettings(command('env', "print the variables that point E2B's SDKs at this machine's server"), async (loaded) =>
+    (await import('./env.ts')).printEnv(loaded),
+  );
 }

@@ -1,10 +1,10 @@
 import { AenvError, hasCode } from '../../domain/errors.ts';
-import { loadSettings, readLastStart, readSecret, secretPath } from './home.ts';
+import { readLastStart, readSecret, secretPath } from './home.ts';
+import type { LoadedSettings } from './settings/load.ts';
 
 const quoted = (text: string): string => (/^[\w:/.-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`);
 
-async function variables(): Promise<Record<string, string>> {
-  const settings = loadSettings();
+async function variables({ settings, given }: LoadedSettings): Promise<Record<string, string>> {
   const last = await readLastStart(settings.home);
   if (last?.keyWasGiven && !settings.apiKey) {
     throw new AenvError('invalid', 'The server was started with AENV_API_KEY; set it for this command too.');
@@ -14,15 +14,17 @@ async function variables(): Promise<Record<string, string>> {
     const path = secretPath(settings.home, 'api-key');
     throw new AenvError('not-found', `There is no key in ${path} yet; start the server first, or set AENV_HOME.`);
   }
-  const port = process.env.AENV_PORT ? settings.port : (last ?? settings).port;
-  const temporalPort = process.env.AENV_TEMPORAL_PORT ? settings.temporalPort : (last ?? settings).temporalPort;
+  // The server's own flags and variables may have overridden the file.
+  const isChosen = (variable: string): boolean => (given.get(variable)?.source ?? 'file') !== 'file';
+  const port = isChosen('AENV_PORT') ? settings.port : (last ?? settings).port;
+  const temporalPort = isChosen('AENV_TEMPORAL_PORT') ? settings.temporalPort : (last ?? settings).temporalPort;
   const url = `http://127.0.0.1:${port}`;
   return { E2B_API_URL: url, E2B_SANDBOX_URL: url, E2B_API_KEY: apiKey, TEMPORAL_ADDRESS: `127.0.0.1:${temporalPort}` };
 }
 
 /** Prints the lines that point a shell's E2B SDK and Temporal CLI at this machine's server. */
-export async function printEnv(): Promise<void> {
-  const values = await variables().catch((error: unknown) => {
+export async function printEnv(loaded: LoadedSettings): Promise<void> {
+  const values = await variables(loaded).catch((error: unknown) => {
     throw hasCode(error, 'EACCES') ? new AenvError('invalid', 'Only root can read the key; use sudo.') : error;
   });
   for (const [name, value] of Object.entries(values)) console.log(`export ${name}=${quoted(value)}`);

@@ -3,11 +3,11 @@ import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { openSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
-import { dirname, join, resolve } from 'node:path';
+import { dirname, join } from 'node:path';
 import { z } from 'zod';
 import { AenvError, unlessMissing } from '../../domain/errors.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
-import { parseSettings, type Settings } from '../../domain/settings.ts';
+import type { Settings } from '../../domain/settings.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 
 /** How the server was last started, so that `aenv env` need not be given the same settings. */
@@ -15,22 +15,6 @@ const LastStart = z.object({ format: Format, port: z.int(), temporalPort: z.int(
 export type LastStart = z.infer<typeof LastStart>;
 
 export type SecretName = 'api-key' | 'cluster-secret';
-
-export function loadSettings(): Settings {
-  const settings = parseSettings(process.env);
-  // npm runs a script in the package's folder, but a relative path means the user's.
-  const from = process.env.INIT_CWD ?? process.cwd();
-  const absolute = (path: string): string => resolve(from, path);
-  const { home, cacheDir, firecracker, kernel, store } = settings;
-  return {
-    ...settings,
-    home: absolute(home),
-    cacheDir: absolute(cacheDir),
-    firecracker: firecracker && absolute(firecracker),
-    kernel: kernel && absolute(kernel),
-    store: store && (/^\w+:\//.test(store) ? store : absolute(store)),
-  };
-}
 
 /** Holds the home until this process ends, however it ends. */
 export async function lockHome(home: string): Promise<void> {
