@@ -5,6 +5,7 @@ import type { SandboxEvent, SandboxEvents } from '../domain/fleet-api.ts';
 import { hostOfQueue, isId, sandboxWorkflowId } from '../domain/names.ts';
 import { Sandbox, type SandboxEnd, SandboxStatus } from '../domain/sandbox.ts';
 import { GRPC_STATUS, grpcStatusOf } from '../temporal/connection.ts';
+import { within } from '../temporal/deadline.ts';
 import { sandboxNotFound } from './sandboxes.ts';
 
 const TIMEOUT_MS = 30_000;
@@ -90,7 +91,7 @@ async function allEvents(client: Client, workflowId: string, lastRunId: string):
 export async function sandboxEvents(client: Client, id: string, uiUrl: string | undefined): Promise<SandboxEvents> {
   if (!isId(id)) throw sandboxNotFound(id);
   const workflowId = sandboxWorkflowId(id);
-  return client.withDeadline(Date.now() + TIMEOUT_MS, async () => {
+  return within(client, TIMEOUT_MS, async () => {
     const { memo, runId, closeTime } = await client.workflow
       .getHandle(workflowId)
       .describe()

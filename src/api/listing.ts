@@ -5,6 +5,7 @@ import { FINAL_REVISION } from '../domain/host.ts';
 import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, type ClientState, Sandbox, SandboxState } from '../domain/sandbox.ts';
 import { METADATA_HASH_LENGTH, SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
+import { within } from '../temporal/deadline.ts';
 import type { AnsweredChanges } from './answered-changes.ts';
 import type { Sandboxes } from './sandboxes.ts';
 import { type Span, windowsOf } from './windows.ts';
@@ -85,7 +86,7 @@ export class Listing {
 
   page(query: ListQuery): Promise<{ sandboxes: Sandbox[]; next?: Cursor }> {
     const { client } = this.#options;
-    return client.withDeadline(Date.now() + TIMEOUT_MS, async () => {
+    return within(client, TIMEOUT_MS, async () => {
       const fresh = await this.#aheadOfIndex();
       const found = new Map<string, Sandbox>();
       const count = async (span: Span): Promise<number> => (await client.workflow.count(indexQuery(query, span))).count;

@@ -14,6 +14,7 @@ import type { Started } from '../domain/host-requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
 import { GRPC_STATUS, grpcStatusOf } from '../temporal/connection.ts';
+import { within } from '../temporal/deadline.ts';
 import {
   firstStart,
   killSignal,
@@ -98,7 +99,9 @@ export class Sandboxes {
     const failed = new AbortController();
     void headStart.expect(status.host, request, failed.signal);
     try {
-      await this.#within(READ_TIMEOUT_MS, () => client.workflow.start(SANDBOX_WORKFLOW, startOptions(input)));
+      await within(this.#options.client, READ_TIMEOUT_MS, () =>
+        client.workflow.start(SANDBOX_WORKFLOW, startOptions(input)),
+      );
     } catch (error) {
       failed.abort();
       if (error instanceof WorkflowExecutionAlreadyStartedError) return this.started(facts.id);
@@ -133,7 +136,7 @@ export class Sandboxes {
     try {
       const update = (): Promise<Reply> =>
         this.#handle(id).executeUpdate(startedUpdate, { updateId: startedUpdate.name });
-      return await this.#seen(await this.#within(CALL_TIMEOUT_MS, update));
+      return await this.#seen(await within(this.#options.client, CALL_TIMEOUT_MS, update));
     } catch (error) {
       if (error instanceof WorkflowNotFoundError) return this.#startOfClosed(id);
       throw error;
@@ -236,7 +239,9 @@ export class Sandboxes {
   async #describe(id: string): Promise<Description | undefined> {
     if (!isId(id)) return undefined;
     try {
-      const { memo, status, raw } = await this.#within(READ_TIMEOUT_MS, () => this.#handle(id).describe());
+      const { memo, status, raw } = await within(this.#options.client, READ_TIMEOUT_MS, () =>
+        this.#handle(id).describe(),
+      );
       return {
         sandbox: Sandbox.parse(memo),
         open: status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW',
@@ -252,7 +257,7 @@ export class Sandboxes {
   async #call<T>(id: string, call: (handle: WorkflowHandle) => Promise<T>): Promise<T> {
     if (!isId(id)) throw sandboxNotFound(id);
     try {
-      return await this.#within(CALL_TIMEOUT_MS, () => call(this.#handle(id)));
+      return await within(this.#options.client, CALL_TIMEOUT_MS, () => call(this.#handle(id)));
     } catch (error) {
       throw error instanceof WorkflowNotFoundError ? sandboxNotFound(id) : error;
     }
@@ -267,9 +272,5 @@ export class Sandboxes {
 
   #handle(id: string): WorkflowHandle {
     return this.#options.client.workflow.getHandle(sandboxWorkflowId(id));
-  }
-
-  #within<T>(milliseconds: number, call: () => Promise<T>): Promise<T> {
-    return this.#options.client.withDeadline(Date.now() + milliseconds, call);
   }
 }

@@ -7,6 +7,7 @@ import { SingleFlight } from '../domain/single-flight.ts';
 import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { getRecord } from '../store/records.ts';
+import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
 
 const MAX_MANIFESTS = 1_000;
@@ -43,7 +44,7 @@ export class DurableSnapshots {
     if (this.#manifests.has(id)) return { durability: 'durable' };
     const handle = this.#client.workflow.getHandle(persistWorkflowId(id));
     try {
-      return await this.#client.withDeadline(Date.now() + TIMEOUT_MS, async () => {
+      return await within(this.#client, TIMEOUT_MS, async () => {
         if ((await handle.describe()).status.name === 'RUNNING') return { durability: 'local' };
         await handle.result();
         return { durability: 'durable' };
@@ -59,7 +60,7 @@ export class DurableSnapshots {
 
   /** Starts the snapshot's persist, unless it is running. */
   async persist(snapshot: SnapshotRef): Promise<void> {
-    await this.#client.withDeadline(Date.now() + TIMEOUT_MS, () =>
+    await within(this.#client, TIMEOUT_MS, () =>
       this.#client.workflow.start(PERSIST_WORKFLOW, {
         workflowId: persistWorkflowId(snapshot.id),
         workflowIdConflictPolicy: 'USE_EXISTING',

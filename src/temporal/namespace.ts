@@ -5,6 +5,7 @@ import type { Logger } from 'pino';
 import { AenvError } from '../domain/errors.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { GRPC_STATUS, grpcStatusOf, type TemporalEndpoint } from './connection.ts';
+import { within } from './deadline.ts';
 import { RETENTION_DAYS } from './tuning.ts';
 
 const CALL_TIMEOUT_MS = 15_000;
@@ -23,9 +24,6 @@ export const ATTRIBUTE_TYPES = {
 
 type Attribute = (typeof SEARCH_ATTRIBUTES)[keyof typeof SEARCH_ATTRIBUTES];
 
-const within = <T>(client: Client, call: () => Promise<T>): Promise<T> =>
-  client.withDeadline(Date.now() + CALL_TIMEOUT_MS, call);
-
 function detailsOf(error: unknown): string {
   let cause = error;
   while (cause instanceof Error && cause.cause) cause = cause.cause;
@@ -35,7 +33,9 @@ function detailsOf(error: unknown): string {
 /** The retention in days, or undefined if there is no such namespace. */
 async function retentionOf(client: Client, { address, namespace }: TemporalEndpoint): Promise<number | undefined> {
   try {
-    const { config } = await within(client, () => client.workflowService.describeNamespace({ namespace }));
+    const { config } = await within(client, CALL_TIMEOUT_MS, () =>
+      client.workflowService.describeNamespace({ namespace }),
+    );
     return Number(config?.workflowExecutionRetentionTtl?.seconds ?? 0) / DAY_SECONDS;
   } catch (cause) {
     if (grpcStatusOf(cause) === GRPC_STATUS.notFound) return undefined;
@@ -51,7 +51,9 @@ async function missingAttributes(client: Client): Promise<Attribute[]> {
   const missing: Attribute[] = [];
   for (const attribute of Object.values(SEARCH_ATTRIBUTES)) {
     try {
-      await within(client, () => client.workflow.count(`WorkflowId = '' AND ${attribute.name} IS NULL`));
+      await within(client, CALL_TIMEOUT_MS, () =>
+        client.workflow.count(`WorkflowId = '' AND ${attribute.name} IS NULL`),
+      );
     } catch (error) {
       const status = grpcStatusOf(error);
       const isUnknown = status === GRPC_STATUS.invalidArgument || status === GRPC_STATUS.notFound;
@@ -81,14 +83,18 @@ function addAttributes(client: Client, namespace: string, attributes: Attribute[
   return orAskAdministrator(
     'its search attributes',
     `temporal operator search-attribute create --namespace ${namespace} ${flags.join(' ')}`,
-    within(client, () => connection.operatorService.addSearchAttributes({ namespace, searchAttributes })),
+    within(client, CALL_TIMEOUT_MS, () =>
+      connection.operatorService.addSearchAttributes({ namespace, searchAttributes }),
+    ),
   );
 }
 
 /** The id tells namespaces of one name in different clusters apart. */
 export async function identifyNamespace(client: Client): Promise<{ id: string; name: string }> {
   const name = client.options.namespace;
-  const { namespaceInfo } = await within(client, () => client.workflowService.describeNamespace({ namespace: name }));
+  const { namespaceInfo } = await within(client, CALL_TIMEOUT_MS, () =>
+    client.workflowService.describeNamespace({ namespace: name }),
+  );
   return { id: namespaceInfo?.id ?? name, name };
 }
 
@@ -101,7 +107,7 @@ export async function prepareNamespace(client: Client, endpoint: TemporalEndpoin
     await orAskAdministrator(
       `the namespace ${namespace}`,
       `temporal operator namespace create ${flags}`,
-      within(client, () =>
+      within(client, CALL_TIMEOUT_MS, () =>
         client.workflowService.registerNamespace({ namespace, workflowExecutionRetentionPeriod: RETENTION }),
       ),
     );

@@ -1,4 +1,5 @@
 import { type Client, type WorkflowHandle, WorkflowNotFoundError } from '@temporalio/client';
+import { within } from './deadline.ts';
 
 const TIMEOUT_MS = 10_000;
 
@@ -6,7 +7,7 @@ const TIMEOUT_MS = 10_000;
 export async function isWorkflowOpen(client: Client, workflowId: string): Promise<boolean> {
   try {
     const handle = client.workflow.getHandle(workflowId);
-    const { status } = await client.withDeadline(Date.now() + TIMEOUT_MS, () => handle.describe());
+    const { status } = await within(client, TIMEOUT_MS, () => handle.describe());
     return status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' || status.name === 'PAUSED';
   } catch (error) {
     if (error instanceof WorkflowNotFoundError) return false;

@@ -2,6 +2,7 @@ import { type Client, ScheduleAlreadyRunning, type ScheduleOptions } from '@temp
 import type { Logger } from 'pino';
 import { SHARED_QUEUE } from '../domain/names.ts';
 import type { Settings } from '../domain/settings.ts';
+import { within } from '../temporal/deadline.ts';
 
 const SCHEDULE_ID = 'aenv-gc';
 const CALL_TIMEOUT_MS = 15_000;
@@ -28,7 +29,7 @@ export async function scheduleCollection(client: Client, settings: Settings, log
       await client.schedule.getHandle(SCHEDULE_ID).update(({ state }) => ({ ...wanted, state }));
     }
   };
-  await client.withDeadline(Date.now() + CALL_TIMEOUT_MS, save).catch((error: unknown) => {
+  await within(client, CALL_TIMEOUT_MS, save).catch((error: unknown) => {
     logger.warn({ err: error }, `Could not set the schedule ${SCHEDULE_ID}; without it no garbage is collected.`);
   });
 }

@@ -10,6 +10,7 @@ import type { Admission } from '../host/sandboxes/admission.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { registeredHosts, updateHost } from '../store/hosts.ts';
 import type { ObjectStore } from '../store/object-store.ts';
+import { within } from '../temporal/deadline.ts';
 import type { watchOverHost } from '../workflows/host.ts';
 
 const CALL_TIMEOUT_MS = 10_000;
@@ -107,7 +108,7 @@ export class Membership {
   }
 
   async #lostPerTemporal(): Promise<boolean> {
-    const { memo, status } = await this.#within(() => this.#watchHandle().describe());
+    const { memo, status } = await within(this.#options.client, CALL_TIMEOUT_MS, () => this.#watchHandle().describe());
     if (status.name !== 'RUNNING') throw new Error("the host's workflow has closed, so only the store knows");
     return memo?.state === 'lost';
   }
@@ -152,7 +153,7 @@ export class Membership {
   /** Until then the news of the loss is still going out, and would also end a sandbox that had just started here. */
   async #awaitEndOfLoss(): Promise<void> {
     try {
-      const { memo } = await this.#within(() => this.#watchHandle().describe());
+      const { memo } = await within(this.#options.client, CALL_TIMEOUT_MS, () => this.#watchHandle().describe());
       if (memo?.state === 'lost') await this.#watchHandle().result();
     } catch (error) {
       if (!(error instanceof WorkflowNotFoundError || error instanceof WorkflowFailedError)) throw error;
@@ -161,7 +162,7 @@ export class Membership {
 
   async #startWatch(): Promise<void> {
     const { client, record, lostAfterSeconds } = this.#options;
-    await this.#within(() =>
+    await within(this.#options.client, CALL_TIMEOUT_MS, () =>
       client.workflow.start<typeof watchOverHost>('watchOverHost', {
         workflowId: hostWorkflowId(record.name),
         workflowIdConflictPolicy: 'USE_EXISTING',
@@ -174,9 +175,5 @@ export class Membership {
 
   #watchHandle(): ReturnType<Client['workflow']['getHandle']> {
     return this.#options.client.workflow.getHandle(hostWorkflowId(this.#options.record.name));
-  }
-
-  #within<T>(call: () => Promise<T>): Promise<T> {
-    return this.#options.client.withDeadline(Date.now() + CALL_TIMEOUT_MS, call);
   }
 }

@@ -7,6 +7,7 @@ import { sandboxWorkflowId } from '../domain/names.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import type { Entry } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
+import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { isWorkflowOpen, signalIfOpen } from '../temporal/open-workflows.ts';
 import {
@@ -61,7 +62,7 @@ export class Owners {
 
   async suspend(id: string, request: SuspendRequest): Promise<void> {
     const handle = this.#client.workflow.getHandle(sandboxWorkflowId(id));
-    await this.#within(SUSPEND_TIMEOUT_MS, () => handle.executeUpdate(suspendUpdate, { args: [request] }));
+    await within(this.#client, SUSPEND_TIMEOUT_MS, () => handle.executeUpdate(suspendUpdate, { args: [request] }));
   }
 
   /** Has every running sandbox suspended, and returns how many still run. */
@@ -93,7 +94,7 @@ export class Owners {
     const suspended = this.#supervisor.entries().filter(({ wakeAtStart }) => wakeAtStart);
     if (suspended.length > 0) this.#logger.info(`Resuming ${suspended.length} sandboxes.`);
     await this.#forEach(suspended, 'resume', async ({ id, owner }) => {
-      await this.#within(SUSPEND_TIMEOUT_MS, () =>
+      await within(this.#client, SUSPEND_TIMEOUT_MS, () =>
         this.#client.workflow.getHandle(owner).executeUpdate(wakeUpdate, { args: [{}] }),
       );
       await this.#supervisor.setWakeAtStart(id, false);
@@ -108,7 +109,7 @@ export class Owners {
     return this.#forEach(running, 'move', async ({ owner }) => {
       const handle = this.#client.workflow.getHandle(owner);
       this.moving++;
-      await this.#within(MOVE_TIMEOUT_MS, () => handle.executeUpdate(moveUpdate, { args: [{ from }] })).finally(
+      await within(this.#client, MOVE_TIMEOUT_MS, () => handle.executeUpdate(moveUpdate, { args: [{ from }] })).finally(
         () => this.moving--,
       );
     });
@@ -139,7 +140,7 @@ export class Owners {
       for (const { owner, ...death } of this.#supervisor.deaths()) {
         try {
           const handle = this.#client.workflow.getHandle(owner);
-          await this.#within(CALL_TIMEOUT_MS, () => signalIfOpen(handle, machineDiedSignal.name, death));
+          await within(this.#client, CALL_TIMEOUT_MS, () => signalIfOpen(handle, machineDiedSignal.name, death));
           await this.#supervisor.reported(death);
         } catch (error) {
           this.#logger.debug({ err: error, sandbox: death.id }, 'could not report a death yet');
@@ -173,10 +174,6 @@ export class Owners {
         .catch((err: unknown) => this.#logger.warn({ err }, 'could not tidy the ledger'));
       await this.#rest(ORPHAN_CHECK_MS);
     }
-  }
-
-  #within<T>(milliseconds: number, call: () => Promise<T>): Promise<T> {
-    return this.#client.withDeadline(Date.now() + milliseconds, call);
   }
 
   async #rest(milliseconds: number): Promise<void> {

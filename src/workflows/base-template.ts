@@ -1,7 +1,7 @@
 import { CancellationScope, uuid4 } from '@temporalio/workflow';
 import type { Resources } from '../domain/machine.ts';
 import { BASE_TEMPLATE, DEFAULT_TAG } from '../domain/template.ts';
-import { askHost, catalog } from './calls.ts';
+import { askHost, shared } from './calls.ts';
 import { startPersist } from './persist.ts';
 
 export interface BaseTemplateInput {
@@ -29,7 +29,7 @@ export async function buildBaseTemplate(input: BaseTemplateInput): Promise<void>
     await CancellationScope.nonCancellable(() => askHost(host, 'Clean up', (h) => h.endSandbox({ id })));
   }
   await startPersist(snapshot);
-  await catalog(`Name it ${BASE_TEMPLATE}`).publishTemplate({
+  await shared(`Name it ${BASE_TEMPLATE}`).publishTemplate({
     templateId,
     name: BASE_TEMPLATE,
     tags: [DEFAULT_TAG],

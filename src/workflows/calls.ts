@@ -96,5 +96,3 @@ export async function askHost<T>(
     if (await isLost(host)) throw refusal('host-lost', `Host ${host} was lost.`);
   }
 }
-
-export const catalog: (summary: string) => CatalogActivities = shared;

@@ -11,6 +11,7 @@ import { BuildLogs } from '../../store/build-logs.ts';
 import { Builds } from '../../store/builds.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { Uploads } from '../../store/uploads.ts';
+import { within } from '../../temporal/deadline.ts';
 import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
 import type { buildTemplate } from '../../workflows/build/workflow.ts';
 
@@ -70,7 +71,7 @@ export class BuildService {
       throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
     }
     try {
-      await this.#client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () =>
+      await within(this.#client, CALL_TIMEOUT_MS, () =>
         this.#client.workflow.start<typeof buildTemplate>('buildTemplate', {
           workflowId: buildWorkflowId(buildId),
           workflowIdReusePolicy: 'REJECT_DUPLICATE',
@@ -95,7 +96,7 @@ export class BuildService {
     await this.fail(id, { ...interruption('The template was deleted.'), deleted: true });
     try {
       const handle = this.#client.workflow.getHandle(buildWorkflowId(id));
-      await this.#client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () => handle.cancel());
+      await within(this.#client, CALL_TIMEOUT_MS, () => handle.cancel());
     } catch (error) {
       if (!(error instanceof WorkflowNotFoundError)) throw error;
     }

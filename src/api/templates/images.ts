@@ -13,6 +13,7 @@ import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '
 import { BuildCache } from '../../store/build-cache.ts';
 import type { Catalog } from '../../store/catalog.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
+import { within } from '../../temporal/deadline.ts';
 import { failureOf } from '../../temporal/failures.ts';
 import type { inspectImage } from '../../workflows/build/images.ts';
 import type { BuildService } from './builds.ts';
@@ -116,7 +117,7 @@ export class ImageTemplates {
     const { client, secret } = this.#options;
     const origin = { image, sealedCredentials: credentials && secret.seal(credentials) };
     try {
-      return await client.withDeadline(Date.now() + INSPECT_TIMEOUT_MS, () =>
+      return await within(client, INSPECT_TIMEOUT_MS, () =>
         client.workflow.execute<typeof inspectImage>('inspectImage', {
           workflowId: `inspect/${derivedId(secret.token('inspect', JSON.stringify([image, credentials])))}`,
           workflowIdConflictPolicy: 'USE_EXISTING',

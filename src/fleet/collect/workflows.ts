@@ -12,6 +12,7 @@ import type { Marking } from '../../store/collect/records.ts';
 import { forEach, inParallel } from '../../store/collect/streams.ts';
 import { keys } from '../../store/keys.ts';
 import { getRecord } from '../../store/records.ts';
+import { within } from '../../temporal/deadline.ts';
 import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
 
 const CALL_TIMEOUT_MS = 30_000;
@@ -65,7 +66,7 @@ export async function openBuilds({ client, store, signal }: WorkflowMarking): Pr
 }
 
 async function inputOf(client: Client, workflowId: string): Promise<z.infer<typeof BuildInput>> {
-  const { history } = await client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () =>
+  const { history } = await within(client, CALL_TIMEOUT_MS, () =>
     client.workflowService.getWorkflowExecutionHistory({
       namespace: client.options.namespace,
       execution: { workflowId },
@@ -103,7 +104,7 @@ export async function markBuilds(marking: WorkflowMarking): Promise<Set<string>>
 export async function currentSnapshotOf(client: Client, workflowId: string): Promise<string | undefined> {
   try {
     const handle = client.workflow.getHandle(workflowId);
-    const sandbox = await client.withDeadline(Date.now() + CALL_TIMEOUT_MS, () => handle.describe());
+    const sandbox = await within(client, CALL_TIMEOUT_MS, () => handle.describe());
     return !sandbox.closeTime || sandbox.status.name === 'CONTINUED_AS_NEW' ? snapshotIn(sandbox) : undefined;
   } catch (error) {
     if (error instanceof WorkflowNotFoundError) return undefined;

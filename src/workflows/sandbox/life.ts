@@ -12,7 +12,7 @@ import { SANDBOX_WORKFLOW } from '../../domain/names.ts';
 import type { Egress } from '../../domain/network.ts';
 import type { SandboxEnd, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
-import { catalog, reasonFor, refusal, shared } from '../calls.ts';
+import { reasonFor, refusal, shared } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
 import { type CaptureOptions, type Counters, Machines, type StartWishes } from './machines.ts';
@@ -201,7 +201,7 @@ export class Life {
     if (!memory && this.status.state !== 'running') await this.#requireDiskOnlySource();
     const snapshot = await this.#snapshotOfNow('Snapshot', { purpose: 'snapshot', memory, stop: false });
     const { id: sandboxId, resources } = this.facts;
-    await catalog(`Name the snapshot ${name ?? templateId}`).publishTemplate({
+    await shared(`Name the snapshot ${name ?? templateId}`).publishTemplate({
       templateId,
       name,
       tags: [tag],
