@@ -1,8 +1,8 @@
 import { randomId } from '../domain/ids.ts';
 import type { Change, Changes } from '../domain/host.ts';
 
-/** Far longer than Temporal's list index lags. */
-const KEPT_MS = 30_000;
+/** Longer than Temporal's list index lags, even behind a burst of thousands of starts. */
+const KEPT_MS = 120_000;
 
 /** The changes that were answered lately, which Temporal's list index may not show yet. */
 export class RecentChanges {
