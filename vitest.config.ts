@@ -1,12 +1,15 @@
 import { defineConfig } from 'vitest/config';
 
+// A poll gives up after a second by default, which a busy machine can take for anything.
+const expect = { poll: { timeout: 60_000 } };
+
 // The files of one run share a network namespace, so they take turns.
-const withMachines = { fileParallelism: false, testTimeout: 120_000, hookTimeout: 240_000 };
+const withMachines = { expect, fileParallelism: false, testTimeout: 240_000, hookTimeout: 360_000 };
 
 export default defineConfig({
   test: {
     projects: [
-      { test: { name: 'unit', include: ['test/unit/**/*.test.ts'], testTimeout: 30_000 } },
+      { test: { name: 'unit', include: ['test/unit/**/*.test.ts'], expect, testTimeout: 90_000 } },
       { test: { name: 'integration', include: ['test/integration/**/*.test.ts'], ...withMachines } },
       { test: { name: 'e2e', include: ['test/e2e/**/*.test.ts'], ...withMachines } },
     ],

@@ -2,20 +2,30 @@ import { writeFileSync } from 'node:fs';
 import type { Reporter, TestModule } from 'vitest/node';
 import { NOTHING } from './tally.ts';
 
-/** Says why tests were skipped, and leaves the counts in the file that AENV_TALLY names. */
+const ERROR_CHARACTERS = 600;
+
+const describeFailure = (name: string, errors: readonly { message: string; stack?: string }[]): string =>
+  `${name}: ${errors.map(({ message, stack = message }) => stack.slice(0, ERROR_CHARACTERS)).join('\n')}`;
+
+/** Says why tests were skipped, and leaves the counts and failures in the file that AENV_TALLY names. */
 export default class TallyReporter implements Reporter {
-  onTestRunEnd(modules: readonly TestModule[]): void {
+  onTestRunEnd(modules: readonly TestModule[], unhandled: readonly { message: string }[]): void {
     const tally = { ...NOTHING };
+    const failures = unhandled.length > 0 ? [describeFailure('Outside any test', unhandled)] : [];
     for (const module of modules) {
       const failedBefore = tally.failed;
       for (const test of module.children.allTests()) {
         const result = test.result();
         tally[result.state === 'pending' ? 'skipped' : result.state] += 1;
+        if (result.state === 'failed') failures.push(describeFailure(test.fullName, result.errors));
         if (result.state === 'skipped' && result.note) console.log(`Skipped: ${test.fullName}: ${result.note}`);
       }
       // The file did not load, or one of its hooks failed.
-      if (module.state() === 'failed' && tally.failed === failedBefore) tally.failed += 1;
+      if (module.state() === 'failed' && tally.failed === failedBefore) {
+        tally.failed += 1;
+        failures.push(describeFailure(module.relativeModuleId, module.errors()));
+      }
     }
-    if (process.env.AENV_TALLY) writeFileSync(process.env.AENV_TALLY, JSON.stringify(tally));
+    if (process.env.AENV_TALLY) writeFileSync(process.env.AENV_TALLY, JSON.stringify({ ...tally, failures }));
   }
 }

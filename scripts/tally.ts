@@ -2,6 +2,8 @@ export interface Tally {
   passed: number;
   failed: number;
   skipped: number;
+  /** Each failed test, with the start of its error. */
+  failures?: string[];
 }
 
 export const NOTHING: Tally = { passed: 0, failed: 0, skipped: 0 };

@@ -12,6 +12,12 @@ import { command, packageProgram } from './commands.ts';
 import { SETTINGS_PAGE, settingsPage } from './settings-page.ts';
 import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
 
+/**
+ * Much of a test's time is waiting, so two suites run at once, each in a network namespace of its own. Nobody waits for
+ * CI, where a suite gets the cores to itself.
+ */
+const LANES = process.env.CI ? 1 : 2;
+
 /** Runs every check, `lanes` at a time and even after one has failed, so that one run shows all that is wrong. */
 async function runChecks(checks: Check[], lanes = 1): Promise<Tally> {
   const results = await pLimit(lanes).map(checks, async ({ name, run }) => {
@@ -23,6 +29,8 @@ async function runChecks(checks: Check[], lanes = 1): Promise<Tally> {
   for (const { name, tally, seconds } of results) {
     console.log(`${tally.failed > 0 ? 'FAILED' : 'ok    '} ${name} (${seconds} s)`);
   }
+  // Last, since the end of a long log may be all that is kept.
+  for (const failure of results.flatMap(({ tally }) => tally.failures ?? [])) console.log(`\nFAILED ${failure}`);
   return sum(results.map(({ tally }) => tally));
 }
 
@@ -42,9 +50,8 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await muslLoader();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     if (args.length > 0) return conclude(await runChecks([vitest(args, { isolated: true })]));
-    // Much of a test's time is waiting, so two run at once, each in a network namespace of its own.
     const checks = [...(await testSuites()), cargoTests(setupOptions), ...staticChecks(setupOptions)];
-    return conclude(await runChecks(checks, 2));
+    return conclude(await runChecks(checks, LANES));
   },
 
   'test:unit': async (args) => conclude(await vitest(['--project=unit', ...args]).run()),

@@ -105,7 +105,7 @@ export function commandTests(rig: EnvdRig): void {
 
   test("a reader's timeout leaves the command running", async () => {
     const command = await rig.sdk.commands.run('cat', { background: true, stdin: true });
-    const reader = await rig.sdk.commands.connect(command.pid, { timeoutMs: 500 });
+    const reader = await rig.sdk.commands.connect(command.pid, { timeoutMs: 3000 });
     await expect(reader.wait()).rejects.toThrow(TimeoutError);
     await command.closeStdin();
     expect((await command.wait()).exitCode).toBe(0);

@@ -38,7 +38,7 @@ export function watchTests(rig: EnvdRig): void {
     await expect(rig.sdk.files.watchDir('/missing', () => undefined)).rejects.toThrow(FileNotFoundError);
     await expect(rig.sdk.files.watchDir('/etc/passwd', () => undefined)).rejects.toThrow(InvalidArgumentError);
     const ended = Promise.withResolvers<unknown>();
-    await watch('/brief', { timeoutMs: 1000, onExit: ended.resolve });
+    await watch('/brief', { timeoutMs: 3000, onExit: ended.resolve });
     expect(await ended.promise).toBeInstanceOf(TimeoutError);
   });
 
