@@ -39,7 +39,7 @@ export interface LabResult {
 const drive = (path: string, options: string): string =>
   `if=virtio,format=raw,${options},file=${path.replaceAll(',', ',,')}`;
 
-async function boot(qemu: string, system: LabSystem, payload: string, signal: AbortSignal): Promise<void> {
+export async function boot(qemu: string, system: LabSystem, payload: string, signal: AbortSignal): Promise<void> {
   const { tscKHz } = await readHostCpu();
   const clock = `tsc=reliable tsc_early_khz=${tscKHz} no_timer_check`;
   const args = [

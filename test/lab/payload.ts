@@ -20,6 +20,18 @@ export interface Payload {
   env: Record<string, string>;
 }
 
+/** Puts a file or folder on the disk, and returns its path in the lab. */
+type AddFile = (from: string, name: string) => Promise<string>;
+
+export interface Contents extends Pick<Payload, 'args'> {
+  /** Files and folders of the checkout. */
+  parts: string[];
+  /** Those whose shared libraries are needed. */
+  programs: string[];
+  /** Adds all else, and returns the command's variables. */
+  furnish: (add: AddFile) => Promise<Record<string, string>>;
+}
+
 /** Hard links where the two paths share a file system. */
 async function place(from: string, to: string): Promise<void> {
   const source = await realpath(from);
@@ -40,37 +52,43 @@ async function sharedLibraries(programs: string[]): Promise<Map<string, string>>
 }
 
 /** Makes the disk that holds the checkout, Node, the toolchain and the command to run, in `folder`. */
-export async function buildPayload(folder: string, { toolchain, args, env }: Payload): Promise<string> {
+export function buildPayload(folder: string, { toolchain, args, env }: Payload): Promise<string> {
+  const { firecracker } = toolchain;
+  const furnish = async (add: AddFile): Promise<Record<string, string>> => {
+    const inside: Toolchain = {
+      temporal: await add(toolchain.temporal, 'bin/temporal'),
+      nativeDir: await add(toolchain.nativeDir, 'native'),
+      qemu: '/bin/false', // The lab has none.
+      firecracker: firecracker && (await add(firecracker, 'bin/firecracker')),
+      kernel: await add(toolchain.kernel, 'guest/vmlinux'),
+      initramfs: await add(toolchain.initramfs, 'guest/initramfs'),
+      base: { ...toolchain.base, path: await add(toolchain.base.path, 'guest/base') },
+    };
+    return {
+      ...env,
+      ...(inside.firecracker && { AENV_VMM: 'firecracker', AENV_FIRECRACKER: inside.firecracker }),
+      AENV_LAB_TOOLCHAIN: JSON.stringify(inside),
+    };
+  };
+  return packDisk(folder, { parts: CHECKOUT_PARTS, programs: firecracker ? [firecracker] : [], furnish, args });
+}
+
+/** Makes a disk that holds Node and `contents`, in `folder`. */
+export async function packDisk(folder: string, { parts, programs, furnish, args }: Contents): Promise<string> {
   const stage = join(folder, 'stage');
-  const add = async (from: string, name: string): Promise<string> => {
+  const add: AddFile = async (from, name) => {
     await place(from, join(stage, name));
     return join(LAB, name);
   };
-  for (const part of CHECKOUT_PARTS) {
+  for (const part of parts) {
     if (existsSync(join(CHECKOUT, part))) await add(join(CHECKOUT, part), join('checkout', part));
   }
-  const { firecracker } = toolchain;
-  const libraries = await sharedLibraries([process.execPath, ...(firecracker ? [firecracker] : [])]);
+  const libraries = await sharedLibraries([process.execPath, ...programs]);
   await mkdir(join(stage, 'lib'));
   for (const [name, path] of libraries) await add(path, join('lib', name));
   const node = await add(process.execPath, 'bin/node');
 
-  const inside: Toolchain = {
-    temporal: await add(toolchain.temporal, 'bin/temporal'),
-    nativeDir: await add(toolchain.nativeDir, 'native'),
-    qemu: '/bin/false', // The lab has none.
-    firecracker: firecracker && (await add(firecracker, 'bin/firecracker')),
-    kernel: await add(toolchain.kernel, 'guest/vmlinux'),
-    initramfs: await add(toolchain.initramfs, 'guest/initramfs'),
-    base: { ...toolchain.base, path: await add(toolchain.base.path, 'guest/base') },
-  };
-  const variables = {
-    ...env,
-    ...(inside.firecracker && { AENV_VMM: 'firecracker', AENV_FIRECRACKER: inside.firecracker }),
-    AENV_LAB_TOOLCHAIN: JSON.stringify(inside),
-    HOME: '/root',
-    PATH: `${LAB}/bin:/usr/sbin:/usr/bin:/sbin:/bin`,
-  };
+  const variables = { ...(await furnish(add)), HOME: '/root', PATH: `${LAB}/bin:/usr/sbin:/usr/bin:/sbin:/bin` };
   const words = [...Object.entries(variables).map(([name, value]) => `${name}=${value}`), node, ...args];
   await writeFile(join(stage, 'command'), words.map((word) => `${word}\0`).join(''));
 
