@@ -2,20 +2,12 @@ import express, { type ErrorRequestHandler, type Express, type RequestHandler } 
 import { AenvError } from '../domain/errors.ts';
 import { secretsMatch } from '../domain/secrets.ts';
 import { sendError } from './errors.ts';
-import { createRoutes } from './routes/create.ts';
-import { lifecycleRoutes } from './routes/lifecycle.ts';
-import { networkRoutes } from './routes/network.ts';
-import { nodeRoutes } from './routes/nodes.ts';
-import { queryRoutes } from './routes/queries.ts';
-import { snapshotRoutes } from './routes/snapshots.ts';
-import { unsupportedRoutes } from './routes/unsupported.ts';
+import { routerOf } from './route.ts';
+import { allRoutes } from './routes/index.ts';
+import { refuseUnsupportedRoutes } from './routes/unsupported.ts';
 import type { Services } from './services.ts';
-import { buildRoutes } from './templates/build-routes.ts';
-import { templateRoutes } from './templates/routes.ts';
-import { uploadRoutes } from './templates/uploads.ts';
 
 const MAX_BODY = '1mb';
-const HEALTH_TIMEOUT_MS = 2_000;
 
 const requireKey =
   (apiKey: string): RequestHandler =>
@@ -28,7 +20,8 @@ const requireKey =
 
 /** The control plane. */
 export function createApp(services: Services, apiKey: string): Express {
-  const { client, fleet, logger } = services;
+  const { logger } = services;
+  const routes = allRoutes(services);
   const onError: ErrorRequestHandler = (error, _req, res, _next) => {
     const refused = error instanceof AenvError && error.kind === 'exhausted';
     if (res.locals.unsafeToRetry && !refused && !res.headersSent) res.set('Should-Retry', 'false');
@@ -38,19 +31,11 @@ export function createApp(services: Services, apiKey: string): Express {
     express()
       .disable('x-powered-by')
       .disable('etag')
-      .get('/health', async (_req, res) => {
-        if ((await fleet.live()).length === 0) throw new AenvError('unavailable', 'No host has joined the fleet yet.');
-        await client.withDeadline(Date.now() + HEALTH_TIMEOUT_MS, () => client.workflowService.getSystemInfo({}));
-        res.sendStatus(204);
-      })
-      .use(uploadRoutes(services))
+      .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
       .use(requireKey(apiKey))
       // Whatever its type: a body that went unread would be an option that was ignored.
       .use(express.json({ limit: MAX_BODY, type: () => true }))
-      .use(unsupportedRoutes())
-      .use(buildRoutes(services), templateRoutes(services))
-      .use(createRoutes(services), lifecycleRoutes(services), queryRoutes(services), snapshotRoutes(services))
-      .use(networkRoutes(services), nodeRoutes(services))
+      .use(routerOf(routes.filter(({ open }) => !open)))
       .use((req) => {
         throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
       })

@@ -34,11 +34,10 @@ export const unsupported = (what: string): AenvError =>
 /** What Express and its body parser throw for a bad request. */
 const ClientError = z.object({ status: z.int().min(400).max(499), message: z.string(), type: z.string().optional() });
 
-export interface ErrorBody {
-  code: number;
-  message: string;
-  error_code?: string;
-}
+export const ErrorBody = z
+  .object({ code: z.int().describe('The HTTP status'), message: z.string(), error_code: z.string().optional() })
+  .meta({ id: 'Error' });
+export type ErrorBody = z.infer<typeof ErrorBody>;
 
 export function errorBody(thrown: unknown, logger: Logger): ErrorBody {
   const error = failureOf(thrown);

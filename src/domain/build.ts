@@ -7,6 +7,7 @@ import { Build } from './template.ts';
 
 export const DEFAULT_CPU_COUNT = 2;
 export const DEFAULT_MEMORY_MIB = 1024;
+export const DEFAULT_FREE_DISK_MIB = 8 * 1024;
 
 /** How long a build waits for its files and its steps. */
 export const START_WITHIN_MS = 24 * 3600 * 1000;

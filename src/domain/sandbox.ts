@@ -6,10 +6,8 @@ import { HostName, Id } from './names.ts';
 import { Egress, Ingress } from './network.ts';
 
 export const DEFAULT_TIMEOUT_SECONDS = 300;
-export const TimeoutSeconds = z
-  .int()
-  .min(0)
-  .max(365 * 24 * 3600);
+export const MAX_TIMEOUT_SECONDS = 365 * 24 * 3600;
+export const TimeoutSeconds = z.int().min(0).max(MAX_TIMEOUT_SECONDS);
 export const MAX_FORKS = 100;
 
 /** `suspended` has no machine, as `paused`, but the platform chose that: clients see it running, and its TTL counts. */

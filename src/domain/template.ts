@@ -44,6 +44,40 @@ export const Build = z.object({
 });
 export type Build = z.infer<typeof Build>;
 
+/** That a tag was pointed at a build. It keeps nothing of the build from being collected. */
+const TagAssignment = z.object({
+  assignedAt: z.iso.datetime(),
+  buildId: z.uuid(),
+  buildCreatedAt: z.iso.datetime(),
+  buildFinishedAt: z.iso.datetime(),
+});
+
+const TagEntry = z.object({
+  tag: z.string(),
+  build: Build,
+  assignedAt: z.iso.datetime().optional(),
+  /** What the tag named before, the latest first. */
+  earlier: z.array(TagAssignment).optional(),
+});
+export type TagEntry = z.infer<typeof TagEntry>;
+
+/** Each create reads its template's record, so that stays small. */
+const MAX_EARLIER_ASSIGNMENTS = 19;
+
+export const assignmentOf = ({ build, assignedAt }: TagEntry): z.infer<typeof TagAssignment> => ({
+  assignedAt: assignedAt ?? build.createdAt,
+  buildId: build.id,
+  buildCreatedAt: build.requestedAt ?? build.createdAt,
+  buildFinishedAt: build.createdAt,
+});
+
+/** A tag's entry once it has been pointed at a build. Pointing it at the same one again adds nothing to its history. */
+export function reassigned(before: TagEntry | undefined, after: TagEntry): TagEntry {
+  if (!before) return after;
+  if (before.build.id === after.build.id) return { ...before, build: after.build };
+  return { ...after, earlier: [assignmentOf(before), ...(before.earlier ?? [])].slice(0, MAX_EARLIER_ASSIGNMENTS) };
+}
+
 /** A catalog entry. Users' snapshots are templates too. */
 export const Template = z.object({
   format: Format,
@@ -54,7 +88,7 @@ export const Template = z.object({
   updatedAt: z.iso.datetime(),
   buildCount: z.int(),
   /** The latest last. */
-  tags: z.array(z.object({ tag: z.string(), build: Build })),
+  tags: z.array(TagEntry),
   /** On a record with no tags: until then, in milliseconds, the collector may delete it, so nothing may be written. */
   removingUntil: z.int().optional(),
 });

@@ -2,7 +2,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { derivedId } from '../domain/ids.ts';
 import { isId } from '../domain/names.ts';
 import { FORMAT } from '../domain/record.ts';
-import { type Build, type Publication, Template, type TemplateReference } from '../domain/template.ts';
+import {
+  type Build,
+  type Publication,
+  reassigned,
+  type TagEntry,
+  Template,
+  type TemplateReference,
+} from '../domain/template.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
 import { getRecord, updateRecord } from './records.ts';
@@ -77,11 +84,16 @@ export class Catalog {
       if (current && tags.length === 0) return current;
       const known = current?.tags.some((entry) => entry.build.id === build.id) ?? false;
       const others = current?.tags.filter((entry) => !tags.includes(entry.tag)) ?? [];
+      const entryOf = (tag: string): TagEntry =>
+        reassigned(
+          current?.tags.find((entry) => entry.tag === tag),
+          { tag, build, assignedAt: now },
+        );
       return {
         ...(current ?? { format: FORMAT, id: templateId, name, public: false, createdAt: now }),
         updatedAt: now,
         buildCount: (current?.buildCount ?? 0) + (known ? 0 : 1),
-        tags: [...others, ...tags.map((tag) => ({ tag, build }))],
+        tags: [...others, ...tags.map(entryOf)],
       };
     });
   }
@@ -99,7 +111,7 @@ export class Catalog {
     await this.#untag(templateId, ({ build }) => build.id === buildId);
   }
 
-  async #untag(id: string, goes: (entry: Template['tags'][number]) => boolean): Promise<boolean> {
+  async #untag(id: string, goes: (entry: TagEntry) => boolean): Promise<boolean> {
     // An entry with no tags stands for no template. Deleting the object could take a racing build with it.
     const changed = await updateRecord(this.#store, keys.template(id), Template, (current) => {
       const tags = current?.tags.filter((entry) => !goes(entry)) ?? [];

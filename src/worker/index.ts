@@ -24,6 +24,7 @@ import { Drain } from './drain.ts';
 import { Membership } from './membership.ts';
 import { Owners } from './owners.ts';
 import { questions } from './questions.ts';
+import { Sampler } from './sampler.ts';
 import { listen, serveHost } from './server.ts';
 import { startTemporalWorkers } from './temporal-workers.ts';
 import { Thrift } from './thrift.ts';
@@ -66,10 +67,11 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const owners = new Owners({ client, supervisor, logger });
   const drain = new Drain({ host, owners, durable, logger });
   const thrift = new Thrift({ host, owners, idleSeconds: settings.idleSeconds, logger });
+  const sampler = new Sampler(supervisor, logger);
   serveHost(server, {
     supervisor,
     membership,
-    questions: questions({ host, membership, drain, secret, logger }),
+    questions: questions({ host, membership, drain, sampler, secret, logger }),
     logger,
   });
 
@@ -104,6 +106,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   cleanup.add(async () => {
     drain.stop();
     thrift.stop();
+    sampler.stop();
     await supervisor.stopStarting();
     owners.stop();
     membership.stop();
@@ -117,6 +120,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       owners.watch();
       drain.watch();
       void thrift.watch();
+      void sampler.watch();
       await scheduleCollection(client, settings, logger);
       if (!admission.draining)
         await ensureBaseTemplate({

@@ -11,7 +11,9 @@ import type { Host } from '../host/host.ts';
 import { makeOffer } from '../host/offers.ts';
 import type { Drain } from './drain.ts';
 import { headStartRoutes } from './head-start.ts';
+import { journalQuestions } from './journal-questions.ts';
 import type { Membership } from './membership.ts';
+import type { Sampler } from './sampler.ts';
 
 const SignedRequest = z.object({ url: z.string(), method: z.string() });
 const ChangesQuery = z.object({ cursor: z.string().optional() });
@@ -20,6 +22,7 @@ export interface QuestionOptions {
   host: Host;
   membership: Pick<Membership, 'refresh'>;
   drain: Drain;
+  sampler: Sampler;
   secret: ClusterSecret;
   logger: Logger;
 }
@@ -27,7 +30,7 @@ export interface QuestionOptions {
 const hosted = (sandbox: HostedSandbox | undefined): HostedSandbox | null => (sandbox ? { id: sandbox.id } : null);
 
 /** What the rest of the fleet may ask a host. Every answer is JSON. */
-export function questions({ host, membership, drain, secret, logger }: QuestionOptions): Express {
+export function questions({ host, membership, drain, sampler, secret, logger }: QuestionOptions): Express {
   const { admission, supervisor, snapshots } = host;
   const recent = new RecentChanges();
   const onError: ErrorRequestHandler = (error, req, res, _next) => {
@@ -51,6 +54,7 @@ export function questions({ host, membership, drain, secret, logger }: QuestionO
     .disable('etag')
     .use(express.json({ limit: '1mb' }))
     .use(headStartRoutes(host, recent))
+    .use(journalQuestions(supervisor.journals, sampler))
     .get('/sandboxes/:id', (req, res) => res.json(hosted(supervisor.find(req.params.id))))
     .get('/signer', (req, res) => {
       const { url, method } = SignedRequest.parse(req.query);

@@ -1,9 +1,15 @@
 import { Sandbox } from 'e2b';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
-import { TestServer } from '../support/server.ts';
+import { file, image, layer } from '../support/images.ts';
+import { holdToDocument } from '../support/openapi.ts';
+import { startRegistry } from '../support/registry.ts';
+import { eventually, TestServer } from '../support/server.ts';
 
 let server;
-beforeAll(async () => void (server = await TestServer.start({ AENV_API_KEY: 'e2b_0123abcd' })));
+beforeAll(async () => {
+  server = await TestServer.start({ AENV_API_KEY: 'e2b_0123abcd' });
+  await holdToDocument(server);
+});
 afterAll(() => server?.destroy());
 
 const UNKNOWN = 'a'.repeat(20);
@@ -13,6 +19,13 @@ async function listed(options) {
   const ids = [];
   while (pages.hasNext) ids.push(...(await pages.nextItems()).map(({ sandboxId }) => sandboxId));
   return ids;
+}
+
+/** The body of an answer that must be a success. */
+async function ok(method, path, body) {
+  const answer = await server.api(method, path, body);
+  expect(answer.status, `${method} ${path}: ${answer.body?.message}`).toBeLessThan(300);
+  return answer.body;
 }
 
 test('the API needs the key', async () => {
@@ -30,6 +43,7 @@ describe('bad input gets a 400 that names the field', () => {
     ['body', 'POST', '/v2/sandboxes', '{"templateID'],
     ['timeout', ...create({ timeout: -1 })],
     ['timeout', ...create({ timeout: '5' })],
+    ['__proto__', 'POST', '/v2/sandboxes', '{"templateID": "base", "metadata": {"__proto__": "a"}}'],
     ['metadata.a', ...create({ metadata: { a: 1 } })],
     ['metadata', ...create({ metadata: { a: 'x'.repeat(40_000) } })],
     ['aenv.idleSeconds', ...create({ metadata: { 'aenv.idleSeconds': 'soon' } })],
@@ -43,6 +57,11 @@ describe('bad input gets a 400 that names the field', () => {
     ['count', 'POST', `/sandboxes/${UNKNOWN}/fork`, { count: 101 }],
     ['timeout', 'POST', `/sandboxes/${UNKNOWN}/timeout`, {}],
     ['name', 'POST', `/sandboxes/${UNKNOWN}/snapshots`, { name: '../x' }],
+    ['steps.0.type', 'POST', '/v2/templates/a/builds/b', { steps: [{ type: 'EXPOSE', args: ['80'] }] }],
+    ['stages.0.steps', 'POST', '/v2/templates/a/builds/b', { stages: [{ from: { image: 'a' } }] }],
+    ['start', 'GET', `/sandboxes/${UNKNOWN}/metrics?start=today`],
+    ['sandbox_ids', 'GET', '/sandboxes/metrics'],
+    ['level', 'GET', `/v2/sandboxes/${UNKNOWN}/logs?level=loud`],
     ['state', 'GET', '/sandboxes?state=paused'],
     ['limit', 'GET', '/v2/sandboxes?limit=0'],
     ['state', 'GET', '/v2/sandboxes?state=asleep'],
@@ -61,7 +80,8 @@ test.each([UNKNOWN, 'nonexistingsandbox'])('the unknown sandbox %s is a 404, and
     `/sandboxes/${id}/${verb}`,
     { timeout: 5 },
   ]);
-  for (const call of [['GET', `/sandboxes/${id}`], ['DELETE', `/sandboxes/${id}`], ...calls]) {
+  const reads = ['', '/metrics', '/logs'].map((part) => ['GET', `/sandboxes/${id}${part}`]);
+  for (const call of [...reads, ['DELETE', `/sandboxes/${id}`], ...calls]) {
     expect([call, (await server.api(...call)).body.code]).toEqual([call, 404]);
   }
   const traffic = await server.api('GET', '/health', undefined, { 'e2b-sandbox-id': id, 'e2b-sandbox-port': '49983' });
@@ -158,4 +178,164 @@ test('snapshots are listed, found, renewed by name and deleted, and their sandbo
   await clone.connect();
   expect(await clone.files.read('version')).toBe('2');
   await Promise.all([sbx, other, clone].map((sandbox) => sandbox.kill()));
+});
+
+test('metrics show what a guest uses, and outlast a pause', async () => {
+  const sbx = await Sandbox.create();
+  const id = sbx.sandboxId;
+  const { cpuCount, memoryMB } = await sbx.getInfo();
+  const first = await eventually(async () => (await sbx.getMetrics())[0]);
+  expect(first.cpuCount).toBe(cpuCount);
+  expect(first.memTotal / 2 ** 20 / memoryMB).toBeCloseTo(0.9, 0);
+  expect(first.diskUsed).toBeGreaterThan(0);
+
+  await sbx.commands.run('head -c 32M /dev/zero > /dev/shm/held');
+  await sbx.commands.run('while :; do :; done', { background: true, timeoutMs: 0 });
+  const isBusy = ({ cpuUsedPct, memUsed }) => cpuUsedPct > 0 && memUsed > first.memUsed + 2 ** 24;
+  await eventually(async () => (await sbx.getMetrics()).some(isBusy));
+  const latest = await ok('GET', `/sandboxes/metrics?sandbox_ids=${id},${UNKNOWN}`);
+  expect(Object.keys(latest.sandboxes)).toEqual([id]);
+
+  await sbx.pause();
+  const all = await ok('GET', `/sandboxes/${id}/metrics`);
+  const [{ timestampUnix: start }] = all;
+  expect(await ok('GET', `/sandboxes/${id}/metrics?start=${start}&end=${start}`)).toEqual(all.slice(0, 1));
+  expect((await ok('GET', `/sandboxes/${id}/metrics?start=${start + 1}`))[0]).toEqual(all[1]);
+  expect(await ok('GET', `/sandboxes/metrics?sandbox_ids=${id}`)).toEqual({ sandboxes: {} });
+  expect(await ok('GET', `/sandboxes/${id}`)).toMatchObject({ state: 'paused' });
+  await ok('POST', `/snapshots/${id}/retry`);
+
+  const [{ teamID }] = await ok('GET', '/teams');
+  const steps = await ok('GET', `/teams/${teamID}/metrics`);
+  const peak = await ok('GET', `/teams/${teamID}/metrics/max?metric=concurrent_sandboxes&start=${start - 5}`);
+  expect(steps).toContainEqual(expect.objectContaining({ timestamp: peak.timestamp, concurrentSandboxes: peak.value }));
+  expect(peak.value).toBeGreaterThan(0);
+  expect((await ok('GET', `/teams/${teamID}/metrics/max?metric=sandbox_start_rate`)).value).toBeGreaterThan(0);
+  expect((await server.api('GET', '/teams/other/metrics')).status).toBe(404);
+  await sbx.kill();
+});
+
+test("a sandbox's log has its life and its commands, also after its end", async () => {
+  const sbx = await Sandbox.create();
+  const path = `/sandboxes/${sbx.sandboxId}/logs`;
+  await expect(sbx.commands.run('exit 3', { envs: { TOKEN: 'not-for-logs' } })).rejects.toThrow('exit status 3');
+  await sbx.pause();
+  await sbx.kill();
+
+  const { logs, logEntries } = await ok('GET', path);
+  const lines = logs.map(({ line }) => JSON.parse(line));
+  expect(lines.filter(({ logger }) => logger === 'lifecycle').map(({ event }) => event)).toEqual([
+    'start',
+    'pause',
+    'end',
+  ]);
+  expect(lines.filter(({ logger }) => logger === 'process')).toMatchObject([
+    { level: 'info', user: 'user', command: '/bin/bash -l -c exit 3' },
+    { level: 'warn', status: 'exit status 3' },
+  ]);
+  expect(JSON.stringify(logs)).not.toContain('not-for-logs');
+  expect((await ok('GET', `${path}?start=${Date.parse(logs.at(-1).timestamp) + 1}`)).logs).toEqual([]);
+
+  const found = async (query) => (await ok('GET', `/v2${path}?${query}`)).logs;
+  expect(await found('direction=backward&limit=2')).toEqual(logEntries.toReversed().slice(0, 2));
+  expect(await found('level=warn')).toMatchObject([{ message: 'Command ended' }]);
+  expect(await found('search=exit+3')).toMatchObject([{ message: 'Command started' }]);
+});
+
+test('a disk-only snapshot leaves its sandbox running, and starts others by a boot', async () => {
+  const sbx = await Sandbox.create();
+  await Promise.all(['kept', '/dev/shm/lost'].map((path) => sbx.files.write(path, 'x')));
+  const { snapshotId } = await sbx.createSnapshot({ mode: 'filesystem' });
+  const clone = await Sandbox.create(snapshotId, { requestTimeoutMs: 110_000 });
+  const holds = (sandbox) => Promise.all(['kept', '/dev/shm/lost'].map((path) => sandbox.files.exists(path)));
+  expect([await holds(sbx), await holds(clone)]).toEqual([
+    [true, true],
+    [true, false],
+  ]);
+  await sbx.files.write('kept', 'and thawed');
+  await Promise.all([sbx.kill(), clone.kill(), Sandbox.deleteSnapshot(snapshotId)]);
+});
+
+test('a tag tells which builds it has named', async () => {
+  const { sandboxID } = await ok('POST', '/v2/sandboxes', { templateID: 'base' });
+  await ok('POST', `/sandboxes/${sandboxID}/pause`);
+  const builds = [];
+  for (const tag of ['v1', 'v2']) {
+    await ok('POST', `/sandboxes/${sandboxID}/snapshots`, { name: `tagged:${tag}` });
+    builds.unshift((await ok('POST', '/templates/tags', { target: `tagged:${tag}`, tags: ['Stable'] })).buildID);
+  }
+  const tags = '/templates/tagged/tags';
+  const page = await ok('GET', `${tags}/stable/assignments?limit=1`);
+  const rest = await ok('GET', `${tags}/stable/assignments?cursor=${encodeURIComponent(page.nextCursor)}`);
+  expect([...page.data, ...rest.data].map(({ buildId }) => buildId)).toEqual(builds);
+  expect(rest.nextCursor).toBeNull();
+
+  const groups = await ok('GET', `${tags}/groups?sort=name_asc&tagsLimit=2&assignmentLimit=1`);
+  expect(groups.tags).toMatchObject([
+    { tag: 'stable', assignments: page.data, hasMore: true },
+    { tag: 'v1', hasMore: false },
+  ]);
+  expect((await ok('GET', `${tags}/groups?sort=name_asc&tagsCursor=${groups.nextCursor}`)).tags).toMatchObject([
+    { tag: 'v2' },
+  ]);
+  expect((await ok('GET', `${tags}/groups?search=v`)).tags).toMatchObject([{ tag: 'v2' }, { tag: 'v1' }]);
+
+  expect(await ok('GET', `${tags}/exists?tag=STABLE`)).toEqual({ exists: true, normalizedTag: 'stable' });
+  await ok('DELETE', '/templates/tags', { name: 'tagged', tags: ['stable'] });
+  expect((await ok('GET', `${tags}/exists?tag=stable`)).exists).toBe(false);
+  expect([await ok('GET', `${tags}/count`), (await ok('GET', tags)).length]).toEqual([{ total: 2 }, 2]);
+  await ok('DELETE', `/sandboxes/${sandboxID}`);
+  await ok('DELETE', '/snapshots/tagged');
+});
+
+describe('the other routes answer as the OpenAPI document says', () => {
+  test('sandboxes and snapshots', async () => {
+    const network = { allowPublicTraffic: false, denyOut: ['192.0.2.0/24'] };
+    const { sandboxID } = await ok('POST', '/v2/sandboxes', { templateID: 'base', network });
+    const path = `/sandboxes/${sandboxID}`;
+    await ok('POST', `/v2${path}/connect`);
+    await ok('POST', `${path}/timeout`, { timeout: 300 });
+    await ok('POST', `${path}/refreshes`, { duration: 400 });
+    await ok('PUT', `${path}/network`, { allow_internet_access: false });
+    const { snapshotID } = await ok('POST', `${path}/snapshots`);
+    await ok('POST', `${path}/rollback`, { snapshotID });
+    const [{ sandbox: fork }] = await ok('POST', `${path}/fork`);
+    for (const list of ['/v2/sandboxes', `/snapshots?sandboxID=${sandboxID}`])
+      expect(await ok('GET', list)).not.toEqual([]);
+    for (const id of [sandboxID, fork.sandboxID]) await ok('DELETE', `/sandboxes/${id}`);
+    expect((await ok('GET', `/sandboxes/${fork.sandboxID}/events`)).parentID).toBe(sandboxID);
+  });
+
+  test('templates, builds and images', async () => {
+    expect(await ok('GET', '/default-templates')).toMatchObject([{ aliases: ['base'] }]);
+    for (const path of ['/templates', '/v2/templates', '/templates/aliases/base']) await ok('GET', path);
+    for (const prefix of ['', '/v2']) await ok('PATCH', `${prefix}/templates/base`, { public: false });
+
+    const { buildID } = await ok('POST', '/v3/templates', { name: 'failing' });
+    const build = `/templates/failing/builds/${buildID}`;
+    await ok('GET', `/templates/failing/files/${'0'.repeat(64)}`);
+    const registry = await startRegistry();
+    try {
+      const name = await registry.push('app:1', image([layer([file('a', 'b')])]));
+      await ok('POST', '/images/inspect', { image: name });
+      await ok('POST', `/v2${build}`, { fromImage: `${name}0`, steps: [{ type: 'RUN', args: ['true'] }] });
+      await eventually(async () => (await ok('GET', `${build}/status`)).reason);
+    } finally {
+      await registry.stop();
+    }
+    await ok('GET', `${build}/logs`);
+    expect((await ok('GET', '/templates/failing')).builds).toMatchObject([{ status: 'error' }]);
+    await ok('DELETE', '/templates/failing');
+  });
+
+  test('the team and the nodes', async () => {
+    expect((await ok('GET', '/unstable/teams/default/limits')).limits).toMatchObject({
+      concurrentSandboxes: 4000,
+      maxVcpu: 32,
+    });
+    for (const path of ['/health', '/unstable/teams/default/status']) await ok('GET', path);
+    const path = `/nodes/${(await server.node()).id}`;
+    await ok('GET', path);
+    for (const method of ['POST', 'DELETE']) await ok(method, `${path}/drain`);
+  });
 });

@@ -62,6 +62,15 @@ describe('the catalog', () => {
     expect(await catalog.find('app')).toMatchObject({ buildCount: 1, tags: [{ tag: 'three' }] });
   });
 
+  test('remembers the latest builds that a tag has named, each once', async () => {
+    const catalog = new Catalog(store);
+    const publications = Array.from({ length: 22 }, () => publication('app', ['one']));
+    for (const each of [...publications, publications.at(-1)]) await catalog.publish(each);
+    const [{ build, earlier }] = (await catalog.find('app')).tags;
+    const latestFirst = publications.map((each) => each.build.id).reverse();
+    expect([build.id, ...earlier.map(({ buildId }) => buildId)]).toEqual(latestFirst.slice(0, 20));
+  });
+
   test('lists built templates apart from snapshots', async () => {
     const catalog = new Catalog(store);
     await catalog.publish(publication('built', ['default']));

@@ -1,28 +1,29 @@
-import { type Request, type Response, Router } from 'express';
+import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedId, randomId } from '../../domain/ids.ts';
 import type { Resources } from '../../domain/machine.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
 import { forkUpdate } from '../../workflows/sandbox/messages.ts';
-import { CodedError, errorBody, parse, unsupported } from '../errors.ts';
+import { CodedError, ErrorBody, errorBody, parse, unsupported } from '../errors.ts';
 import { metadataHashes } from '../listing.ts';
+import { type Call, type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
-import { ColdBody, SizeFields, sizeOf } from '../templates/schemas.ts';
+import { sizeOf } from '../templates/schemas.ts';
 import { isSet, networkOf } from './network.ts';
-import { CreateBody, ForkBody, IdempotencyHeaders, IdleMetadata, type Size } from './sandbox-schemas.ts';
+import { ColdBody, CreateBody, ForkBody, IdempotencyHeaders, IdleMetadata, type Size } from './sandbox-schemas.ts';
+import { Connection } from './sandbox-views.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
 
-function refuseUnsupported(body: CreateBody): void {
-  const asked = {
-    pausedRetentionSeconds: isSet(body.pausedRetentionSeconds),
-    volumeMounts: isSet(body.volumeMounts),
-    iam: isSet(body.iam),
-    mcp: body.mcp !== undefined && body.mcp !== null,
-  };
-  const option = Object.entries(asked).find(([, wanted]) => wanted)?.[0];
-  if (option) throw unsupported(option);
+const ForkResult = z.union([z.object({ sandbox: Connection }), z.object({ error: ErrorBody })]);
+
+function refuseUnsupported({ pausedRetentionSeconds, volumeMounts, iam, mcp }: CreateBody): void {
+  if (isSet(pausedRetentionSeconds)) throw unsupported('pausedRetentionSeconds');
+  if (isSet(volumeMounts)) throw unsupported('volumeMounts: Mounting a volume');
+  if (isSet(iam)) throw unsupported('iam: Workload identity');
+  // It begins with the words that the SDKs use for a template without a gateway, which their callers look for.
+  if (mcp !== undefined && mcp !== null) throw unsupported('Failed to start MCP gateway: the option mcp');
 }
 
 export function refuseResize({ cpuCount, memoryMB }: Size, resources: Resources): void {
@@ -41,9 +42,6 @@ function onTimeoutOf({ autoPause, autoPauseMemory, autoResume }: CreateBody): Sa
   return 'kill';
 }
 
-const idempotencyKeyOf = (req: Request): string | undefined =>
-  parse(IdempotencyHeaders, req.headers)['idempotency-key'];
-
 /** The id that a key stands for. A try that no host took does not count, so that the client's retry can succeed. */
 async function idOfKey({ sandboxes, secret }: Services, key: string): Promise<{ id: string; exists: boolean }> {
   for (let attempt = 0; ; attempt++) {
@@ -54,19 +52,18 @@ async function idOfKey({ sandboxes, secret }: Services, key: string): Promise<{ 
 }
 
 /** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
-export function createRoutes(services: Services): Router {
+export function createRoutes(services: Services): Route[] {
   const { images, placement, sandboxes, secret, views, logger } = services;
 
   const create =
     (defaultTimeout: number, cold = false) =>
-    async (req: Request, res: Response) => {
-      const body = parse(CreateBody, cold ? { ...req.body, templateID: parse(ColdBody, req.body).image } : req.body);
+    async ({ body, headers, res }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody>) => {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const idleSeconds = parse(IdleMetadata, { metadata: body.metadata ?? {} }).metadata['aenv.idleSeconds'];
-      const { ingress, egress } = networkOf(body);
-      const key = idempotencyKeyOf(req);
-      const size = sizeOf(parse(SizeFields, req.body));
+      const { ingress, egress } = networkOf(body.network, body.allow_internet_access);
+      const key = headers['idempotency-key'];
+      const size = sizeOf(body);
       const { template, build } = await (cold
         ? images.ofImage(body.templateID, size)
         : images.find(body.templateID, size));
@@ -113,28 +110,56 @@ export function createRoutes(services: Services): Router {
           'That Idempotency-Key had another body before.',
         );
       }
-      res.status(201).json(views.connection(reply));
+      return views.connection(reply);
     };
 
-  return Router()
-    .post('/v2/sandboxes', create(DEFAULT_TIMEOUT_SECONDS))
-    .post('/sandboxes', create(LEGACY_TIMEOUT_SECONDS))
-    .post('/sandboxes-cold', create(DEFAULT_TIMEOUT_SECONDS, true))
-    .post('/sandboxes/:id/fork', async (req, res) => {
-      const { id } = req.params;
-      const { count, timeout } = parse(ForkBody, req.body);
-      const key = idempotencyKeyOf(req);
-      res.locals.unsafeToRetry = key === undefined;
-      const requestId =
-        key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
-      const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));
-      await sandboxes.send(id, forkUpdate, { children, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS }, requestId);
-      const results = children.map((child) =>
-        sandboxes.started(child).then(
-          (reply) => ({ sandbox: views.connection(reply) }),
-          (error: unknown) => ({ error: errorBody(error, logger) }),
-        ),
-      );
-      res.status(201).json(await Promise.all(results));
-    });
+  const makes = { headers: IdempotencyHeaders, status: 201, answer: Connection };
+  return [
+    route(
+      'POST /v2/sandboxes',
+      { summary: 'Create a sandbox', body: CreateBody, ...makes },
+      create(DEFAULT_TIMEOUT_SECONDS),
+    ),
+
+    route(
+      'POST /sandboxes',
+      {
+        summary: `Create a sandbox, for ${LEGACY_TIMEOUT_SECONDS} s unless told otherwise`,
+        body: CreateBody,
+        ...makes,
+      },
+      create(LEGACY_TIMEOUT_SECONDS),
+    ),
+
+    route(
+      'POST /sandboxes-cold',
+      { summary: 'Create a sandbox from an image', body: ColdBody, ...makes },
+      ({ body: { image, ...body }, ...call }) =>
+        create(DEFAULT_TIMEOUT_SECONDS, true)({ ...call, body: { ...body, templateID: image } }),
+    ),
+
+    route(
+      'POST /sandboxes/{id}/fork',
+      { summary: 'Start copies of this moment', body: ForkBody, ...makes, answer: z.array(ForkResult) },
+      async ({ params: { id }, body: { count, timeout }, headers: { 'idempotency-key': key }, res }) => {
+        res.locals.unsafeToRetry = key === undefined;
+        const requestId =
+          key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
+        const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));
+        await sandboxes.send(
+          id,
+          forkUpdate,
+          { children, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS },
+          requestId,
+        );
+        const results = children.map((child) =>
+          sandboxes.started(child).then(
+            (reply) => ({ sandbox: views.connection(reply) }),
+            (error: unknown) => ({ error: errorBody(error, logger) }),
+          ),
+        );
+        return Promise.all(results);
+      },
+    ),
+  ].flat();
 }

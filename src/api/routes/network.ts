@@ -1,9 +1,9 @@
-import { Router } from 'express';
 import { z } from 'zod';
 import { ENVD_PORT } from '../../domain/guest.ts';
 import { type Egress, type Ingress, isNamePattern, maskedHost } from '../../domain/network.ts';
 import { setEgressUpdate } from '../../workflows/sandbox/messages.ts';
-import { parse, unsupported } from '../errors.ts';
+import { unsupported } from '../errors.ts';
+import { type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
 
 /** The lists are in the sandbox's memo, which each change of state writes again. */
@@ -54,8 +54,6 @@ export const NetworkBody = EgressFields.extend({
 
 export const NetworkUpdateBody = EgressFields.extend({ allow_internet_access: z.boolean().nullish() });
 
-const CreateFields = z.object({ allow_internet_access: z.boolean().nullish(), network: NetworkBody.nullish() });
-
 export const isSet = (value: unknown): boolean =>
   value !== undefined && value !== null && (typeof value !== 'object' || Object.values(value).some(isSet));
 
@@ -76,19 +74,23 @@ function egressOf(
 }
 
 /** What the body of a create says about the network. */
-export function networkOf(body: unknown): { ingress?: Ingress; egress?: Egress } {
-  const { network, allow_internet_access } = parse(CreateFields, body);
+export function networkOf(
+  network: z.infer<typeof NetworkBody> | null | undefined,
+  allowInternetAccess: boolean | null | undefined,
+): { ingress?: Ingress; egress?: Egress } {
   const { allowPublicTraffic, maskRequestHost, httpsPorts, ...outbound } = network ?? {};
   return {
     ingress: withoutUnset<Ingress>({ allowPublicTraffic, maskRequestHost, httpsPorts }),
-    egress: egressOf(outbound, allow_internet_access),
+    egress: egressOf(outbound, allowInternetAccess),
   };
 }
 
-export function networkRoutes({ sandboxes }: Services): Router {
-  return Router().put('/sandboxes/:id/network', async (req, res) => {
-    const { allow_internet_access, ...outbound } = parse(NetworkUpdateBody, req.body);
-    await sandboxes.send(req.params.id, setEgressUpdate, { egress: egressOf(outbound, allow_internet_access) });
-    res.sendStatus(204);
-  });
-}
+export const networkRoutes = ({ sandboxes }: Services): Route[] =>
+  route(
+    'PUT /sandboxes/{id}/network',
+    { summary: 'Replace the outbound policy; a field that is left out is cleared', body: NetworkUpdateBody },
+    async ({ params, body: { allow_internet_access, ...outbound } }) => {
+      const egress = egressOf(outbound, allow_internet_access);
+      await sandboxes.send(params.id, setEgressUpdate, { egress });
+    },
+  );

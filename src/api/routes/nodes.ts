@@ -1,9 +1,9 @@
-import { type RequestHandler, Router } from 'express';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import type { NodeDetail, NodeState, NodeView } from '../../domain/fleet-api.ts';
+import { NodeDetail, type NodeState, NodeView } from '../../domain/fleet-api.ts';
 import { type HostRecord, HostReport } from '../../domain/host.ts';
 import { updateHost } from '../../store/hosts.ts';
+import { type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
 
 function stateOf({ lostAt, draining }: HostRecord, report: HostReport | undefined): NodeState {
@@ -33,7 +33,7 @@ const nodeNotFound = (name: string): AenvError =>
   new AenvError('not-found', `Node ${name.slice(0, 64)} was not found; \`aenv node ls\` lists the nodes.`);
 
 /** The routes that show and drain hosts. */
-export function nodeRoutes({ fleet, store }: Services): Router {
+export function nodeRoutes({ fleet, store }: Services): Route[] {
   const reportOf = async (host: HostRecord): Promise<HostReport | undefined> =>
     host.lostAt ? undefined : fleet.tryAsk(host, '/report', HostReport);
 
@@ -42,26 +42,36 @@ export function nodeRoutes({ fleet, store }: Services): Router {
     return { ...viewOf(host, report), sandboxIDs: report?.sandboxIds ?? [], waitingFor: report?.drain?.waitingFor };
   }
 
-  const setDraining =
-    (draining: boolean): RequestHandler<{ id: string }> =>
-    async ({ params: { id } }, res) => {
-      const host = await updateHost(store, id, (known) => known && { ...known, draining: draining || undefined });
-      if (!host) throw nodeNotFound(id);
-      // If this does not arrive, the host sees the record within seconds.
-      if (!host.lostAt) await fleet.tryAsk(host, '/refresh', z.null(), {});
-      res.status(draining ? 202 : 200).json(await detailOf(host));
-    };
+  async function setDraining(id: string, draining: boolean): Promise<NodeDetail> {
+    const host = await updateHost(store, id, (known) => known && { ...known, draining: draining || undefined });
+    if (!host) throw nodeNotFound(id);
+    // If this does not arrive, the host sees the record within seconds.
+    if (!host.lostAt) await fleet.tryAsk(host, '/refresh', z.null(), {});
+    return detailOf(host);
+  }
 
-  return Router()
-    .get('/nodes', async (_req, res) => {
+  return [
+    route('GET /nodes', { summary: 'List the hosts', answer: z.array(NodeView) }, async () => {
       const hosts = (await fleet.read()).toSorted((a, b) => a.name.localeCompare(b.name));
-      res.json(await Promise.all(hosts.map(async (host) => viewOf(host, await reportOf(host)))));
-    })
-    .get('/nodes/:id', async (req, res) => {
-      const host = (await fleet.read()).find(({ name }) => name === req.params.id);
-      if (!host) throw nodeNotFound(req.params.id);
-      res.json(await detailOf(host));
-    })
-    .post('/nodes/:id/drain', setDraining(true))
-    .delete('/nodes/:id/drain', setDraining(false));
+      return Promise.all(hosts.map(async (host) => viewOf(host, await reportOf(host))));
+    }),
+
+    route('GET /nodes/{id}', { summary: 'Describe a host', answer: NodeDetail }, async ({ params: { id } }) => {
+      const host = (await fleet.read()).find(({ name }) => name === id);
+      if (!host) throw nodeNotFound(id);
+      return detailOf(host);
+    }),
+
+    route(
+      'POST /nodes/{id}/drain',
+      { summary: "Begin to move a host's sandboxes to other hosts", status: 202, answer: NodeDetail },
+      ({ params }) => setDraining(params.id, true),
+    ),
+
+    route(
+      'DELETE /nodes/{id}/drain',
+      { summary: 'Let a host take sandboxes again', answer: NodeDetail },
+      ({ params }) => setDraining(params.id, false),
+    ),
+  ].flat();
 }

@@ -11,7 +11,12 @@ export const Paging = z.object({
     .optional(),
 });
 
-export function sendPage(res: Response, items: unknown[], nextToken: string | undefined): void {
+/** A query's list, with commas between its items or with its name repeated. */
+export const CommaList = z
+  .union([z.string(), z.array(z.string())])
+  .transform((given) => [given].flat().flatMap((part) => part.split(',').filter(Boolean)));
+
+export function paged<T>(res: Response, page: T, nextToken: string | undefined): T {
   if (nextToken !== undefined) res.set('X-Next-Token', nextToken);
-  res.json(items);
+  return page;
 }

@@ -1,7 +1,9 @@
 import { z } from 'zod';
 import { ClientState, MAX_FORKS, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { MAX_METADATA_PAIRS } from '../../domain/search-attributes.ts';
-import { Paging } from './paging.ts';
+import { SizeFields } from '../templates/schemas.ts';
+import { NetworkBody } from './network.ts';
+import { CommaList, Paging } from './paging.ts';
 
 const MAX_METADATA_BYTES = 32 * 1024;
 const MAX_ENV_BYTES = 256 * 1024;
@@ -9,10 +11,13 @@ const MAX_ENV_BYTES = 256 * 1024;
 const fitsIn = (bytes: number) => (value: unknown) => Buffer.byteLength(JSON.stringify(value)) <= bytes;
 
 /** zod drops this key without a word. */
-const StringMap = z
-  .unknown()
-  .refine((map) => !Object.hasOwn(Object(map) as object, '__proto__'), 'must not have the key __proto__')
-  .pipe(z.record(z.string(), z.string()));
+const StringMap = z.preprocess(
+  (map, context) => {
+    if (Object.hasOwn(Object(map) as object, '__proto__')) context.addIssue('must not have the key __proto__');
+    return map;
+  },
+  z.record(z.string(), z.string()),
+);
 
 const Metadata = StringMap.refine(
   (pairs) => Object.keys(pairs).length <= MAX_METADATA_PAIRS,
@@ -28,24 +33,35 @@ const EnvVars = StringMap.refine(
 const Size = z.object({ cpuCount: z.int().nullish(), memoryMB: z.int().nullish() });
 export type Size = z.infer<typeof Size>;
 
+const unsupported = <T extends z.ZodType>(schema: T): z.ZodOptional<z.ZodNullable<T>> =>
+  schema.nullish().describe('Not supported');
+
+const Timeout = TimeoutSeconds.describe('Seconds from now until the sandbox expires');
+export const KeepsMemory = z
+  .boolean()
+  .nullish()
+  .describe('False keeps only the disk, so that the next start is a boot');
+
 // No body is strict, because newer SDKs add fields. Python sends null for what is unset.
-export const CreateBody = Size.extend({
-  templateID: z.string().min(1).max(512),
-  timeout: TimeoutSeconds.nullish(),
-  metadata: Metadata.nullish(),
+export const CreateBody = SizeFields.extend({
+  templateID: z.string().min(1).max(512).describe("A template's or a snapshot's id or name, or an image"),
+  timeout: Timeout.nullish(),
+  metadata: Metadata.nullish().describe('The key aenv.idleSeconds says when an idle sandbox is suspended'),
   envVars: EnvVars.nullish(),
-  secure: z.boolean().nullish(),
-  autoPause: z.boolean().nullish(),
-  autoPauseMemory: z.boolean().nullish(),
-  pausedRetentionSeconds: z.int().nullish(),
-  autoResume: z.object({ enabled: z.boolean() }).nullish(),
+  secure: z.boolean().nullish().describe('False lets commands and files do without the access token'),
+  autoPause: z.boolean().nullish().describe('Expiry pauses the sandbox, and does not kill it'),
+  autoPauseMemory: KeepsMemory,
+  pausedRetentionSeconds: unsupported(z.int()),
+  autoResume: z.object({ enabled: z.boolean() }).nullish().describe('Traffic resumes the sandbox from a pause'),
   allow_internet_access: z.boolean().nullish(),
-  network: z.record(z.string(), z.unknown()).nullish(),
-  volumeMounts: z.array(z.unknown()).nullish(),
-  iam: z.unknown().optional(),
-  mcp: z.unknown().optional(),
-});
+  network: NetworkBody.nullish(),
+  volumeMounts: unsupported(z.array(z.unknown())),
+  iam: unsupported(z.unknown()),
+  mcp: unsupported(z.unknown()),
+}).meta({ id: 'NewSandbox' });
 export type CreateBody = z.infer<typeof CreateBody>;
+
+export const ColdBody = CreateBody.omit({ templateID: true }).extend({ image: z.string().min(1).max(512) });
 
 export const IdleMetadata = z.object({
   metadata: z.object({
@@ -64,14 +80,19 @@ export const IdempotencyHeaders = z.object({
     .optional(),
 });
 
-export const ConnectBody = Size.extend({ timeout: TimeoutSeconds.nullish(), memory: z.boolean().nullish() });
+export const ConnectBody = Size.extend({
+  timeout: Timeout.nullish(),
+  memory: z.boolean().nullish().describe('False boots a paused sandbox from its disk'),
+});
+export type ConnectBody = z.infer<typeof ConnectBody>;
+
 export const ResumeBody = ConnectBody.extend({ autoPause: z.boolean().nullish() });
-export const PauseBody = z.object({ memory: z.boolean().nullish(), requireHealthyGuest: z.boolean().nullish() });
-export const TimeoutBody = z.object({ timeout: TimeoutSeconds });
-export const RefreshBody = z.object({ duration: TimeoutSeconds.nullish() });
+export const PauseBody = z.object({ memory: KeepsMemory, requireHealthyGuest: unsupported(z.boolean()) });
+export const TimeoutBody = z.object({ timeout: Timeout });
+export const RefreshBody = z.object({ duration: Timeout.nullish() });
 export const ForkBody = z.object({
   count: z.int().min(1).max(MAX_FORKS).nullish(),
-  timeout: TimeoutSeconds.nullish(),
+  timeout: Timeout.nullish(),
 });
 
 /** The SDKs percent-encode each key and value, and then encode the pairs as a form. */
@@ -87,15 +108,10 @@ const MetadataFilter = z.string().transform((form, context) => {
   }
 });
 
-const States = z
-  .union([z.string(), z.array(z.string())])
-  .transform((given) => [given].flat().flatMap((part) => part.split(',').filter(Boolean)))
-  .pipe(z.array(ClientState));
-
 export const ListQuery = Paging.extend({
-  state: States.optional(),
+  state: CommaList.pipe(z.array(ClientState)).optional().describe('running, paused, or both with a comma between'),
   template: z.string().optional(),
-  metadata: MetadataFilter.default({}),
+  metadata: MetadataFilter.default({}).describe('A form of percent-encoded keys and values, all of which must match'),
   startedAfter: z.iso.datetime({ offset: true }).transform(Date.parse).optional(),
   order: z.enum(['asc', 'desc']).default('desc'),
   nextToken: z

@@ -1,12 +1,52 @@
+import { z } from 'zod';
+import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
-import { isPrivate } from '../../domain/network.ts';
-import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
+import { Egress, Ingress, isPrivate } from '../../domain/network.ts';
+import { CLIENT_STATE, ClientState, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
 
 type Described = Pick<Reply, 'facts' | 'status'>;
 
-const identity = ({ facts, status }: Described): object => ({
+const Identity = z.object({
+  sandboxID: z.string(),
+  templateID: z.string(),
+  alias: z.string().optional().describe("The template's name"),
+  clientID: z.string().describe('The node that runs it, or did last'),
+  envdVersion: z.string(),
+});
+
+export const Connection = Identity.extend({
+  domain: z.string(),
+  envdAccessToken: z.string().optional(),
+  trafficAccessToken: z.string().optional().describe('Present if allowPublicTraffic is false'),
+}).meta({ id: 'Sandbox' });
+export type Connection = z.infer<typeof Connection>;
+
+export const Listed = Identity.extend({
+  state: ClientState,
+  startedAt: z.iso.datetime(),
+  endAt: z.iso.datetime(),
+  cpuCount: z.int(),
+  memoryMB: z.int(),
+  diskSizeMB: z.int(),
+  metadata: z.record(z.string(), z.string()),
+  pausedRetentionSeconds: z.null(),
+  expiresAt: z.null(),
+}).meta({ id: 'ListedSandbox' });
+export type Listed = z.infer<typeof Listed>;
+
+export const Detail = Listed.extend({
+  ...Connection.shape,
+  ...DurabilityReport.partial().shape,
+  allowInternetAccess: z.boolean().nullable(),
+  network: Ingress.extend(Egress.omit({ allowInternetAccess: true }).shape),
+  lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']), autoResume: z.boolean() }),
+  pauseMode: z.enum(['full', 'filesystem']).optional(),
+}).meta({ id: 'SandboxDetail' });
+export type Detail = z.infer<typeof Detail>;
+
+const identity = ({ facts, status }: Described): z.infer<typeof Identity> => ({
   sandboxID: facts.id,
   templateID: facts.templateId,
   alias: facts.templateName,
@@ -25,18 +65,18 @@ export class SandboxViews {
   }
 
   /** Without `domain`, a client would send its token to E2B's own. */
-  connection(sandbox: Described): object {
+  connection(sandbox: Described): Connection {
     const { id, unsecured, ingress } = sandbox.facts;
     const envdAccessToken = unsecured ? undefined : this.#secret.accessToken(id);
     const trafficAccessToken = isPrivate(ingress) ? this.#secret.trafficToken(id) : undefined;
     return { ...identity(sandbox), domain: this.#domain, envdAccessToken, trafficAccessToken };
   }
 
-  listed(sandbox: Sandbox): object {
+  listed(sandbox: Sandbox): Listed {
     const { facts, status } = sandbox;
     return {
       ...identity(sandbox),
-      state: CLIENT_STATE[status.state],
+      state: CLIENT_STATE[status.state] ?? 'running',
       startedAt: facts.startedAt,
       endAt: status.endAt,
       cpuCount: facts.resources.cpuCount,
@@ -49,7 +89,7 @@ export class SandboxViews {
     };
   }
 
-  detail(sandbox: Sandbox): object {
+  detail(sandbox: Sandbox): Detail {
     const { facts, status } = sandbox;
     const { allowInternetAccess = null, ...egress } = status.egress ?? {};
     const autoResume = facts.autoResumeSeconds !== undefined;

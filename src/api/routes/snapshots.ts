@@ -1,9 +1,9 @@
 import { randomUUID } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
-import { Router } from 'express';
 import pLimit from 'p-limit';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
+import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { randomId } from '../../domain/ids.ts';
 import { isId } from '../../domain/names.ts';
 import { DEFAULT_TIMEOUT_SECONDS, TimeoutSeconds } from '../../domain/sandbox.ts';
@@ -16,9 +16,12 @@ import {
 } from '../../domain/template.ts';
 import { isOfKind, templateIdOf, type TemplateKind } from '../../store/catalog.ts';
 import { rollbackUpdate, snapshotUpdate } from '../../workflows/sandbox/messages.ts';
-import { parse } from '../errors.ts';
+import { type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
-import { Paging, sendPage } from './paging.ts';
+import { deleteVersions } from '../templates/find.ts';
+import { paged, Paging } from './paging.ts';
+import { KeepsMemory } from './sandbox-schemas.ts';
+import { Connection } from './sandbox-views.ts';
 
 const PARALLEL_READS = 16;
 
@@ -28,10 +31,17 @@ export const TemplateName = z.string().transform((text, context) => {
   return reference ?? z.NEVER;
 });
 
-const SnapshotBody = z.object({ name: TemplateName.nullish(), memory: z.boolean().nullish() });
+const SnapshotBody = z.object({ name: TemplateName.nullish(), memory: KeepsMemory });
 const SnapshotQuery = Paging.extend({ sandboxID: z.string().optional(), name: z.string().optional() });
 
 const RollbackBody = z.object({ snapshotID: z.string().min(1).max(512), timeout: TimeoutSeconds.nullish() });
+
+const SnapshotNames = z.object({ snapshotID: z.string(), names: z.array(z.string()) });
+const Snapshot = SnapshotNames.extend({
+  sandboxID: z.string().optional(),
+  createdAt: z.iso.datetime(),
+  ...DurabilityReport.shape,
+}).meta({ id: 'Snapshot' });
 
 interface Version {
   template: Template;
@@ -41,7 +51,7 @@ interface Version {
 
 const snapshotNotFound = (text: string): AenvError => new AenvError('not-found', `Snapshot '${text}' was not found.`);
 
-function snapshotView({ id, name }: Pick<Template, 'id' | 'name'>, tag: string): object {
+function snapshotView({ id, name }: Pick<Template, 'id' | 'name'>, tag: string): z.infer<typeof SnapshotNames> {
   const snapshotID = `${name === undefined ? id : qualifiedName(name)}:${tag}`;
   return { snapshotID, names: name === undefined ? [] : [snapshotID] };
 }
@@ -52,7 +62,7 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
   );
 
 /** Users' snapshots, which are templates. */
-export function snapshotRoutes({ catalog, durable, sandboxes, views }: Services): Router {
+export function snapshotRoutes({ catalog, durable, sandboxes, views }: Services): Route[] {
   async function find(text: string): Promise<{ template?: Template; tag?: string }> {
     const reference = parseTemplateReference(text);
     return { template: reference && (await catalog.find(reference.name)), tag: reference?.tag };
@@ -66,7 +76,7 @@ export function snapshotRoutes({ catalog, durable, sandboxes, views }: Services)
     return found.build;
   }
 
-  const describe = (versions: Version[]): Promise<object[]> =>
+  const describe = (versions: Version[]): Promise<z.infer<typeof Snapshot>[]> =>
     pLimit(PARALLEL_READS).map(versions, async ({ template, tag, build }) => ({
       ...snapshotView(template, tag),
       sandboxID: build.sandboxId,
@@ -74,58 +84,70 @@ export function snapshotRoutes({ catalog, durable, sandboxes, views }: Services)
       ...(await durable.report(build.snapshot.id)),
     }));
 
-  return Router()
-    .post('/sandboxes/:id/snapshots', async (req, res) => {
-      const { name: reference, memory } = parse(SnapshotBody, req.body);
-      const { name, tag = DEFAULT_TAG } = reference ?? {};
-      const templateId = name === undefined ? randomId() : templateIdOf(name);
-      const request = { templateId, name, tag, buildId: randomUUID(), memory: memory ?? undefined };
-      res.locals.unsafeToRetry = true;
-      await sandboxes.send(req.params.id, snapshotUpdate, request);
-      res.status(201).json(snapshotView({ id: templateId, name }, tag));
-    })
-    .get('/snapshots', async (req, res) => {
-      const { sandboxID, name, limit, nextToken } = parse(SnapshotQuery, req.query);
-      if (sandboxID && !isId(sandboxID)) return sendPage(res, [], undefined);
-      const kind = sandboxID ? { sandboxId: sandboxID } : 'snapshots';
-      if (name) {
-        const { template, tag } = await find(name);
-        return sendPage(
-          res,
-          await describe(versionsIn(template, kind, name.includes(':') ? tag : undefined)),
-          undefined,
-        );
-      }
-      const { templates, after } = await catalog.list(kind, { limit, after: nextToken });
-      sendPage(res, await describe(templates.flatMap((template) => versionsIn(template, kind))), after);
-    })
-    .get('/snapshots/:reference', async (req, res) => {
-      const { template, tag } = await find(req.params.reference);
+  return [
+    route(
+      'POST /sandboxes/{id}/snapshots',
+      { summary: 'Make a template of this moment', body: SnapshotBody, status: 201, answer: SnapshotNames },
+      async ({ params, body, res }) => {
+        const { name, tag = DEFAULT_TAG } = body.name ?? {};
+        const templateId = name === undefined ? randomId() : templateIdOf(name);
+        const request = { templateId, name, tag, buildId: randomUUID(), memory: body.memory ?? undefined };
+        res.locals.unsafeToRetry = true;
+        await sandboxes.send(params.id, snapshotUpdate, request);
+        return snapshotView({ id: templateId, name }, tag);
+      },
+    ),
+
+    route(
+      'GET /snapshots',
+      { summary: 'List snapshots', query: SnapshotQuery, answer: z.array(Snapshot), paged: true },
+      async ({ query: { sandboxID, name, limit, nextToken }, res }) => {
+        if (sandboxID && !isId(sandboxID)) return [];
+        const kind = sandboxID ? { sandboxId: sandboxID } : 'snapshots';
+        if (name) {
+          const { template, tag } = await find(name);
+          return describe(versionsIn(template, kind, name.includes(':') ? tag : undefined));
+        }
+        const { templates, after } = await catalog.list(kind, { limit, after: nextToken });
+        return paged(res, await describe(templates.flatMap((template) => versionsIn(template, kind))), after);
+      },
+    ),
+
+    route('GET /snapshots/{id}', { summary: 'Describe a snapshot', answer: Snapshot }, async ({ params: { id } }) => {
+      const { template, tag } = await find(id);
       const [snapshot] = await describe(versionsIn(template, 'snapshots', tag));
-      if (!snapshot) throw snapshotNotFound(req.params.reference);
-      res.json(snapshot);
-    })
-    .post('/snapshots/:reference/retry', async (req, res) => {
-      const { reference } = req.params;
-      const { snapshot } = (await sandboxes.find(reference))?.status ?? (await buildOf(reference));
-      if ((await durable.report(snapshot.id)).durability !== 'durable') await durable.persist(snapshot);
-      res.status(202).json(await durable.report(snapshot.id));
-    })
-    .post('/sandboxes/:id/rollback', async (req, res) => {
-      const { snapshotID: name, timeout } = parse(RollbackBody, req.body);
-      const [{ facts }, { snapshot, resources }] = await Promise.all([sandboxes.get(req.params.id), buildOf(name)]);
-      if (!isDeepStrictEqual(resources, facts.resources)) {
-        throw new AenvError('invalid', 'snapshotID: is of a machine of another size; create a sandbox from it instead');
-      }
-      const request = { snapshot, name, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS };
-      res.json(views.connection(await sandboxes.send(facts.id, rollbackUpdate, request)));
-    })
-    .delete(['/templates/:reference', '/snapshots/:reference'], async (req, res) => {
-      const text = String(req.params.reference);
-      const { template, tag } = await find(text);
-      // A tag names one version, and the template's other versions stay.
-      const deleted = template && (await catalog.delete(template, text.includes(':') ? tag : undefined));
-      if (!deleted) throw new AenvError('not-found', `Template or snapshot '${text}' was not found.`);
-      res.sendStatus(204);
-    });
+      if (!snapshot) throw snapshotNotFound(id);
+      return snapshot;
+    }),
+
+    route('DELETE /snapshots/{id}', { summary: 'Delete a snapshot' }, ({ params }) =>
+      deleteVersions(catalog, params.id),
+    ),
+
+    route(
+      'POST /snapshots/{id}/retry',
+      { summary: 'Try again to make a snapshot or a paused sandbox durable', status: 202, answer: DurabilityReport },
+      async ({ params: { id } }) => {
+        const { snapshot } = (await sandboxes.find(id))?.status ?? (await buildOf(id));
+        if ((await durable.report(snapshot.id)).durability !== 'durable') await durable.persist(snapshot);
+        return durable.report(snapshot.id);
+      },
+    ),
+
+    route(
+      'POST /sandboxes/{id}/rollback',
+      { summary: 'Return a sandbox to a snapshot', body: RollbackBody, answer: Connection },
+      async ({ params, body: { snapshotID: name, timeout } }) => {
+        const [{ facts }, { snapshot, resources }] = await Promise.all([sandboxes.get(params.id), buildOf(name)]);
+        if (!isDeepStrictEqual(resources, facts.resources)) {
+          throw new AenvError(
+            'invalid',
+            'snapshotID: is of a machine of another size; create a sandbox from it instead',
+          );
+        }
+        const request = { snapshot, name, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS };
+        return views.connection(await sandboxes.send(facts.id, rollbackUpdate, request));
+      },
+    ),
+  ].flat();
 }

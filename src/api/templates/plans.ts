@@ -14,6 +14,7 @@ import { DockerBuild, type DockerStep, FilesHash } from '../../domain/docker-bui
 import { AenvError } from '../../domain/errors.ts';
 import { RegistryCredentials } from '../../domain/image-credentials.ts';
 import { parseImageReference, quoted } from '../../domain/image-reference.ts';
+import { describeIssues } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
 import type { Catalog } from '../../store/catalog.ts';
@@ -29,7 +30,8 @@ const SdkStep = z.object({
   type: z
     .string()
     .toUpperCase()
-    .pipe(z.enum(['RUN', 'COPY', 'ADD', 'ENV', 'ARG', 'WORKDIR', 'USER'])),
+    .pipe(z.enum(['RUN', 'COPY', 'ADD', 'ENV', 'ARG', 'WORKDIR', 'USER']))
+    .describe('RUN, COPY, ADD, ENV, ARG, WORKDIR or USER'),
   args: z.array(z.string()).min(1),
   force: z.boolean().nullish(),
   filesHash: z.string().nullish(),
@@ -44,6 +46,12 @@ const SdkBuild = z.object({
   startCmd: z.string().nullish(),
   readyCmd: z.string().nullish(),
   force: z.boolean().nullish(),
+  stages: z.never().optional(),
+});
+
+/** A body with `stages` is the CLI's, and a failure names the fields of the kind that was meant. */
+export const StartBody = z.union([SdkBuild, DockerBuild], {
+  error: ({ input, errors }) => describeIssues(new z.ZodError(errors[Number('stages' in Object(input))] ?? [])),
 });
 
 const invalid = (message: string): AenvError => new AenvError('invalid', message);
@@ -157,10 +165,8 @@ function dockerWork({ stages, startCmd, readyCmd, readyPort, force = false }: Do
   return { stages: planned, start: startOf(startCmd, readyCmd, readyPort), force };
 }
 
-/** The work that a body asks for. A body with `stages` is the CLI's. */
-export async function workOf(body: unknown, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
-  const isDocker = typeof body === 'object' && body !== null && 'stages' in body;
-  const work = isDocker ? dockerWork(parse(DockerBuild, body)) : await sdkWork(parse(SdkBuild, body), catalog, secret);
+export async function workOf(body: z.infer<typeof StartBody>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
+  const work = body.stages ? dockerWork(body) : await sdkWork(body, catalog, secret);
   if (work.stages.flatMap(({ steps }) => steps).length <= MAX_STEPS) return work;
   throw invalid(`A build has at most ${MAX_STEPS} steps; join some of them.`);
 }

@@ -1,32 +1,25 @@
-import { type RequestHandler, Router } from 'express';
-import type { z } from 'zod';
+import { z } from 'zod';
 import { type BuildRecord, hasEnded } from '../../domain/build.ts';
-import { AenvError } from '../../domain/errors.ts';
 import { isId } from '../../domain/names.ts';
-import { DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
+import { BASE_TEMPLATE, parseTemplateReference, type Template } from '../../domain/template.ts';
 import { isOfKind, templateIdOf } from '../../store/catalog.ts';
-import { parse } from '../errors.ts';
-import { Paging, sendPage } from '../routes/paging.ts';
+import { type Call, type Route, route } from '../route.ts';
+import { paged, Paging } from '../routes/paging.ts';
 import type { Services } from '../services.ts';
-import { AssignTags, BuildsQuery, RemoveTags, UnpagedList, UpdateTemplate } from './schemas.ts';
-import { buildView, namesOf, shownBuild, templateView } from './views.ts';
+import { deleteVersions, findTemplate, templateNotFound as notFound } from './find.ts';
+import { BuildsQuery, UnpagedList, UpdateTemplate } from './schemas.ts';
+import { BuildView, buildView, Names, namesOf, shownBuild, TemplateView, templateView } from './views.ts';
 
 const PARALLEL_READS = 25;
 
-const notFound = (text: string): AenvError => new AenvError('not-found', `Template '${text}' was not found.`);
+/** What E2B's clients start when they are given no template. */
+const DEFAULT_TEMPLATES = [BASE_TEMPLATE, 'code-interpreter-v1'];
 
-/** The catalog of templates: names, tags and lists. */
-export function templateRoutes({ catalog, builds }: Services): Router {
+/** The catalog of templates: names and lists. */
+export function templateRoutes({ catalog, builds }: Services): Route[] {
   async function latestBuild(templateId: string): Promise<BuildRecord | undefined> {
     for await (const { record } of builds.records.of(templateId)) return builds.settled(record);
     return undefined;
-  }
-
-  async function findTemplate(text: string): Promise<Template> {
-    const reference = parseTemplateReference(text);
-    const template = reference && (await catalog.find(reference.name));
-    if (!template) throw notFound(text);
-    return template;
   }
 
   /** Also finds a name whose first build has not succeeded. */
@@ -41,7 +34,7 @@ export function templateRoutes({ catalog, builds }: Services): Router {
     throw notFound(text);
   }
 
-  async function listed(id: string): Promise<object | undefined> {
+  async function listed(id: string): Promise<TemplateView | undefined> {
     const [found, latest] = await Promise.all([catalog.get(id), latestBuild(id)]);
     const template = found?.tags.some(({ build }) => isOfKind(build, 'built')) ? found : undefined;
     const shown = shownBuild(template, latest);
@@ -49,28 +42,30 @@ export function templateRoutes({ catalog, builds }: Services): Router {
     return shown && (template ?? shown.status !== 'ready') ? templateView(template, shown) : undefined;
   }
 
-  const list =
-    (schema: z.ZodType<z.infer<typeof Paging>>): RequestHandler =>
-    async (req, res) => {
-      const { limit, nextToken } = parse(schema, req.query);
-      const page: { id: string; view: object }[] = [];
-      let batch: string[] = [];
-      const read = async (): Promise<void> => {
-        const views = await Promise.all(batch.map(async (id) => ({ id, view: await listed(id) })));
-        page.push(...views.flatMap(({ id, view }) => (view ? { id, view } : [])));
-        batch = [];
-      };
-      for await (const id of catalog.ids('built', nextToken)) {
-        if (batch.push(id) >= Math.min(PARALLEL_READS, limit + 1 - page.length)) await read();
-        if (page.length > limit) break;
-      }
-      await read();
-      const views = page.slice(0, limit).map(({ view }) => view);
-      sendPage(res, views, page.length > limit ? page[limit - 1]?.id : undefined);
+  async function list({
+    query: { limit, nextToken },
+    res,
+  }: Call<never, z.infer<typeof Paging>>): Promise<TemplateView[]> {
+    const page: { id: string; view: TemplateView }[] = [];
+    let batch: string[] = [];
+    const read = async (): Promise<void> => {
+      const views = await Promise.all(batch.map(async (id) => ({ id, view: await listed(id) })));
+      page.push(...views.flatMap(({ id, view }) => (view ? { id, view } : [])));
+      batch = [];
     };
+    for await (const id of catalog.ids('built', nextToken)) {
+      if (batch.push(id) >= Math.min(PARALLEL_READS, limit + 1 - page.length)) await read();
+      if (page.length > limit) break;
+    }
+    await read();
+    const views = page.slice(0, limit).map(({ view }) => view);
+    return paged(res, views, page.length > limit ? page[limit - 1]?.id : undefined);
+  }
 
-  async function buildsPage(id: string, query: unknown): Promise<{ records: BuildRecord[]; after?: string }> {
-    const { limit, nextToken } = parse(BuildsQuery, query);
+  async function buildsPage(
+    id: string,
+    { limit, nextToken }: z.infer<typeof BuildsQuery>,
+  ): Promise<{ records: BuildRecord[]; after?: string }> {
     const records: BuildRecord[] = [];
     let after: string | undefined;
     for await (const { record, position } of builds.records.of(id, nextToken)) {
@@ -81,65 +76,79 @@ export function templateRoutes({ catalog, builds }: Services): Router {
     return { records };
   }
 
-  return Router()
-    .get('/templates', list(UnpagedList))
-    .get('/v2/templates', list(Paging))
-    .get('/templates/aliases/:name', async (req, res) => {
-      const { name } = req.params;
-      const template = await findTemplate(name);
-      const reference = name.includes(':') ? parseTemplateReference(name) : undefined;
-      if (reference && !(await catalog.resolve(reference))) throw notFound(name);
-      res.json({ templateID: template.id, public: template.public });
-    })
-    .post('/templates/tags', async (req, res) => {
-      const { target, tags } = parse(AssignTags, req.body);
-      const { name, tag = DEFAULT_TAG } = target;
-      const found = await catalog.resolve({ name, tag });
-      if (!found) throw notFound(`${name}:${tag}`);
-      const unique = [...new Set(tags)];
-      await catalog.publish({
-        templateId: found.template.id,
-        name: found.template.name,
-        tags: unique,
-        build: found.build,
-      });
-      res.status(201).json({ buildID: found.build.id, tags: unique });
-    })
-    .delete('/templates/tags', async (req, res) => {
-      const { name: reference, tags } = parse(RemoveTags, req.body);
-      if (reference.tag !== undefined) throw new AenvError('invalid', 'name: must have no tag; list it in tags');
-      const template = await findTemplate(reference.name);
-      for (const tag of tags) await catalog.delete(template, tag);
-      res.sendStatus(204);
-    })
-    .get('/templates/:reference/tags', async (req, res) => {
-      const { tags } = await findTemplate(req.params.reference);
-      res.json(tags.map(({ tag, build }) => ({ tag, buildID: build.id, createdAt: build.createdAt })));
-    })
-    .get('/templates/:reference', async (req, res) => {
-      const { id, template, latest } = await findAny(req.params.reference);
-      const shown = shownBuild(template, latest);
-      if (!shown) throw notFound(req.params.reference);
-      const { records, after } = await buildsPage(id, req.query);
-      if (after !== undefined) res.set('X-Next-Token', after);
-      res.json({ ...templateView(template, shown), builds: (latest ? records : [shown]).map(buildView) });
-    })
-    .patch('{/v2}/templates/:reference', async (req, res) => {
-      const body = parse(UpdateTemplate, req.body);
-      const template = await findTemplate(req.params.reference);
-      await catalog.setPublic(template, body.public ?? template.public);
-      res.json({ names: namesOf(template.name).names });
-    })
-    .delete('/templates/:reference', async (req, res, next) => {
-      // Removing one tag is the same for a template as for a snapshot.
-      if (req.params.reference.includes(':')) return next();
-      const { id } = await findAny(req.params.reference);
-      for await (const { record } of builds.records.of(id)) {
-        if (!hasEnded(record)) await builds.cancel(record);
-        await builds.records.unlist(record);
-      }
-      const template = await catalog.get(id);
-      if (template) await catalog.delete(template);
-      res.sendStatus(204);
-    });
+  const answer = z.array(TemplateView);
+  return [
+    route('GET /v2/templates', { summary: 'List templates', query: Paging, answer, paged: true }, list),
+    route(
+      'GET /templates',
+      { summary: 'List templates, in large pages', query: UnpagedList, answer, paged: true },
+      list,
+    ),
+
+    route(
+      'GET /default-templates',
+      { summary: "List those of the SDKs' default templates that exist", answer },
+      async () => {
+        const views = await Promise.all(DEFAULT_TEMPLATES.map(templateIdOf).sort().map(listed));
+        return views.filter((view) => view !== undefined);
+      },
+    ),
+
+    route(
+      'GET /templates/aliases/{name}',
+      { summary: 'Find a template by its name', answer: z.object({ templateID: z.string(), public: z.boolean() }) },
+      async ({ params: { name } }) => {
+        const template = await findTemplate(catalog, name);
+        const reference = name.includes(':') ? parseTemplateReference(name) : undefined;
+        if (reference && !(await catalog.resolve(reference))) throw notFound(name);
+        return { templateID: template.id, public: template.public };
+      },
+    ),
+
+    route(
+      'GET /templates/{id}',
+      {
+        summary: 'Describe a template and its builds',
+        query: BuildsQuery,
+        answer: TemplateView.extend({ builds: z.array(BuildView) }),
+        paged: true,
+      },
+      async ({ params, query, res }) => {
+        const { id, template, latest } = await findAny(params.id);
+        const shown = shownBuild(template, latest);
+        if (!shown) throw notFound(params.id);
+        const { records, after } = await buildsPage(id, query);
+        return paged(
+          res,
+          { ...templateView(template, shown), builds: (latest ? records : [shown]).map(buildView) },
+          after,
+        );
+      },
+    ),
+
+    route(
+      ['PATCH /v2/templates/{id}', 'PATCH /templates/{id}'],
+      { summary: 'Mark a template as public, or not', body: UpdateTemplate, answer: Names.pick({ names: true }) },
+      async ({ params, body }) => {
+        const template = await findTemplate(catalog, params.id);
+        await catalog.setPublic(template, body.public ?? template.public);
+        return { names: namesOf(template.name).names };
+      },
+    ),
+
+    route(
+      'DELETE /templates/{id}',
+      { summary: 'Delete a template or a snapshot, or one tag of it' },
+      async ({ params }) => {
+        if (params.id.includes(':')) return deleteVersions(catalog, params.id);
+        const { id } = await findAny(params.id);
+        for await (const { record } of builds.records.of(id)) {
+          if (!hasEnded(record)) await builds.cancel(record);
+          await builds.records.unlist(record);
+        }
+        const template = await catalog.get(id);
+        if (template) await catalog.delete(template);
+      },
+    ),
+  ].flat();
 }

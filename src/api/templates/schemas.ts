@@ -6,16 +6,14 @@ import { Paging } from '../routes/paging.ts';
 
 const MAX_TAGS = 100;
 const MAX_LOG_PAGE = 1000;
-const DiskMiB = z.int().max(2 ** 20);
+export const MAX_DISK_MIB = 2 ** 20;
+const DiskMiB = z.int().max(MAX_DISK_MIB);
 
 export const SizeFields = z.object({
   cpuCount: Resources.shape.cpuCount.nullish(),
   memoryMB: Resources.shape.memoryMiB.nullish(),
   diskSizeMB: DiskMiB.min(64).nullish(),
 });
-
-/** `POST /sandboxes-cold`, which also takes a size and the fields of a create. */
-export const ColdBody = z.object({ image: z.string().min(1).max(512) });
 
 export const sizeOf = ({ cpuCount, memoryMB, diskSizeMB }: z.infer<typeof SizeFields>): BuildSize => ({
   cpuCount: cpuCount ?? DEFAULT_CPU_COUNT,
@@ -30,14 +28,13 @@ const Name = z.string().transform((text, context) => {
   return reference ? { name: reference.name, tag: text.includes(':') ? reference.tag : undefined } : z.NEVER;
 });
 
+const Tag = z
+  .string()
+  .toLowerCase()
+  .regex(/^[\w.-]{1,128}$/, 'must be letters, digits and "_.-"');
+
 const Tags = z
-  .array(
-    z
-      .string()
-      .toLowerCase()
-      .regex(/^[a-z0-9_.-]{1,128}$/, 'must be letters, digits and "_.-"')
-      .refine((tag) => !z.uuid().safeParse(tag).success, "must not look like a build's id"),
-  )
+  .array(Tag.refine((tag) => !z.uuid().safeParse(tag).success, "must not look like a build's id"))
   .max(MAX_TAGS);
 
 export const BuildRequest = SizeFields.extend({
@@ -53,12 +50,24 @@ export const AssignTags = z.object({ target: Name, tags: Tags.min(1) });
 export const RemoveTags = z.object({ name: Name, tags: Tags.min(1) });
 export const UpdateTemplate = z.object({ public: z.boolean().nullish() });
 
-const Count = z.coerce.number().int().min(0);
+export const Count = z.coerce.number().int().min(0);
 const LogFilter = z.object({ level: z.enum(LOG_LEVELS).optional(), limit: Count.max(MAX_LOG_PAGE).default(100) });
 export const StatusQuery = LogFilter.extend({ logsOffset: Count.max(999_999_999).default(0) });
 export const LogsQuery = LogFilter.extend({
-  cursor: Count.optional(),
+  cursor: Count.optional().describe('Inclusive, in milliseconds since 1970'),
   direction: z.enum(['forward', 'backward']).default('forward'),
+});
+
+const TagPage = Count.min(1).max(MAX_TAGS).default(MAX_TAGS);
+const TagCursor = z.string().max(256).optional().describe('The nextCursor of the page before');
+export const TagQuery = z.object({ tag: Tag });
+export const AssignmentsQuery = z.object({ limit: TagPage, cursor: TagCursor });
+export const TagGroupsQuery = z.object({
+  search: z.string().toLowerCase().optional().describe("A part of the tag's name"),
+  sort: z.enum(['latest_desc', 'latest_asc', 'name_asc', 'name_desc']).default('latest_desc'),
+  tagsLimit: TagPage,
+  tagsCursor: TagCursor,
+  assignmentLimit: TagPage,
 });
 
 /** E2B's CLI reads one page of `GET /templates` and takes it for all, so that page is larger. */

@@ -1,14 +1,15 @@
-import { type Request, Router } from 'express';
+import type { Request } from 'express';
 import { z } from 'zod';
 import { FilesHash } from '../../domain/docker-build.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
-import { parse } from '../errors.ts';
+import { type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
 
 const LINK_LIFETIME_SECONDS = 6 * 3600;
 const MAX_UPLOAD_GIB = 256;
 
+export const HashParams = z.object({ hash: FilesHash });
 const LinkQuery = z.object({ expires: z.string().default(''), signature: z.string().default('') });
 
 const signatureOf = (secret: ClusterSecret, hash: string, expires: string): string =>
@@ -31,19 +32,26 @@ async function* bounded(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
   }
 }
 
-/** Mount it before the key check and the body parser. */
-export const uploadRoutes = ({ builds, secret }: Services): Router =>
-  Router().put('/uploads/:hash', async (req, res) => {
-    const hash = parse(FilesHash, req.params.hash);
-    const { expires, signature } = parse(LinkQuery, req.query);
-    if (!secretsMatch(signature, signatureOf(secret, hash, expires)) || Number(expires) * 1000 < Date.now()) {
-      throw new AenvError('unauthenticated', 'The upload link is wrong or has expired; ask for a new one.');
-    }
-    try {
-      await builds.uploads.save(hash, bounded(req));
-    } catch (error) {
-      // A client that has hung up is no fault of the server's.
-      if (req.errored !== error) throw error;
-    }
-    res.sendStatus(200);
-  });
+export const uploadRoutes = ({ builds, secret }: Services): Route[] =>
+  route(
+    'PUT /uploads/{hash}',
+    {
+      summary: "Upload a build's files to the link that was given for them, as a tar that may be gzipped",
+      open: true,
+      params: HashParams,
+      query: LinkQuery,
+      streams: 'application/octet-stream',
+      status: 200,
+    },
+    async ({ params: { hash }, query: { expires, signature }, req }) => {
+      if (!secretsMatch(signature, signatureOf(secret, hash, expires)) || Number(expires) * 1000 < Date.now()) {
+        throw new AenvError('unauthenticated', 'The upload link is wrong or has expired; ask for a new one.');
+      }
+      try {
+        await builds.uploads.save(hash, bounded(req));
+      } catch (error) {
+        // A client that has hung up is no fault of the server's.
+        if (req.errored !== error) throw error;
+      }
+    },
+  );

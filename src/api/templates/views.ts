@@ -1,9 +1,39 @@
-import { type BuildRecord, hasEnded } from '../../domain/build.ts';
+import { z } from 'zod';
+import { type BuildRecord, BuildStatus, hasEnded, LogEntry } from '../../domain/build.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import { type Build, DEFAULT_TAG, qualifiedName, type Template } from '../../domain/template.ts';
 
-export const namesOf = (name: string | undefined): { names: string[]; aliases: string[] } =>
+export const Names = z.object({ names: z.array(z.string()), aliases: z.array(z.string()) });
+
+const SizeView = z.object({ cpuCount: z.int(), memoryMB: z.int(), diskSizeMB: z.int(), envdVersion: z.string() });
+const Times = z.object({ createdAt: z.iso.datetime(), updatedAt: z.iso.datetime() });
+
+export const BuildView = SizeView.extend({
+  buildID: z.uuid(),
+  status: BuildStatus,
+  tags: z.array(z.string()),
+  ...Times.shape,
+  finishedAt: z.iso.datetime().optional(),
+}).meta({ id: 'Build' });
+
+export const TemplateView = SizeView.extend({
+  templateID: z.string(),
+  buildID: z.uuid(),
+  buildStatus: BuildStatus,
+  ...Names.shape,
+  ...Times.shape,
+  public: z.boolean(),
+  buildCount: z.int(),
+  createdBy: z.null(),
+  lastSpawnedAt: z.null(),
+  spawnCount: z.int().describe('Not counted: always 0'),
+}).meta({ id: 'Template' });
+export type TemplateView = z.infer<typeof TemplateView>;
+
+export const ReasonView = z.object({ message: z.string(), step: z.string().optional(), logEntries: z.array(LogEntry) });
+
+export const namesOf = (name: string | undefined): z.infer<typeof Names> =>
   name === undefined ? { names: [], aliases: [] } : { names: [qualifiedName(name)], aliases: [name] };
 
 /** A build that is known only from the catalog, such as that of `base` or a snapshot. */
@@ -20,12 +50,12 @@ export const recordOf = (template: Template, { id, snapshot, resources, createdA
   product: { snapshot, resources },
 });
 
-function sizeView({ size, product }: BuildRecord): object {
+function sizeView({ size, product }: BuildRecord): z.infer<typeof SizeView> {
   const { cpuCount, memoryMiB, diskMiB = 0 } = product?.resources ?? size;
   return { cpuCount, memoryMB: memoryMiB, diskSizeMB: diskMiB, envdVersion: ENVD_VERSION };
 }
 
-export function buildView(record: BuildRecord): object {
+export function buildView(record: BuildRecord): z.infer<typeof BuildView> {
   const { id, status, tags, createdAt, updatedAt } = record;
   const finishedAt = hasEnded(record) ? updatedAt : undefined;
   return { buildID: id, status, tags, createdAt, updatedAt, finishedAt, ...sizeView(record) };
@@ -37,7 +67,7 @@ export function shownBuild(template: Template | undefined, latest: BuildRecord |
   return template && current && latest?.status !== 'building' ? recordOf(template, current.build) : latest;
 }
 
-export const templateView = (template: Template | undefined, shown: BuildRecord): object => ({
+export const templateView = (template: Template | undefined, shown: BuildRecord): TemplateView => ({
   templateID: shown.templateId,
   buildID: shown.id,
   buildStatus: shown.status,
@@ -53,7 +83,7 @@ export const templateView = (template: Template | undefined, shown: BuildRecord)
 });
 
 /** The SDKs show only the message, so the step's last lines are in it too. */
-export function reasonView({ failure, output = [] }: BuildRecord): object | undefined {
+export function reasonView({ failure, output = [] }: BuildRecord): z.infer<typeof ReasonView> | undefined {
   if (!failure) return undefined;
   const lines = output.map(({ message }) => message).filter((line) => !failure.message.startsWith(`${line}: `));
   return { message: [failure.message, ...lines].join('\n'), step: failure.step, logEntries: output };

@@ -1,5 +1,5 @@
 import { Readable } from 'node:stream';
-import { BASE_STEP } from '../../domain/build.ts';
+import { BASE_STEP, DEFAULT_FREE_DISK_MIB } from '../../domain/build.ts';
 import type { ImageOrigin } from '../../domain/build-plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedUuid } from '../../domain/ids.ts';
@@ -23,7 +23,7 @@ import { saveResized } from './disks.ts';
 import type { StepLog } from './log.ts';
 import type { BuildTools } from './tools.ts';
 
-const DEFAULT_DISK = { diskMiB: 16 * 1024, minFreeMiB: 8 * 1024 };
+const DEFAULT_DISK = { diskMiB: 16 * 1024, minFreeMiB: DEFAULT_FREE_DISK_MIB };
 const PROGRESS_MS = 2_000;
 const NO_CONFIG: ImageConfig = { env: {}, workdir: '', user: '', entrypoint: [], cmd: [] };
 

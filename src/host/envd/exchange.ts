@@ -5,6 +5,7 @@ import { createGunzip } from 'node:zlib';
 import type { z } from 'zod';
 import type { AgentClient } from '../agent/client.ts';
 import { abortReason } from '../agent/errors.ts';
+import type { Journal } from '../sandboxes/journal.ts';
 import { EnvdError } from './errors.ts';
 
 export interface EnvdSandbox {
@@ -19,6 +20,7 @@ export interface EnvdSandbox {
   workdir?: string;
   /** Aborts when the sandbox pauses or dies, once `/health` answers 502. */
   gone: AbortSignal;
+  journal?: Journal;
 }
 
 /** One request to one sandbox. */

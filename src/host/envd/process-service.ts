@@ -3,6 +3,7 @@ import { z } from 'zod';
 import type { AttachedProcess, ListedProcess, ProcessExit } from '../agent/processes.ts';
 import { clientStream, deadlineExceeded, type Method, type Send, serverStream, unary } from './connect.ts';
 import { EnvdError } from './errors.ts';
+import type { EnvdSandbox } from './exchange.ts';
 
 const { SIGKILL, SIGTERM } = constants.signals;
 const KEEPALIVE = { event: { keepalive: {} } };
@@ -55,18 +56,25 @@ const CAUSES: Record<NonNullable<ProcessExit['cause']>, string> = {
   'too-many-processes': 'it started too many processes',
 };
 
-function endEvent({ code, signal, cause }: ProcessExit): object {
+function statusOf({ code, signal, cause }: ProcessExit): string {
   const how = code === null ? `signal: ${SIGNAL_WORDS[signal ?? 0] ?? String(signal)}` : `exit status ${code}`;
-  const status = cause ? `${how} (${CAUSES[cause]})` : how;
+  return cause ? `${how} (${CAUSES[cause]})` : how;
+}
+
+function endEvent(exit: ProcessExit): object {
+  const { code } = exit;
+  const status = statusOf(exit);
   return {
     event: { end: { exitCode: code ?? -1, exited: code !== null, status, ...(code !== 0 && { error: status }) } },
   };
 }
 
-async function relayOutput(process: AttachedProcess, send: Send): Promise<ProcessExit> {
+async function relayOutput(process: AttachedProcess, send: Send, { journal }: EnvdSandbox): Promise<ProcessExit> {
   const { pid, droppedBytes } = process;
   await send({ event: { start: { pid, ...(droppedBytes > 0 && { droppedBytes }) } } });
-  return process.wait((data, channel) => send({ event: { data: { [channel]: data.toString('base64') } } }));
+  const exit = await process.wait((data, channel) => send({ event: { data: { [channel]: data.toString('base64') } } }));
+  journal?.commandEnded(pid, statusOf(exit), exit.code === 0);
+  return exit;
 }
 
 /** The label comes back from the guest, and a process that the platform started has none. */
@@ -96,13 +104,14 @@ export const processService: Record<string, Method> = {
       },
       signal,
     );
-    const exit = await relayOutput(process, send);
+    sandbox.journal?.commandStarted(process.pid, user, [config.cmd, ...config.args]);
+    const exit = await relayOutput(process, send, sandbox);
     if (exit.cause === 'deadline') throw deadlineExceeded();
     await send(endEvent(exit));
   }),
 
   Connect: serverStream(Target, KEEPALIVE, async ({ process }, { sandbox, signal }, send) => {
-    await send(endEvent(await relayOutput(await sandbox.agent.processes.attach(process, signal), send)));
+    await send(endEvent(await relayOutput(await sandbox.agent.processes.attach(process, signal), send, sandbox)));
   }),
 
   List: unary(z.object({}), async (_request, { sandbox, signal }) => {

@@ -3,6 +3,7 @@ import { isPrivate } from '../../domain/network.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
 import type { PortSandbox } from '../ports/index.ts';
+import type { Journal } from './journal.ts';
 import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
 import { Traffic } from './traffic.ts';
@@ -15,6 +16,7 @@ export interface RunningSandbox extends EnvdSandbox, PortSandbox {
   idleSeconds?: number;
   vmmPid: number;
   traffic: Traffic;
+  journal: Journal;
 }
 
 const unseal = (secret: ClusterSecret, sealed: string | undefined): Environment =>
@@ -29,7 +31,7 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
 export function runningSandbox(
   secret: ClusterSecret,
   { epoch, templateId, unsecured, ingress, idleSeconds, guest: config }: MachineRecord,
-  { id, isBuild, guest, gone }: { id: string; isBuild: boolean; guest: Guest; gone: AbortSignal },
+  { id, isBuild, guest, gone, journal }: Pick<RunningSandbox, 'id' | 'isBuild' | 'gone' | 'journal'> & { guest: Guest },
 ): RunningSandbox {
   const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
   return {
@@ -42,6 +44,7 @@ export function runningSandbox(
     idleSeconds,
     vmmPid: guest.machine.pid,
     traffic: new Traffic(),
+    journal,
     agent: guest.agent,
     accessToken: secret.accessToken(id),
     env: { ...config.env, ...unseal(secret, config.sealedEnv), ...identity },

@@ -17,6 +17,7 @@ import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { Admission } from './admission.ts';
 import { capture, type CaptureTools, continueAfterCapture } from './capture.ts';
 import { causeOfDeath } from './death.ts';
+import { Journals } from './journal.ts';
 import type { Guest, Launcher } from './launcher.ts';
 import { type Entry, type Ledger, type MachineRecord, newEntry } from './ledger.ts';
 import type { Pool } from './pool.ts';
@@ -55,9 +56,11 @@ const final = (action: string, error: unknown): AenvError =>
 
 /**
  * Does what workflows ask of this host's machines. Calls for one sandbox take turns, and each is safe to repeat: it
- * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new.
+ * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new, and `created` when a
+ * sandbox's first machine runs.
  */
-export class Supervisor extends EventEmitter<{ death: [] }> {
+export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
+  readonly journals = new Journals();
   readonly #options: SupervisorOptions;
   readonly #logger: Logger;
   readonly #live = new Map<string, Live>();
@@ -139,6 +142,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       try {
         await this.#launch(entry, request);
         this.#outcomes.emit(id, request);
+        if (epoch === 1 && !isBuild(entry)) this.emit('created');
       } catch (error) {
         const failure = final('start the machine', error);
         const { kind, message } = failure;
@@ -345,6 +349,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       isBuild: isBuild(entry),
       guest,
       gone: gone.signal,
+      journal: this.journals.open(id, gone.signal),
     });
     const live = { guest, sandbox, gone, leaving: false };
     this.#options.admission.runs(id, record.resources);

@@ -1,0 +1,92 @@
+import { type Request, type Response, Router } from 'express';
+import type { z } from 'zod';
+import { parse } from './errors.ts';
+
+type Method = 'GET' | 'POST' | 'PUT' | 'PATCH' | 'DELETE';
+
+/** Such as `POST /sandboxes/{id}/pause`. */
+export type RouteName = `${Method} /${string}`;
+
+type ParamsOf<Name extends string> = Name extends `${string}{${infer Param}}${infer Rest}`
+  ? Param | ParamsOf<Rest>
+  : never;
+
+/** What a route takes and gives. Its requests are parsed by this, and the OpenAPI document is made of it. */
+export interface Contract<Query = unknown, Headers = unknown, Body = unknown, Answer = unknown> {
+  summary: string;
+  /** It needs no API key. */
+  open?: boolean;
+  /** For path parameters that are not just any text. */
+  params?: z.ZodObject;
+  query?: z.ZodObject & z.ZodType<Query>;
+  headers?: z.ZodObject & z.ZodType<Headers>;
+  body?: z.ZodType<Body>;
+  /** The media type of a body that the handler reads itself. */
+  streams?: string;
+  /** Of several, the first holds unless the handler sets another. @default 200, or 204 with no `answer` */
+  status?: number | number[];
+  answer?: z.ZodType<Answer>;
+  /** The media type of an `answer` that is text, and not JSON. */
+  answerType?: string;
+  /** `X-Next-Token` names the next page. */
+  paged?: boolean;
+}
+
+export interface Call<Param extends string = string, Query = unknown, Headers = unknown, Body = unknown> {
+  params: Record<Param, string>;
+  query: Query;
+  headers: Headers;
+  body: Body;
+  req: Request;
+  res: Response;
+}
+
+export interface Route extends Contract {
+  method: Lowercase<Method>;
+  path: string;
+  serve: (req: Request, res: Response) => Promise<void>;
+}
+
+export const statusesOf = ({ status, answer }: Contract): number[] => [status ?? (answer ? 200 : 204)].flat();
+
+/** Declares a route, under one name or several. `handle` gets the parsed request and returns the answer's body. */
+export function route<Name extends RouteName, Query, Headers, Body, Answer = void>(
+  names: Name | Name[],
+  contract: Contract<Query, Headers, Body, Answer>,
+  handle: (call: Call<ParamsOf<Name>, Query, Headers, Body>) => Promise<NoInfer<Answer>>,
+): Route[] {
+  const parsed = <T>(schema: z.ZodType<T> | undefined, input: unknown): T => (schema && parse(schema, input)) as T;
+  const [status = 200] = statusesOf(contract);
+
+  async function serve(req: Request, res: Response): Promise<void> {
+    parsed(contract.params, req.params);
+    const answer = await handle({
+      params: req.params as Record<ParamsOf<Name>, string>,
+      query: parsed<Query>(contract.query, req.query),
+      headers: parsed<Headers>(contract.headers, req.headers),
+      body: parsed(contract.body, req.body),
+      req,
+      res: res.status(status),
+    });
+    if (!contract.answer) res.end();
+    else if (contract.answerType) res.type(contract.answerType).send(answer);
+    else res.json(answer);
+  }
+
+  const all: RouteName[] = Array.isArray(names) ? names : [names];
+  return all.map((name) => {
+    const [method = '', path = ''] = name.split(' ');
+    return { ...contract, method: method.toLowerCase() as Route['method'], path, serve };
+  });
+}
+
+/** Sorts `/sandboxes/metrics` before `/sandboxes/{id}`, which would also match it. */
+const vagueness = ({ path }: Route): string => path.replace(/\/[^/]+/g, (part) => (part[1] === '{' ? '1' : '0'));
+
+export function routerOf(routes: Route[]): Router {
+  const router = Router();
+  for (const { method, path, serve } of routes.toSorted((a, b) => vagueness(a).localeCompare(vagueness(b)))) {
+    router[method](path.replace(/\{(\w+)\}/g, ':$1'), serve);
+  }
+  return router;
+}

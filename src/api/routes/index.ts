@@ -1,0 +1,37 @@
+import { withOpenApi } from '../openapi.ts';
+import type { Route } from '../route.ts';
+import type { Services } from '../services.ts';
+import { buildRoutes } from '../templates/build-routes.ts';
+import { templateRoutes } from '../templates/routes.ts';
+import { tagRoutes } from '../templates/tags.ts';
+import { uploadRoutes } from '../templates/uploads.ts';
+import { createRoutes } from './create.ts';
+import { healthRoutes } from './health.ts';
+import { lifecycleRoutes } from './lifecycle.ts';
+import { logRoutes } from './logs.ts';
+import { metricRoutes } from './metrics.ts';
+import { networkRoutes } from './network.ts';
+import { nodeRoutes } from './nodes.ts';
+import { queryRoutes } from './queries.ts';
+import { snapshotRoutes } from './snapshots.ts';
+import { teamRoutes } from './teams.ts';
+
+/** A route that is declared with `route` in one of these is both served and published. */
+const GROUPS = [
+  createRoutes,
+  queryRoutes,
+  lifecycleRoutes,
+  networkRoutes,
+  metricRoutes,
+  logRoutes,
+  snapshotRoutes,
+  templateRoutes,
+  tagRoutes,
+  buildRoutes,
+  uploadRoutes,
+  teamRoutes,
+  nodeRoutes,
+  healthRoutes,
+];
+
+export const allRoutes = (services: Services): Route[] => withOpenApi(GROUPS.flatMap((group) => group(services)));

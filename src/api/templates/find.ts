@@ -1,0 +1,21 @@
+import { AenvError } from '../../domain/errors.ts';
+import { parseTemplateReference, type Template } from '../../domain/template.ts';
+import type { Catalog } from '../../store/catalog.ts';
+
+export const templateNotFound = (text: string): AenvError =>
+  new AenvError('not-found', `Template '${text}' was not found.`);
+
+export async function findTemplate(catalog: Catalog, text: string): Promise<Template> {
+  const reference = parseTemplateReference(text);
+  const template = reference && (await catalog.find(reference.name));
+  if (!template) throw templateNotFound(text);
+  return template;
+}
+
+/** A tag names one version, and the template's other versions stay. Without one, all of them go. */
+export async function deleteVersions(catalog: Catalog, text: string): Promise<void> {
+  const reference = parseTemplateReference(text);
+  const template = reference && (await catalog.find(reference.name));
+  const deleted = template && (await catalog.delete(template, text.includes(':') ? reference.tag : undefined));
+  if (!deleted) throw new AenvError('not-found', `Template or snapshot '${text}' was not found.`);
+}
