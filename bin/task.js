@@ -6,4 +6,5 @@ const { INIT_CWD, npm_command, npm_config_global } = process.env;
 const installingHere =
   `${INIT_CWD}/`.startsWith(`${root}/`) && npm_config_global !== 'true' && !['pack', 'publish'].includes(npm_command);
 
-if (process.argv[2] !== 'prepare' || !installingHere) launch('scripts/tasks.ts', { development: true });
+if (process.argv[2] !== 'prepare') launch('scripts/tasks.ts', { packages: 'development' });
+else if (!installingHere) launch('scripts/package.ts', { packages: 'none' });

@@ -7,6 +7,7 @@ import { NATIVE_WORKSPACE } from '../src/setup/native.ts';
 import { ensureRust } from '../src/setup/rust.ts';
 import { exclusively, type SetupOptions } from '../src/setup/step.ts';
 import { command, packageProgram, type CommandOptions } from './commands.ts';
+import { selectsInstallTest, withInstalls } from './installs.ts';
 import { cargoTally, NOTHING, withStatus, type Tally } from './tally.ts';
 
 export interface Check {
@@ -65,10 +66,12 @@ export const vitest = (args: string[], options: CommandOptions = {}): Check => (
     const folder = await mkdtemp(join(tmpdir(), 'aenv-tally-'));
     const file = join(folder, 'tally.json');
     const reporters = ['--reporter=default', '--reporter=./scripts/tally-reporter.ts'];
-    const status = await command([...packageProgram('vitest'), 'run', ...reporters, ...args], {
-      ...options,
-      env: { AENV_TALLY: file },
-    });
+    const test = (env = {}): Promise<number> =>
+      command([...packageProgram('vitest'), 'run', ...reporters, ...args], {
+        ...options,
+        env: { ...env, AENV_TALLY: file },
+      });
+    const status = await (selectsInstallTest(args) ? withInstalls(test) : test());
     const counts = await unlessMissing(readFile(file, 'utf8'));
     await rm(folder, { recursive: true });
     return withStatus(counts ? (JSON.parse(counts) as Tally) : NOTHING, status);

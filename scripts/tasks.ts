@@ -1,14 +1,13 @@
-import { rm, writeFile } from 'node:fs/promises';
-import { join } from 'node:path';
+import { writeFile } from 'node:fs/promises';
 import pLimit from 'p-limit';
-import { root } from '../bin/lib/launch.js';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
 import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
+import { validators } from '../test/support/validators.ts';
 import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
-import { command, packageProgram } from './commands.ts';
+import { command } from './commands.ts';
 import { SETTINGS_PAGE, settingsPage } from './settings-page.ts';
 import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
 
@@ -48,6 +47,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await s3Program();
     await busyboxProgram();
     await muslLoader();
+    await validators();
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     if (args.length > 0) return conclude(await runChecks([vitest(args, { isolated: true })]));
     const checks = [...(await testSuites()), cargoTests(setupOptions), ...staticChecks(setupOptions)];
@@ -78,10 +78,13 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
   },
 
-  /** Node does not run TypeScript from node_modules, so the package holds JavaScript. */
-  async prepare() {
-    await rm(join(root, 'dist'), { recursive: true, force: true });
-    return command(packageProgram('tsc'));
+  async record() {
+    await toolchain();
+    await registryProgram();
+    await busyboxProgram();
+    // The machine's name would otherwise stand in every history.
+    const renamed = ['unshare', '--uts', 'sh', '-c', 'hostname sample && exec "$@"', 'sh'];
+    return command([...renamed, process.execPath, 'test/samples/record.ts'], { isolated: true });
   },
 };
 

@@ -2,7 +2,7 @@ import { spawn } from 'child_process';
 import os from 'os';
 import { findProgram } from './steps.js';
 
-const STOP_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP'];
+const STOP_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP', 'SIGUSR2'];
 const PARENT_POLL_MS = 100;
 
 /**

@@ -20,7 +20,7 @@ function cacheDir() {
   return path.join(process.env.XDG_CACHE_HOME || path.join(os.homedir(), '.cache'), 'aenv');
 }
 
-async function start(entry, development) {
+async function start(entry, packages) {
   // Under our own scripts npm stands between the user and us, and a `kill -9` of it must not leave us behind.
   if ((process.env.npm_lifecycle_script || '').startsWith('exec node bin/')) {
     delete process.env.npm_lifecycle_script;
@@ -38,15 +38,15 @@ async function start(entry, development) {
     const { status } = await runAttached(path.join(bin, 'node'), process.argv.slice(1), { env });
     process.exit(status);
   }
-  if (isCheckout) await ensureDependencies(root, { development });
+  if (isCheckout && packages !== 'none') await ensureDependencies(root, { development: packages === 'development' });
   Module.enableCompileCache(path.join(cacheDir(), 'compiled'));
   const { main } = await import(pathToFileURL(path.join(root, entry)).href);
   await main(process.argv.slice(2));
 }
 
 /** Calls the `main` of `entry` with the arguments after the script's name, under a Node that can run it. */
-export function launch(entry, { development = false } = {}) {
-  start(entry, development).catch((error) => {
+export function launch(entry, { packages = 'production' } = {}) {
+  start(entry, packages).catch((error) => {
     console.error(error instanceof SetupError || error.name === 'AenvError' ? error.message : error);
     process.exit(1);
   });

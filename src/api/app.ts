@@ -1,6 +1,7 @@
 import express, { type ErrorRequestHandler, type Express, type RequestHandler } from 'express';
 import { AenvError } from '../domain/errors.ts';
 import { secretsMatch } from '../domain/secrets.ts';
+import { VERSION, VERSION_HEADER } from '../domain/version.ts';
 import { sendError } from './errors.ts';
 import { routerOf } from './route.ts';
 import { allRoutes } from './routes/index.ts';
@@ -18,6 +19,11 @@ const requireKey =
     next();
   };
 
+const tellVersion: RequestHandler = (_req, res, next) => {
+  res.set(VERSION_HEADER, VERSION);
+  next();
+};
+
 /** The control plane. */
 export function createApp(services: Services, apiKey: string): Express {
   const { logger } = services;
@@ -33,6 +39,7 @@ export function createApp(services: Services, apiKey: string): Express {
       .disable('etag')
       .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
       .use(requireKey(apiKey))
+      .use(tellVersion)
       // Whatever its type: a body that went unread would be an option that was ignored.
       .use(express.json({ limit: MAX_BODY, type: () => true }))
       .use(routerOf(routes.filter(({ open }) => !open)))

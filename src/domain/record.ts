@@ -14,6 +14,17 @@ export const describeIssues = (error: z.ZodError): string =>
     .map(({ path, message }) => (path.length > 0 ? `${path.map(String).join('.')}: ${message}` : message))
     .join('; ');
 
+const isNewer = (json: unknown): boolean => (Versioned.safeParse(json).data?.format ?? FORMAT) > FORMAT;
+
+/** Whether a newer release wrote this record. Damage is left for `parseRecord` to report. */
+export function hasNewerFormat(text: string): boolean {
+  try {
+    return isNewer(JSON.parse(text));
+  } catch {
+    return false;
+  }
+}
+
 /** Parses a stored JSON record. `name` says where it was found. */
 export function parseRecord<T>(schema: z.ZodType<T>, text: string, name: string): T {
   let json: unknown;
@@ -22,7 +33,7 @@ export function parseRecord<T>(schema: z.ZodType<T>, text: string, name: string)
   } catch {
     throw new AenvError('failed', `${name} is damaged: it is not JSON.`);
   }
-  if ((Versioned.safeParse(json).data?.format ?? FORMAT) > FORMAT) {
+  if (isNewer(json)) {
     throw new AenvError('failed', `${name} was written by a newer aenv; upgrade to read it.`);
   }
   const parsed = schema.safeParse(json);

@@ -1,9 +1,11 @@
 import { randomUUID } from 'node:crypto';
 import { join, resolve } from 'node:path';
 import { AenvError, messageOf } from '../domain/errors.ts';
+import { hasNewerFormat } from '../domain/record.ts';
 import type { Settings } from '../domain/settings.ts';
 import { DirectoryStore } from './directory-store.ts';
 import { isKey } from './key-rule.ts';
+import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
 
 export type StoreSettings = Pick<Settings, 'home' | 'store' | 's3Endpoint'>;
@@ -11,10 +13,18 @@ export type StoreSettings = Pick<Settings, 'home' | 'store' | 's3Endpoint'>;
 const S3_URL = /^s3:\/\/([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])(?:\/(.*))?$/;
 const PROBES = 'probes/';
 
+/** The fleet's record stands for the format of the whole store. */
+async function refuseNewerStore(store: ObjectStore, name: string): Promise<void> {
+  if (!hasNewerFormat((await store.get(keys.fleet))?.body.toString() ?? '')) return;
+  const remedy = 'run that release, or restore a backup from before it';
+  throw new AenvError('unsupported', `The store ${name} was written by a newer aenv; ${remedy}.`);
+}
+
 /** Names are safe from racing writers only where conditions hold, and some servers accept and ignore them. */
 async function probe(store: ObjectStore, name: string): Promise<void> {
   // A read comes first, because some servers answer a write to a misspelt bucket by making it.
   await store.list(PROBES)[Symbol.asyncIterator]().next();
+  await refuseNewerStore(store, name);
   const key = `${PROBES}${randomUUID()}`;
   const isCreated = await store.put(key, 'first', null);
   try {
@@ -49,6 +59,7 @@ async function openS3(url: string, endpoint?: string): Promise<ObjectStore> {
 async function openDirectory(root: string): Promise<ObjectStore> {
   const store = new DirectoryStore(root);
   await probe(store, root).catch((error: unknown) => {
+    if (error instanceof AenvError && error.kind === 'unsupported') throw error;
     const remedy = 'set AENV_STORE to a writable directory on a file system with hard links';
     throw new AenvError('failed', `The store ${root} cannot be used (${messageOf(error)}): ${remedy}.`, {
       cause: error,

@@ -56,16 +56,27 @@ export class AenvProcess {
   home = mkdtempSync(join(tmpdir(), 'aenv-home-'));
   log = '';
   owners = new Map();
+  /** Which `aenv` runs, and in which folder. */
+  launch = { program: AENV };
 
   /** `prefix` is a program that becomes the server, such as `nsenter`. */
   spawn(command, prefix = []) {
     // A run that is interrupted stops its servers.
-    const [file, ...args] = [...prefix, 'setpriv', '--pdeathsig', 'INT', process.execPath, AENV, command];
+    const [file, ...args] = [
+      ...prefix,
+      'setpriv',
+      '--pdeathsig',
+      'INT',
+      process.execPath,
+      this.launch.program,
+      command,
+    ];
     this.logStart = this.log.length;
     this.process = spawn(file, args, {
       env: { ...process.env, ...NO_FILE, ...FRUGAL, ...this.settings },
       stdio: ['ignore', 'pipe', 'pipe'],
       detached: true,
+      cwd: this.launch.cwd,
     });
     for (const output of [this.process.stdout, this.process.stderr]) {
       output.on('data', (text) => {
@@ -140,9 +151,10 @@ export class AenvProcess {
 
 /** `aenv serve`. */
 export class TestServer extends AenvProcess {
-  static async start(settings = {}) {
+  static async start(settings = {}, launch) {
     requireNoRouteOut();
     const server = new TestServer();
+    if (launch) server.launch = launch;
     const ports = { AENV_PORT: await freePort(), AENV_TEMPORAL_PORT: await freePort() };
     server.settings = { AENV_HOME: server.home, ...ports, AENV_TEMPORAL_UI_PORT: await freePort(), ...settings };
     server.url = `http://127.0.0.1:${server.settings.AENV_PORT}`;

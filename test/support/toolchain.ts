@@ -19,7 +19,7 @@ export const setupOptions = { cacheDir: defaultCacheDir() };
 export const toolchain = (): Promise<Toolchain> =>
   ensureToolchain({ ...setupOptions, firecracker: process.env.AENV_FIRECRACKER || undefined });
 
-async function pythonWithVenv(): Promise<string> {
+export async function pythonWithVenv(): Promise<string> {
   const check = 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))';
   const onPath = findProgram('python3');
   if (onPath && !(await execa(onPath, ['-c', check], { reject: false })).failed) return onPath;

@@ -1,9 +1,12 @@
+import type { IncomingMessage } from 'node:http';
 import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
+import { VERSION, VERSION_HEADER } from '../../domain/version.ts';
 import type { Credentials } from './credentials.ts';
 import { isBroken, isKind, parseAnswer, send } from './http.ts';
+import { note } from './output.ts';
 
 const POLL_MS = 250;
 /** Long enough for the server to restart. */
@@ -38,6 +41,7 @@ export async function poll(check: () => Promise<boolean>): Promise<void> {
 export class Api {
   readonly url: string;
   readonly #apiKey: string;
+  #hasWarned = false;
 
   constructor({ url, apiKey }: Credentials) {
     this.url = url;
@@ -71,10 +75,22 @@ export class Api {
     return pages.flat();
   }
 
+  readonly #warnOfOtherVersion = ({ headers }: IncomingMessage): void => {
+    const version = headers[VERSION_HEADER]?.toString() ?? VERSION;
+    if (version === VERSION || this.#hasWarned) return;
+    this.#hasWarned = true;
+    note(`aenv: warning: this is aenv ${VERSION} and the server is ${version}; install the server's version.`);
+  };
+
   async #call(method: string, path: string, body?: object): Promise<{ body: string; nextToken?: string }> {
     const headers = { 'x-api-key': this.#apiKey, 'content-type': 'application/json' };
     try {
-      const response = await send(new URL(this.url + path), { method, headers, body: body && JSON.stringify(body) });
+      const response = await send(new URL(this.url + path), {
+        method,
+        headers,
+        body: body && JSON.stringify(body),
+        onAnswer: this.#warnOfOtherVersion,
+      });
       return { body: await text(response), nextToken: response.headers['x-next-token']?.toString() };
     } catch (error) {
       if (isBroken(error)) throw new AenvError('unavailable', `The connection to ${this.url} broke; try again.`);

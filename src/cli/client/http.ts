@@ -27,6 +27,8 @@ export interface HttpRequest {
   headers?: Record<string, string>;
   body?: Buffer | string | AsyncIterable<Buffer>;
   signal?: AbortSignal;
+  /** Hears of a refusal too. */
+  onAnswer?: (response: IncomingMessage) => void;
 }
 
 export const isKind = (error: unknown, ...kinds: ErrorKind[]): error is AenvError =>
@@ -69,7 +71,10 @@ async function failureOf(url: URL, response: IncomingMessage): Promise<AenvError
 }
 
 /** Resolves when a successful answer begins, which may be before the body has been sent. */
-export async function send(url: URL, { method, headers, body, signal }: HttpRequest): Promise<IncomingMessage> {
+export async function send(
+  url: URL,
+  { method, headers, body, signal, onAnswer }: HttpRequest,
+): Promise<IncomingMessage> {
   const { request: open } = await (url.protocol === 'https:' ? import('node:https') : import('node:http'));
   const response = await new Promise<IncomingMessage>((resolve, reject) => {
     const request = open(url, { method, headers, signal }, resolve).on('error', (cause) =>
@@ -89,6 +94,7 @@ export async function send(url: URL, { method, headers, body, signal }: HttpRequ
     }
     pipeline(reporting(body), request).catch(() => undefined);
   });
+  onAnswer?.(response);
   if ((response.statusCode ?? 0) < 300) return response;
   const failure = await failureOf(url, response);
   response.destroy();

@@ -2,11 +2,11 @@ import { spawn } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { openSync } from 'node:fs';
-import { readFile } from 'node:fs/promises';
+import { glob, readFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { z } from 'zod';
 import { AenvError, unlessMissing } from '../../domain/errors.ts';
-import { FORMAT, Format } from '../../domain/record.ts';
+import { FORMAT, Format, hasNewerFormat } from '../../domain/record.ts';
 import type { Settings } from '../../domain/settings.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 
@@ -16,8 +16,20 @@ export type LastStart = z.infer<typeof LastStart>;
 
 export type SecretName = 'api-key' | 'cluster-secret';
 
-/** Holds the home until this process ends, however it ends. */
+/** The records that a start reads or replaces. A release that changes the home's layout raises one's format. */
+const START_RECORDS = ['*.json', 'host/*.json', 'host/ledger/open/*.json', 'store/*.json'];
+
+async function refuseNewerHome(home: string): Promise<void> {
+  for await (const name of glob(START_RECORDS, { cwd: home })) {
+    if (!hasNewerFormat((await unlessMissing(readFile(join(home, name), 'utf8'))) ?? '')) continue;
+    const remedy = 'run that release, or restore a backup from before it';
+    throw new AenvError('unsupported', `${join(home, name)} was written by a newer aenv; ${remedy}.`);
+  }
+}
+
+/** Holds the home until this process ends, however it ends. A newer release's is refused before anything is written. */
 export async function lockHome(home: string): Promise<void> {
+  await refuseNewerHome(home);
   const descriptor = openSync(join(await privateFolder(home), 'lock'), 'a', 0o600);
   // The lock belongs to the open file, which stays open here after `flock` has exited.
   const flock = spawn('flock', ['--timeout', '2', '3'], { stdio: ['ignore', 'ignore', 'inherit', descriptor] });

@@ -1,10 +1,16 @@
 import type { Logger } from 'pino';
 import { Cleanup } from '../../domain/cleanup.ts';
 
+/** Asks for a stop that another start follows. Node keeps SIGUSR1 for its debugger. */
+const RESTART_SIGNAL = 'SIGUSR2';
+const STOP_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP', RESTART_SIGNAL];
+
 export interface Lifetime {
   cleanup: Cleanup;
   /** Resolves when a signal asks for a stop. */
   stop: Promise<'stop'>;
+  /** Whether the stop is to leave the machines running, for the next start to adopt. */
+  isRestart: () => boolean;
 }
 
 /** Runs a server until `run` returns, undoes what it started, and gives the exit status. */
@@ -15,12 +21,19 @@ export async function runServer(logger: Logger, run: (lifetime: Lifetime) => Pro
     status = 1;
   });
   // npm and the terminal both deliver one Ctrl-C, so a second signal changes nothing.
+  let firstSignal: string | undefined;
   const stop = new Promise<'stop'>((resolve) => {
-    for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => resolve('stop'));
+    for (const signal of STOP_SIGNALS) {
+      process.on(signal, () => {
+        firstSignal ??= signal;
+        resolve('stop');
+      });
+    }
   });
+  const isRestart = (): boolean => firstSignal === RESTART_SIGNAL;
   try {
-    await run({ cleanup, stop });
-    logger.info('Stopping.');
+    await run({ cleanup, stop, isRestart });
+    logger.info(isRestart() ? 'Stopping for a restart; sandboxes keep running.' : 'Stopping.');
   } finally {
     await cleanup.run();
   }

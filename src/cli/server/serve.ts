@@ -25,7 +25,7 @@ export async function serve(settings: Settings, toolchain: Toolchain): Promise<n
   const endpoint = embeddedEndpoint(settings.temporalPort);
   const shared = { store, secret, client: temporalClient(endpoint), logger };
 
-  return runServer(logger, async ({ cleanup, stop }) => {
+  return runServer(logger, async ({ cleanup, stop, isRestart }) => {
     const temporalUiUrl = settings.temporalUiUrl ?? `http://127.0.0.1:${settings.temporalUiPort}`;
     const frontDoor = await startFrontDoor({ ...shared, settings: { ...settings, temporalUiUrl }, apiKey });
     cleanup.add(() => frontDoor.close());
@@ -43,7 +43,7 @@ export async function serve(settings: Settings, toolchain: Toolchain): Promise<n
 
     const place = { address: '127.0.0.1', port: 0 };
     const worker = await startWorker({ ...shared, ...place, settings, toolchain, endpoint }, cleanup);
-    cleanup.add(() => worker.suspendAll());
+    cleanup.add(() => (isRestart() ? undefined : worker.suspendAll()));
     cleanup.add(() => frontDoor.refuse('The server is stopping.'));
     if ((await Promise.race([worker.prepare(), stop, worker.finished])) === 'stop') return;
     await frontDoor.admit();

@@ -1,0 +1,68 @@
+// Samples of one format version: formats/<version>/records.json, and the block daemon's files beside it.
+import { cpSync, globSync, mkdirSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { dirname, join, relative } from 'node:path';
+import { BlockDaemon } from '../../src/host/layers/daemon.ts';
+import { currentBootId } from '../../src/host/process.ts';
+import { blockDaemonOptions, MIB, writeAt } from '../support/blocks.ts';
+
+export const FORMATS = join(import.meta.dirname, 'formats');
+
+/** The cluster secret of the samples, and of nothing else. */
+export const SAMPLE_SECRET = 'sample-'.repeat(5);
+
+export const SAMPLE_DISK = {
+  name: 'sample',
+  bytes: MIB,
+  layerId: '5a3b1e00-0000-4000-8000-000000000001',
+  sealed: { offset: 512, text: 'in a sealed layer. '.repeat(100) },
+  unsealed: { offset: 1024, text: 'in the writable layer' },
+};
+
+const RECORDS = ['*.json', 'store/**', 'host/*.json', 'host/{ledger,machines,network,snapshots}/**/*.json'];
+/** Only their names are kept. */
+const LARGE = /^store\/(layers|uploads)\/|\.state$/;
+const NO_BOOT = '00000000-0000-0000-0000-000000000000';
+
+/** The records of a server's home and store, by path. */
+export function readRecords(home) {
+  const records = {};
+  for (const entry of globSync(RECORDS, { cwd: home, withFileTypes: true })) {
+    const path = join(entry.parentPath, entry.name);
+    const name = relative(home, path);
+    try {
+      if (entry.isFile()) records[name] = LARGE.test(name) ? '' : readFileSync(path, 'utf8');
+    } catch (error) {
+      if (error.code !== 'ENOENT') throw error;
+    }
+  }
+  return JSON.parse(JSON.stringify(records).replaceAll(currentBootId(), NO_BOOT));
+}
+
+export function restoreRecords(folder, home) {
+  const records = JSON.parse(readFileSync(join(folder, 'records.json'), 'utf8'));
+  for (const [name, text] of Object.entries(records)) {
+    mkdirSync(dirname(join(home, name)), { recursive: true });
+    writeFileSync(join(home, name), text);
+  }
+  return Object.keys(records);
+}
+
+/** One layer as a host holds it and as the store does, and an open disk that has been written since its seal. */
+export async function recordLayers(folder) {
+  const { name, bytes, layerId, sealed, unsealed } = SAMPLE_DISK;
+  const home = mkdtempSync(join(tmpdir(), 'aenv-blocks-'));
+  const blocks = await BlockDaemon.start(await blockDaemonOptions(home));
+  try {
+    const disk = await blocks.openDisk(name, { layers: [], bytes });
+    await writeAt(disk, sealed.offset, sealed.text);
+    await blocks.sealDisk(name, layerId);
+    await writeAt(disk, unsealed.offset, unsealed.text);
+    await blocks.compress(layerId, join(folder, 'stored.layer'));
+    cpSync(blocks.layerPath(layerId), join(folder, 'sealed.layer'));
+    cpSync(join(home, 'blockd/exports'), join(folder, 'exports'), { recursive: true });
+  } finally {
+    await blocks.stop();
+    rmSync(home, { recursive: true });
+  }
+}

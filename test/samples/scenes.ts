@@ -1,0 +1,108 @@
+// What the recorder does with a real server. Each scene gives the ids of the workflows whose histories are kept.
+import { equal, rejects } from 'node:assert/strict';
+import { Sandbox, Template, waitForFile } from 'e2b';
+import { hostWorkflowId, sandboxWorkflowId, SHARED_QUEUE } from '../../src/domain/names.ts';
+import { eventually } from '../support/server.ts';
+
+export const SAMPLE_ENV = { GREETING: 'hello' };
+const LONG = { timeoutMs: 600_000 };
+const SMALL = { cpuCount: 1, memoryMB: 256 };
+/** Far more than fill a run. */
+const MAX_UPDATES = 1_000;
+
+const idOf = ({ sandboxId }) => sandboxWorkflowId(sandboxId);
+const untilState = (sandbox, state) => eventually(async () => (await sandbox.getInfo()).state === state);
+
+async function call(server, method, path, body) {
+  const answer = await server.api(method, path, body);
+  if (answer.status >= 300) throw new Error(`${method} ${path}: ${JSON.stringify(answer.body)}`);
+  return answer.body;
+}
+
+/** `whileBuilding` is called while the build's plan is in the store. `context` holds `note.txt`. */
+export async function builds(server, context, whileBuilding) {
+  const template = Template({ fileContextPath: context })
+    .fromImage('busybox:1')
+    .copy('note.txt', '/note.txt')
+    .runCmd('echo built')
+    .setStartCmd('touch /tmp/up; exec sleep 9999', waitForFile('/tmp/up'));
+  const { buildId } = await Template.buildInBackground(template, 'sample', SMALL);
+  whileBuilding();
+  await eventually(() => server.temporal.workflow.getHandle(`build/${buildId}`).result(), 200_000);
+
+  const failed = await Template.buildInBackground(Template().fromImage('busybox:1').runCmd('exit 3'), 'broken', SMALL);
+  await rejects(server.temporal.workflow.getHandle(`build/${failed.buildId}`).result());
+  return { 'build-succeeded': `build/${buildId}`, 'build-failed': `build/${failed.buildId}` };
+}
+
+/** `whileRunning` gets the sandbox once it has a durable snapshot, which is named `saved`. */
+export async function wholeLife(server, whileRunning) {
+  const sandbox = await Sandbox.create({ ...LONG, envs: SAMPLE_ENV, metadata: { purpose: 'sample' } });
+  const [path, workflow] = [`/sandboxes/${sandbox.sandboxId}`, server.workflow(sandbox.sandboxId)];
+  const { snapshotId } = await sandbox.createSnapshot({ name: 'saved' });
+  await eventually(async () => (await call(server, 'GET', '/snapshots/saved')).durability === 'durable');
+  await whileRunning(sandbox);
+
+  await sandbox.setTimeout(LONG.timeoutMs);
+  await call(server, 'POST', `${path}/refreshes`, { duration: 700 });
+  await call(server, 'PUT', `${path}/network`, { allow_internet_access: false });
+  await sandbox.pause();
+  await sandbox.connect(LONG);
+  const [fork] = await sandbox.fork();
+  await fork.kill();
+  await call(server, 'POST', `${path}/rollback`, { snapshotID: snapshotId });
+  await workflow.executeUpdate('suspend', { args: [{ reason: 'it is idle' }] });
+  await workflow.executeUpdate('wake', { args: [{}] });
+  await workflow.signal('pause');
+  await untilState(sandbox, 'paused');
+  await workflow.signal('resume', 600);
+  await untilState(sandbox, 'running');
+  await sandbox.kill();
+  return { 'sandbox-whole-life': idOf(sandbox), 'sandbox-forked': idOf(fork) };
+}
+
+export async function endings(server) {
+  const expired = await Sandbox.create({ timeoutMs: 1_000 });
+  equal((await server.workflow(expired.sandboxId).result()).reason, 'timeout');
+
+  // Its workflow is still open when it is recorded, as those are that live through an upgrade.
+  const paused = await Sandbox.create({ timeoutMs: 1_000, lifecycle: { onTimeout: 'pause' } });
+  await untilState(paused, 'paused');
+
+  const died = await Sandbox.create(LONG);
+  process.kill(server.vmmOf(died.sandboxId), 'SIGKILL');
+  await rejects(server.workflow(died.sandboxId).result());
+  return { 'sandbox-expired': idOf(expired), 'sandbox-paused': idOf(paused), 'sandbox-died': idOf(died) };
+}
+
+export async function longLife(server) {
+  const sandbox = await Sandbox.create(LONG);
+  const workflow = server.workflow(sandbox.sandboxId);
+  const { runId } = await workflow.describe();
+  for (let count = 0; count < MAX_UPDATES && (await workflow.describe()).runId === runId; count++) {
+    await sandbox.setTimeout(LONG.timeoutMs);
+  }
+  await sandbox.pause();
+  await sandbox.kill();
+  return { 'sandbox-full-run': [idOf(sandbox), runId], 'sandbox-continued': idOf(sandbox) };
+}
+
+export async function fromImage(server) {
+  const { sandboxID } = await call(server, 'POST', '/sandboxes-cold', { image: 'busybox:1', ...SMALL });
+  await Sandbox.kill(sandboxID);
+  return { 'sandbox-from-image': sandboxWorkflowId(sandboxID) };
+}
+
+export async function lostHost(server) {
+  const workflowId = hostWorkflowId('gone');
+  const args = [{ host: 'gone', lostAfterSeconds: 3 }];
+  await server.temporal.workflow.execute('watchOverHost', { workflowId, taskQueue: SHARED_QUEUE, args });
+  return { 'host-lost': workflowId, 'host-present': hostWorkflowId((await server.node()).id) };
+}
+
+export async function collection(server) {
+  const workflowId = 'gc/sample';
+  const args = [{ graceSeconds: 3_600 }];
+  await server.temporal.workflow.execute('collectGarbage', { workflowId, taskQueue: SHARED_QUEUE, args });
+  return { collection: workflowId };
+}
