@@ -3,13 +3,14 @@ import pLimit from 'p-limit';
 import { AenvError } from '../src/domain/errors.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
+import { ensureLabSystem } from '../test/lab/system.ts';
 import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { pythonWithSdk, registryProgram, s3Program, setupOptions, toolchain } from '../test/support/toolchain.ts';
 import { validators } from '../test/support/validators.ts';
 import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
 import { command } from './commands.ts';
 import { SETTINGS_PAGE, settingsPage } from './settings-page.ts';
-import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
+import { formatTally, sum, type Tally } from './tally.ts';
 
 /**
  * Much of a test's time is waiting, so two suites run at once, each in a network namespace of its own. Nobody waits for
@@ -48,6 +49,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     await busyboxProgram();
     await muslLoader();
     await validators();
+    await ensureLabSystem(setupOptions);
     await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
     if (args.length > 0) return conclude(await runChecks([vitest(args, { isolated: true })]));
     const checks = [...(await testSuites()), cargoTests(setupOptions), ...staticChecks(setupOptions)];
@@ -57,12 +59,10 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
   'test:unit': async (args) => conclude(await vitest(['--project=unit', ...args]).run()),
 
   async 'test:lab'(args) {
-    if (!process.env.AENV_FIRECRACKER) {
-      console.log('Skipped: the lab needs a Firecracker program; set AENV_FIRECRACKER to the path of one.');
-      return conclude({ ...NOTHING, skipped: 1 });
-    }
     await toolchain();
-    return command([process.execPath, 'test/lab/run.ts', ...args]);
+    await ensureLabSystem(setupOptions);
+    const ublk = args.length > 0 ? 0 : conclude(await vitest(['test/integration/blocks-exports.test.ts']).run());
+    return (await command([process.execPath, 'test/lab/run.ts', ...args])) || ublk;
   },
 
   lint: async () => ((await runChecks(staticChecks(setupOptions))).failed > 0 ? 1 : 0),

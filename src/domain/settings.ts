@@ -58,6 +58,7 @@ const MACHINES = {
   firecracker: Path.optional().describe('The Firecracker program. By default one on `PATH`, or else the pinned release'),
   kernel: Path.optional().describe("The guests' kernel, as an uncompressed `vmlinux`. By default Debian's cloud kernel"),
   kernelArguments: KernelArguments.default([]).describe('More arguments for guests that boot from now on'),
+  diskExport: z.enum(['auto', 'ublk', 'fuse']).default('auto').describe('`auto`, `ublk` or `fuse`; see [disk exports](layers.md#disk-exports)'),
 };
 
 // prettier-ignore

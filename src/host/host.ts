@@ -102,6 +102,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     directory: folder('blockd'),
     layersDirectory: await privateFolder(folder('layers')),
     cacheBytes: settings.cacheSize,
+    diskExport: settings.diskExport,
     logger,
   });
   cleanup.add(() => (machinesRemain() ? blocks.detach() : blocks.stop()));

@@ -15,7 +15,7 @@ async function main(): Promise<boolean> {
   });
   const firecracker = process.env.AENV_FIRECRACKER ? resolve(process.env.AENV_FIRECRACKER) : undefined;
   if (!firecracker && files.length === 0) {
-    console.log('Skipped the lab: set AENV_FIRECRACKER to a Firecracker binary to run the machine tests against it.');
+    console.log("Skipped the lab's machine tests: set AENV_FIRECRACKER to a Firecracker binary to run them.");
     return true;
   }
   const subject = firecracker ? `Firecracker ${await readVersion('firecracker', firecracker)}` : 'No Firecracker';

@@ -26,6 +26,7 @@ export async function blockDaemonOptions(home: string): Promise<BlockDaemonOptio
     program: await blockdProgram(),
     directory: join(home, 'blockd'),
     layersDirectory: join(home, 'layers'),
+    diskExport: 'fuse',
     logger: pino({ level: 'silent' }),
   };
 }

@@ -24,7 +24,9 @@ export async function withWorkDisk<T>(
   const name = `${WORK_DISK_PREFIX}${layerId}-${randomBytes(4).toString('hex')}`;
   await closeWorkDisks(blocks, layerId);
   try {
-    return await work({ path: await blocks.openDisk(name, stack), seal: () => blocks.sealDisk(name, layerId) });
+    // A tool that is killed while it waits for the store ends at once only on a file.
+    const path = await blocks.openDisk(name, stack, { asFile: true });
+    return await work({ path, seal: () => blocks.sealDisk(name, layerId) });
   } finally {
     await blocks.closeDisk(name);
   }

@@ -18,9 +18,12 @@ export interface Blocks {
    * open export, also across a restart of the daemon; its space comes back when the last of them is closed.
    */
   layerPath(id: LayerId): string;
-  /** Exports `stack` under a new writable layer, and returns the export's path. */
-  openDisk(name: string, stack: Stack): Promise<string>;
-  /** Turns all that was written since the last seal into a layer, without copying it. The disk stays open. */
+  /**
+   * Exports `stack` under a new writable layer, and returns the export's path: a FUSE file or a block device, which
+   * `isUblkPath` tells apart. `asFile` makes it a file on any host.
+   */
+  openDisk(name: string, stack: Stack, options?: { asFile?: boolean }): Promise<string>;
+  /** Turns all that was written since the last seal, flushed or not, into a layer. It copies none. The disk stays open. */
   sealDisk(name: string, layerId: LayerId): Promise<void>;
   /** Ends the export and discards what was not sealed. */
   closeDisk(name: string): Promise<void>;

@@ -7,11 +7,14 @@ import { LayerId, type Layer } from '../../domain/layer.ts';
 import { endProcess, identifyProcess, type ProcessId } from '../process.ts';
 import type { Blocks, Stack } from './blocks.ts';
 import { ConnectionLost, ControlConnection, type ControlRequest } from './control.ts';
+import { chooseDiskExport, type DiskExportSetting } from './disk-export.ts';
 import { connectToKeeper, daemonLogPath, ensureKeeper, type KeeperOptions } from './keeper.ts';
 
 export interface BlockDaemonOptions extends KeeperOptions {
   /** Bounds the chunks of remote layers kept in `<directory>/cache`. @default the last value given, or 10 GiB */
   cacheBytes?: number;
+  /** For the disks that are opened from now on. With `auto`, one that gets no ublk device is a file. @default auto */
+  diskExport?: DiskExportSetting;
   logger: Logger;
 }
 
@@ -35,13 +38,17 @@ const CachedBytes = z.record(LayerId, z.int());
 /** The client of `aenv-blockd`. Calls wait and repeat themselves while the daemon restarts. */
 export class BlockDaemon implements Blocks {
   readonly #options: BlockDaemonOptions;
+  readonly #disksVia: DiskExportSetting;
   readonly #released = new AbortController();
   #connection: ControlConnection | undefined;
   #connecting: Promise<ControlConnection> | undefined;
   #processes: DaemonProcesses | undefined;
 
   private constructor(options: BlockDaemonOptions) {
-    const { directory, layersDirectory } = options;
+    const { directory, layersDirectory, diskExport = 'auto', logger } = options;
+    const { name, reason } = chooseDiskExport(diskExport);
+    logger.info(`Disks are ${name === 'ublk' ? 'ublk devices' : 'FUSE files'}, because ${reason}.`);
+    this.#disksVia = name === 'ublk' ? diskExport : 'fuse';
     this.#options = { ...options, directory: resolve(directory), layersDirectory: resolve(layersDirectory) };
   }
 
@@ -56,8 +63,9 @@ export class BlockDaemon implements Blocks {
     return join(this.#options.layersDirectory, id.toLowerCase());
   }
 
-  async openDisk(name: string, stack: Stack): Promise<string> {
-    return z.string().parse(await this.#call({ op: 'open', kind: 'disk', name, stack }));
+  async openDisk(name: string, stack: Stack, { asFile = false } = {}): Promise<string> {
+    const via = asFile ? 'fuse' : this.#disksVia;
+    return z.string().parse(await this.#call({ op: 'open', kind: 'disk', name, stack, via }));
   }
 
   async sealDisk(name: string, layerId: LayerId): Promise<void> {
@@ -129,6 +137,8 @@ export class BlockDaemon implements Blocks {
 
   /** Ends the daemon and every export, and resolves when its processes are gone. Safe to repeat. */
   async stop(): Promise<void> {
+    // A keeper that was killed has left its devices, which only another can remove. A call starts one.
+    if (this.#disksVia !== 'fuse') await this.list().catch(() => undefined);
     this.detach();
     await this.#connecting?.catch(() => undefined);
     // Since our last call the processes may have been replaced.

@@ -16,6 +16,8 @@ import type { MachineRecord } from './ledger.ts';
 import { MemoryImages } from './memory-images.ts';
 import { Spares } from './spares.ts';
 
+const KILL_PATIENCE_MS = 1_000;
+
 export interface LauncherOptions {
   directory: string;
   driver: MachineDriver;
@@ -135,7 +137,10 @@ export class Launcher {
 
   async destroy(guest: Guest): Promise<void> {
     guest.agent.close();
-    await guest.machine.kill();
+    // On a block device, a VMM cannot end while a request waits for the store or for room. Closing the disk fails it.
+    const closeDisk = (): void => void this.#options.blocks.closeDisk(guest.name).catch(() => undefined);
+    const impatience = setTimeout(closeDisk, KILL_PATIENCE_MS);
+    await guest.machine.kill().finally(() => clearTimeout(impatience));
     await this.#release(guest);
   }
 

@@ -1,4 +1,4 @@
-//! The keeper holds what must outlive the serving process: the FUSE connection, the mount, the control socket and
+//! The keeper holds what must outlive the serving process: the FUSE connection, the mounts, the control socket and
 //! the lock. It does nothing else, so that it has no reason to die.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
@@ -20,7 +20,7 @@ use nix::unistd::{fchdir, getpid, getppid};
 
 use crate::errors::{Context, invalid, log, unless_missing};
 use crate::server::Handover;
-use crate::{exports, fuse};
+use crate::{exports, fuse, ublk};
 
 /// The exit status when another keeper has the folder.
 const ALREADY_RUNNING: u8 = 3;
@@ -28,6 +28,7 @@ const ALREADY_RUNNING: u8 = 3;
 const LOCK_FILE: &str = "keeper.lock";
 const CONTROL_SOCKET: &str = "control.sock";
 const MOUNT_POINT: &str = "mnt";
+const NODES_FOLDER: &str = "ublk";
 
 /// A serving process that dies young is restarted ever more slowly, up to this pause.
 const MAX_RESTART_PAUSE: Duration = Duration::from_millis(500);
@@ -59,6 +60,8 @@ pub fn run(folder: &Path, layers: &Path, allow_resend: bool) -> io::Result<ExitC
     enter_private_namespace().context("cannot make a mount namespace; run as root")?;
     let mount_point = prepare_folder(MOUNT_POINT.as_ref())?;
     let (connection, kernel_resends) = fuse::mount(&mount_point)?;
+    let nodes_folder = prepare_folder(NODES_FOLDER.as_ref())?;
+    ublk::mount(&nodes_folder)?;
     let control = UnixListener::bind(CONTROL_SOCKET).context("cannot make the control socket")?;
     fs::set_permissions(CONTROL_SOCKET, Permissions::from_mode(0o600))?;
     // The lock is inherited too, so that no new keeper starts beside an old serving process.
@@ -71,12 +74,15 @@ pub fn run(folder: &Path, layers: &Path, allow_resend: bool) -> io::Result<ExitC
         keeper_pid: process::id(),
         connection_fd: connection.as_raw_fd(),
         control_fd: control.as_raw_fd(),
+        lock_fd: lock.as_raw_fd(),
         resend: kernel_resends && allow_resend,
         mount_point,
+        nodes_folder,
         layers,
     };
     supervise(handover, &origin, &signals)?;
     discard_state()?;
+    ublk::remove_all()?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -13,6 +13,7 @@ mod memo;
 mod patience;
 mod remote;
 mod server;
+mod ublk;
 
 use std::ffi::OsString;
 use std::io;
@@ -42,6 +43,8 @@ fn run(arguments: &[OsString]) -> io::Result<ExitCode> {
         }
         // Only the keeper runs this one.
         (Some("serve"), [handover]) => server::run(serde_json::from_slice(handover.as_encoded_bytes())?),
+        // And only the serving process this one.
+        (Some("flush"), [node]) => ublk::flush(node.as_ref()).map(|()| ExitCode::SUCCESS),
         (Some("import"), [raw, layer, uuid]) => {
             let id = uuid.to_str().and_then(|text| text.parse().ok());
             let id = id.ok_or_else(|| invalid(format!("{} is not a UUID", uuid.display())))?;

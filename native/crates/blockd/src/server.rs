@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::unix::net::UnixListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use crate::errors::Context;
 use crate::exports::Exports;
 use crate::fuse::FuseFrontend;
 use crate::remote::Chunks;
+use crate::ublk::UblkFrontend;
 
 const WANTED_OPEN_FILES: u64 = 1 << 20;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
@@ -32,9 +34,11 @@ pub struct Handover {
     pub keeper_pid: u32,
     pub connection_fd: RawFd,
     pub control_fd: RawFd,
+    pub lock_fd: RawFd,
     /// Whether the kernel can send again the requests that a dead process took.
     pub resend: bool,
     pub mount_point: PathBuf,
+    pub nodes_folder: PathBuf,
     pub layers: PathBuf,
 }
 
@@ -44,12 +48,20 @@ pub fn run(handover: Handover) -> io::Result<ExitCode> {
     // SAFETY: the keeper left these two descriptors open for this process, and nothing else here owns them.
     let (connection, listener) =
         unsafe { (File::from_raw_fd(handover.connection_fd), UnixListener::from_raw_fd(handover.control_fd)) };
+    // SAFETY: the keeper left this one open too, and nothing closes it.
+    let lock = unsafe { BorrowedFd::borrow_raw(handover.lock_fd) };
+    // A child that waits for a device must not keep out the next keeper, which would release it.
+    for inherited in [connection.as_fd(), listener.as_fd(), lock] {
+        fcntl(inherited, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+    }
 
     let chunks = Arc::new(Chunks::new());
     let catalog = Arc::new(Catalog::new(handover.layers, chunks.clone()));
     let exports = Arc::new(Exports::recover(catalog.clone(), handover.run).context("cannot recover the exports")?);
-    let root = PathBuf::from(format!("/proc/{}/root{}", handover.keeper_pid, handover.mount_point.display()));
-    let frontend = Box::new(FuseFrontend::start(connection, handover.resend, root, exports.clone())?);
+    let through_keeper = |path: &Path| PathBuf::from(format!("/proc/{}/root{}", handover.keeper_pid, path.display()));
+    let fuse =
+        FuseFrontend::start(connection, handover.resend, through_keeper(&handover.mount_point), exports.clone())?;
+    let ublk = UblkFrontend::start(through_keeper(&handover.nodes_folder), &exports)?;
 
     let swept = catalog.clone();
     thread::spawn(move || {
@@ -59,7 +71,7 @@ pub fn run(handover: Handover) -> io::Result<ExitCode> {
         }
     });
     let (keeper_pid, resend) = (handover.keeper_pid, handover.resend);
-    control::serve(&listener, Arc::new(Service { catalog, chunks, exports, frontend, keeper_pid, resend }))
+    control::serve(&listener, Arc::new(Service { catalog, chunks, exports, fuse, ublk, keeper_pid, resend }))
 }
 
 /// Every open layer is an open file.

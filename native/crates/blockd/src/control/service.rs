@@ -11,15 +11,28 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Catalog, LayerSpec, StackSpec};
 use crate::draft::Draft;
-use crate::errors::{Context, invalid, not_found};
-use crate::exports::{Exports, Frontend, Kind};
+use crate::errors::{Context, invalid, log, not_found};
+use crate::exports::{Export, Exports, Frontend, Kind};
+use crate::fuse::FuseFrontend;
 use crate::remote::Chunks;
+use crate::ublk::UblkFrontend;
 use crate::{capture, convert};
 
 /// Raised when a worker could no longer use a daemon that an older release started.
 const PROTOCOL_VERSION: u32 = 1;
 
 const BACKGROUND_NICENESS: i32 = 10;
+
+/// How a disk is to be shown.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    #[default]
+    Fuse,
+    Ublk,
+    /// As a ublk device if the kernel gives one, and otherwise as a FUSE file.
+    Auto,
+}
 
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -31,6 +44,8 @@ pub enum Request {
         kind: Kind,
         name: String,
         stack: StackSpec,
+        #[serde(default)]
+        via: Via,
     },
     Close {
         kind: Kind,
@@ -76,7 +91,8 @@ pub struct Service {
     pub catalog: Arc<Catalog>,
     pub chunks: Arc<Chunks>,
     pub exports: Arc<Exports>,
-    pub frontend: Box<dyn Frontend>,
+    pub fuse: FuseFrontend,
+    pub ublk: UblkFrontend,
     pub keeper_pid: u32,
     pub resend: bool,
 }
@@ -86,10 +102,9 @@ impl Service {
     pub fn handle(&self, request: Request) -> io::Result<Value> {
         match request {
             Request::Hello { cache_bytes } => return self.hello(cache_bytes),
-            Request::Open { kind, name, stack } => {
-                let export = self.exports.open(kind, &name, &stack);
-                let export = export.context(format_args!("cannot open {} {name}", kind.as_str()))?;
-                return Ok(json!(self.frontend.attach(&export)?));
+            Request::Open { kind, name, stack, via } => {
+                let path = self.open(kind, &name, &stack, via);
+                return Ok(json!(path.context(format_args!("cannot open {} {name}", kind.as_str()))?));
             }
             Request::List => {
                 return Ok(json!({
@@ -101,7 +116,7 @@ impl Service {
             Request::Cached => return Ok(json!(self.chunks.cached_bytes())),
             Request::Forget { layer_ids } => self.catalog.forget(&layer_ids),
             Request::Close { kind, name } => {
-                self.exports.close(kind, &name)?.inspect(|export| self.frontend.detach(export));
+                self.exports.close(kind, &name)?.inspect(|export| self.frontend(export).detach(export));
             }
             Request::Seal { name, layer_id } => {
                 self.seal(&name, layer_id).context(format_args!("cannot seal disk {name}"))?;
@@ -146,11 +161,40 @@ impl Service {
         }))
     }
 
+    fn frontend(&self, export: &Export) -> &dyn Frontend {
+        if export.record.device.is_some() { &self.ublk } else { &self.fuse }
+    }
+
+    fn open(&self, kind: Kind, name: &str, stack: &StackSpec, via: Via) -> io::Result<PathBuf> {
+        let (mut device, mut refusal) = (None, None);
+        if kind == Kind::Disk && via != Via::Fuse && self.exports.by_name(kind, name).is_none() {
+            stack.check()?;
+            match self.ublk.reserve(stack.bytes) {
+                Ok(id) => device = Some(id),
+                Err(error) if via == Via::Auto => refusal = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        let export = self.exports.open(kind, name, stack, device);
+        if let Some(id) = device
+            && !export.as_ref().is_ok_and(|export| export.record.device == device)
+        {
+            self.ublk.release(id);
+        }
+        let export = export?;
+        if let Some(refusal) = refusal {
+            log(format_args!("disk {name:?} is a FUSE file: {refusal}"));
+        }
+        self.frontend(&export).attach(&export)
+    }
+
     fn seal(&self, name: &str, id: Uuid) -> io::Result<()> {
         if self.catalog.path(id).try_exists()? {
             return Ok(());
         }
-        self.exports.by_name(Kind::Disk, name).ok_or_else(|| not_found("it is not open"))?.seal(id)
+        let export = self.exports.by_name(Kind::Disk, name).ok_or_else(|| not_found("it is not open"))?;
+        self.frontend(&export).drain(&export)?;
+        export.seal(id)
     }
 
     fn make_layer(&self, id: Uuid, make: impl FnOnce(&Path) -> io::Result<Draft>) -> io::Result<()> {
@@ -160,7 +204,7 @@ impl Service {
 
     /// Refuses an export's path: a process that is killed while it waits for its own answer never ends.
     fn plain<'a>(&self, path: &'a Path) -> io::Result<&'a Path> {
-        if !path.is_absolute() || self.frontend.serves(path) {
+        if !path.is_absolute() || self.fuse.serves(path) || self.ublk.serves(path) {
             return Err(invalid(format!("{} must be an absolute path outside the exports", path.display())));
         }
         Ok(path)

@@ -41,6 +41,8 @@ pub struct Record {
     pub kind: Kind,
     pub name: String,
     pub stack: StackSpec,
+    /// The id of its ublk device. Without one it is a FUSE file.
+    pub device: Option<u32>,
 }
 
 enum Device {

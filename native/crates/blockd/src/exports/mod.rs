@@ -25,6 +25,9 @@ pub trait Frontend: Send + Sync {
     /// The path by which `export` is opened. Safe to repeat, and the same after a restart.
     fn attach(&self, export: &Arc<Export>) -> io::Result<PathBuf>;
 
+    /// Returns once the writes that the kernel has accepted for `export` have all reached it.
+    fn drain(&self, export: &Arc<Export>) -> io::Result<()>;
+
     /// Lets the kernel forget an export that was closed.
     fn detach(&self, export: &Export);
 
@@ -68,14 +71,15 @@ impl Exports {
         Ok(exports)
     }
 
-    pub fn open(&self, kind: Kind, name: &str, stack: &StackSpec) -> io::Result<Arc<Export>> {
+    /// An export that is open already keeps the device that it has.
+    pub fn open(&self, kind: Kind, name: &str, stack: &StackSpec, device: Option<u32>) -> io::Result<Arc<Export>> {
         if name.is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(invalid(format!("a name must have 1 to {MAX_NAME_BYTES} bytes")));
         }
         stack.check()?;
         let export = match self.by_name(kind, name) {
             Some(export) => export,
-            None => self.create(kind, name, stack)?,
+            None => self.create(kind, name, stack, device)?,
         };
         if !export.stands_on(stack) {
             let message = "it is already open on other layers; close it first";
@@ -103,6 +107,10 @@ impl Exports {
         self.numbers.read().unwrap().get(&number).cloned()
     }
 
+    pub fn all(&self) -> Vec<Arc<Export>> {
+        self.numbers.read().unwrap().values().cloned().collect()
+    }
+
     pub fn names(&self, kind: Kind) -> Vec<String> {
         let names = self.names.lock().unwrap();
         let mut found: Vec<_> = names.exports.keys().filter(|key| key.0 == kind).map(|key| key.1.clone()).collect();
@@ -114,7 +122,7 @@ impl Exports {
         self.pins.held()
     }
 
-    fn create(&self, kind: Kind, name: &str, spec: &StackSpec) -> io::Result<Arc<Export>> {
+    fn create(&self, kind: Kind, name: &str, spec: &StackSpec, device: Option<u32>) -> io::Result<Arc<Export>> {
         // This may wait for the store, so it comes before the lock.
         let stack = self.catalog.open(&spec.layers, None)?;
         let mut names = self.names.lock().unwrap();
@@ -122,7 +130,7 @@ impl Exports {
             return Ok(export.clone());
         }
         names.next_number += 1;
-        let record = Record { number: names.next_number, kind, name: name.to_owned(), stack: spec.clone() };
+        let record = Record { number: names.next_number, kind, name: name.to_owned(), stack: spec.clone(), device };
         let folder = Path::new(EXPORTS_FOLDER).join(record.number.to_string());
         let export = Export::create(folder, record, stack, self.catalog.clone(), self.pins.clone())?;
         Ok(self.insert(&mut names, export))

@@ -36,6 +36,11 @@ impl Frontend for FuseFrontend {
         Ok(self.root.join(export.record.number.to_string()).join(export.record.kind.as_str()))
     }
 
+    /// Disks bypass the page cache.
+    fn drain(&self, _: &Arc<Export>) -> io::Result<()> {
+        Ok(())
+    }
+
     fn detach(&self, export: &Export) {
         // This locks the file's folder. Were that shared, it could wait for another export's look-up, and a process
         // killed in that wait would never end.

@@ -1,0 +1,118 @@
+//! What a device's requests do to its export.
+//!
+//! The page cache lies between a VMM and the device. So a write that fails here has already succeeded for its writer,
+//! and the kernel will not try it again.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::{io, thread};
+
+use aenv_layers::{Disk, SECTOR};
+use nix::errno::Errno;
+use nix::libc;
+
+use super::abi::{self, IoDescriptor};
+use crate::errors::{Context, invalid, is_out_of_space};
+use crate::exports::Export;
+use crate::patience::{self, CHECK_INTERVAL};
+
+struct Binding {
+    export: Arc<Export>,
+    /// A file that exists once a write was lost, so that the next serving process knows too.
+    loss_marker: PathBuf,
+}
+
+#[derive(Default)]
+pub struct Target {
+    /// Set once, so a device never shows two disks.
+    binding: OnceLock<Binding>,
+    /// Counts the times that a write found the host's disk full.
+    refusals: AtomicU64,
+}
+
+impl Target {
+    pub fn bind(&self, export: &Arc<Export>, loss_marker: PathBuf) {
+        self.binding.get_or_init(|| Binding { export: export.clone(), loss_marker });
+    }
+
+    /// Does a request whose data is at `position` in `channel`. Returns the bytes moved, or an errno below zero.
+    pub fn perform(&self, request: IoDescriptor, channel: &File, position: u64) -> i32 {
+        // A spare answers nothing, or the page cache would keep that answer for the disk to come.
+        let Some(Binding { export, loss_marker }) = self.binding.get() else { return -libc::EIO };
+        let operation = request.op_flags as u8;
+        let (offset, length) = (request.start_sector.wrapping_mul(SECTOR), u64::from(request.nr_sectors) * SECTOR);
+        let watched = export.clone();
+        let work = || match operation {
+            abi::OP_READ => {
+                let mut data = vec![0; length as usize];
+                export.read_at(&mut data, offset)?;
+                channel.write_all_at(&data, position).map(|()| length)
+            }
+            abi::OP_WRITE => {
+                let mut data = vec![0; length as usize];
+                channel.read_exact_at(&mut data, position)?;
+                self.change(export, |disk| disk.write_at(&data, offset)).map(|()| length)
+            }
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.change(export, |disk| disk.zero(offset, length)).map(|()| 0),
+            // A write that was answered is already in the writable layer.
+            abi::OP_FLUSH => Ok(0),
+            _ => Err(invalid(format!("ublk operation {operation} is not known"))),
+        };
+        let outcome = patience::until(move || watched.is_closed(), work);
+        outcome.map(|bytes| bytes as i32).unwrap_or_else(|error| {
+            export.log_failure(&error);
+            if operation == abi::OP_WRITE && !export.is_closed() {
+                let _ = File::create(loss_marker).inspect_err(|error| export.log_failure(error));
+            }
+            -libc::EIO
+        })
+    }
+
+    /// Waits for room if the host's disk is full. A closed disk has discarded its writes, so it needs no more.
+    fn change(&self, export: &Export, change: impl Fn(&Disk) -> io::Result<()>) -> io::Result<()> {
+        while !export.is_closed() {
+            match export.disk().and_then(&change) {
+                Err(error) if is_out_of_space(&error) => export.log_failure(&error),
+                outcome => return outcome,
+            }
+            self.refusals.fetch_add(1, Ordering::Relaxed);
+            thread::sleep(CHECK_INTERVAL);
+        }
+        Ok(())
+    }
+
+    /// Returns once every write that has returned on `node` is in the writable layer.
+    pub fn drain(&self, node: &Path) -> io::Result<()> {
+        // In another process: one that is killed while it waits for its own answer never ends.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("aenv-blockd").arg("flush").arg(node);
+        let (report, outcome) = mpsc::channel();
+        thread::Builder::new().name("flush".into()).spawn(move || report.send(command.status()))?;
+
+        let mut refusals_before = None;
+        let status = loop {
+            if let Ok(status) = outcome.recv_timeout(CHECK_INTERVAL) {
+                break status.context("cannot start a process to flush it")?;
+            }
+            patience::check()?;
+            let refusals = self.refusals.load(Ordering::Relaxed);
+            if *refusals_before.get_or_insert(refusals) < refusals {
+                return Err(Errno::ENOSPC.into());
+            }
+        };
+        if self.binding.get().is_some_and(|binding| binding.loss_marker.exists()) {
+            return Err(io::Error::other("it has lost a write; blockd.log says why"));
+        }
+        if status.success() { Ok(()) } else { Err(io::Error::other("it cannot be flushed; blockd.log says why")) }
+    }
+}
+
+/// What the process that `drain` starts does.
+pub fn flush(node: &Path) -> io::Result<()> {
+    File::open(node).and_then(|device| device.sync_data()).context(format_args!("cannot flush {}", node.display()))
+}
