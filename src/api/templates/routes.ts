@@ -7,7 +7,7 @@ import { type Call, type Route, route } from '../route.ts';
 import { paged, Paging } from '../routes/paging.ts';
 import type { Services } from '../services.ts';
 import { deleteVersions, findTemplate, templateNotFound as notFound } from './find.ts';
-import { BuildsQuery, UnpagedList, UpdateTemplate } from './schemas.ts';
+import { BuildsQuery, FilteredBuildsQuery, UnpagedList, UpdateTemplate } from './schemas.ts';
 import { BuildView, buildView, Names, namesOf, shownBuild, TemplateView, templateView } from './views.ts';
 
 const PARALLEL_READS = 25;
@@ -62,18 +62,29 @@ export function templateRoutes({ catalog, builds }: Services): Route[] {
     return paged(res, views, page.length > limit ? page[limit - 1]?.id : undefined);
   }
 
+  /** The newest first. A template that no build made, such as a snapshot, has the one that it shows. */
   async function buildsPage(
-    id: string,
-    { limit, nextToken }: z.infer<typeof BuildsQuery>,
-  ): Promise<{ records: BuildRecord[]; after?: string }> {
+    text: string,
+    { limit, nextToken, statuses = [], tags = [] }: z.infer<typeof FilteredBuildsQuery>,
+  ): Promise<{ view: TemplateView; records: BuildRecord[]; after?: string }> {
+    const { id, template, latest } = await findAny(text);
+    const shown = shownBuild(template, latest);
+    if (!shown) throw notFound(text);
+    const view = templateView(template, shown);
+    const isWanted = (record: BuildRecord): boolean =>
+      (statuses.length === 0 || statuses.includes(record.status)) &&
+      (tags.length === 0 || tags.some((tag) => record.tags.includes(tag)));
+    if (!latest) return { view, records: [shown].filter(isWanted) };
     const records: BuildRecord[] = [];
     let after: string | undefined;
     for await (const { record, position } of builds.records.of(id, nextToken)) {
-      if (records.length === limit) return { records, after };
-      records.push(await builds.settled(record));
+      const settled = await builds.settled(record);
+      if (!isWanted(settled)) continue;
+      if (records.length === limit) return { view, records, after };
+      records.push(settled);
       after = position;
     }
-    return { records };
+    return { view, records };
   }
 
   const answer = z.array(TemplateView);
@@ -114,15 +125,17 @@ export function templateRoutes({ catalog, builds }: Services): Route[] {
         paged: true,
       },
       async ({ params, query, res }) => {
-        const { id, template, latest } = await findAny(params.id);
-        const shown = shownBuild(template, latest);
-        if (!shown) throw notFound(params.id);
-        const { records, after } = await buildsPage(id, query);
-        return paged(
-          res,
-          { ...templateView(template, shown), builds: (latest ? records : [shown]).map(buildView) },
-          after,
-        );
+        const { view, records, after } = await buildsPage(params.id, query);
+        return paged(res, { ...view, builds: records.map(buildView) }, after);
+      },
+    ),
+
+    route(
+      'GET /templates/{id}/builds',
+      { summary: "List a template's builds", query: FilteredBuildsQuery, answer: z.array(BuildView), paged: true },
+      async ({ params, query, res }) => {
+        const { records, after } = await buildsPage(params.id, query);
+        return paged(res, records.map(buildView), after);
       },
     ),
 

@@ -1,8 +1,8 @@
 import { z } from 'zod';
-import { type BuildSize, DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB, LOG_LEVELS } from '../../domain/build.ts';
+import { type BuildSize, BuildStatus, DEFAULT_CPU_COUNT, DEFAULT_MEMORY_MIB, LOG_LEVELS } from '../../domain/build.ts';
 import { Resources } from '../../domain/machine.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
-import { Paging } from '../routes/paging.ts';
+import { CommaList, Paging } from '../routes/paging.ts';
 
 const MAX_TAGS = 100;
 const MAX_LOG_PAGE = 1000;
@@ -78,4 +78,9 @@ export const BuildsQuery = Paging.extend({
     .string()
     .regex(/^\d{14}-[0-9a-f-]{36}$/, 'must come from the X-Next-Token of an earlier page')
     .optional(),
+});
+
+export const FilteredBuildsQuery = BuildsQuery.extend({
+  statuses: CommaList.pipe(z.array(BuildStatus)).optional().describe('Any of these, with commas between'),
+  tags: CommaList.pipe(z.array(Tag)).optional().describe('Requested with any of these, with commas between'),
 });
