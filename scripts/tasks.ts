@@ -1,6 +1,7 @@
 import { writeFile } from 'node:fs/promises';
 import pLimit from 'p-limit';
 import { AenvError } from '../src/domain/errors.ts';
+import { ensureInterpreterLayers } from '../src/setup/interpreter.ts';
 import { DOWNLOAD_PACKAGES } from '../src/setup/release.ts';
 import { ensurePackages } from '../src/setup/system-packages.ts';
 import { ensureLabSystem } from '../test/lab/system.ts';
@@ -44,6 +45,7 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
   async test(args) {
     await toolchain();
     await pythonWithSdk();
+    await ensureInterpreterLayers(setupOptions);
     await registryProgram();
     await s3Program();
     await busyboxProgram();

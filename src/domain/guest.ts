@@ -19,6 +19,9 @@ export const AGENT_PORT = 49982;
 /** The port that E2B clients name for commands and files. The host serves it; nothing in the guest listens there. */
 export const ENVD_PORT = 49983;
 
+/** Where E2B's code-interpreter SDKs expect their server, which `interpreter/` holds. */
+export const INTERPRETER_PORT = 49999;
+
 /** Tells a template's start command from the commands of a sandbox's user. */
 export const START_COMMAND_TAG = 'aenv-start-command';
 

@@ -8,6 +8,7 @@ import { bootstrap, BOOTSTRAP_PACKAGES, cleanEnvironment, DEBIAN_SUITE } from '.
 import { ensureNative } from './native.ts';
 import { ensureStep, type SetupOptions } from './step.ts';
 import { ensurePackages } from './system-packages.ts';
+import { packTree, unpackTree } from './trees.ts';
 
 const DISK_MIB = 16 * 1024;
 
@@ -56,13 +57,13 @@ ext4 = {
   diskMiB: DISK_MIB,
 };
 
-/** The `base` file system as a sparse ext4 image. It is shared: never write to it. */
-export async function ensureBaseImage(options: SetupOptions): Promise<string> {
+/** The files of `base` as a tar, which other images also begin with. */
+export async function ensureBaseFiles(options: SetupOptions): Promise<string> {
   const folder = await ensureStep(options, {
-    name: 'base-image',
+    name: 'base-files',
     title: 'Building the base file system',
     inputs: RECIPE,
-    needs: () => ensurePackages(options, { ...BOOTSTRAP_PACKAGES, e2fsprogs: ['mke2fs'] }),
+    needs: () => ensurePackages(options, BOOTSTRAP_PACKAGES),
     async build(job) {
       const root = await bootstrap(job, [
         '--variant=minbase',
@@ -76,7 +77,24 @@ export async function ensureBaseImage(options: SetupOptions): Promise<string> {
         await chmod(join(root, path), 0o644);
       }
       for (const command of RECIPE.commands) await job.run('chroot', [root, ...command], cleanEnvironment());
+      await packTree(job, root, join(job.draft, 'files.tar'));
+    },
+  });
+  return join(folder, 'files.tar');
+}
 
+/** The `base` file system as a sparse ext4 image. It is shared: never write to it. */
+export async function ensureBaseImage(options: SetupOptions): Promise<string> {
+  const folder = await ensureStep(options, {
+    name: 'base-image',
+    title: 'Making the base disk',
+    inputs: RECIPE,
+    async needs() {
+      await ensurePackages(options, { e2fsprogs: ['mke2fs'] });
+      return ensureBaseFiles(options);
+    },
+    async build(job, files) {
+      const root = await unpackTree(job, files);
       const [config, image] = [join(job.scratch, 'mke2fs.conf'), join(job.draft, 'base.ext4')];
       await writeFile(config, RECIPE.mke2fsConfig);
       await job.run('mke2fs', [...RECIPE.mke2fs, '-d', root, image, `${DISK_MIB}M`], {

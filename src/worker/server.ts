@@ -71,6 +71,7 @@ export function serveHost(server: Server, { supervisor, membership, questions, l
     res.writeContinue();
     sandbox.traffic.watch(res);
     const port = Number(req.headers[HOST_HEADERS.port]);
+    if (sandbox.unsecured) req.headers['x-access-token'] = sandbox.accessToken;
     if (port !== ENVD_PORT) {
       return void servePort(relayed, sandbox, port).catch((error: unknown) => {
         logger.warn({ err: error, sandbox: id, port }, 'could not pass a request to a port');
@@ -78,7 +79,6 @@ export function serveHost(server: Server, { supervisor, membership, questions, l
       });
     }
     if (socket) return sendJson(res, 400, { code: 400, message: `Port ${ENVD_PORT} speaks only HTTP.` });
-    if (sandbox.unsecured) req.headers['x-access-token'] = sandbox.accessToken;
     envd(req, res, sandbox);
   }
 

@@ -10,7 +10,7 @@ import { installFromConda } from '../../src/setup/release.ts';
 import { resultPath, type Step } from '../../src/setup/step.ts';
 import { withPackageLists } from '../../src/setup/system-packages.ts';
 
-const PYTHON_SDK = 'e2b==2.68.0';
+const PYTHON_SDK = ['e2b==2.68.0', 'e2b-code-interpreter==2.11.15'];
 const SEAWEEDFS = 'seaweedfs=4.18';
 
 /** For the single steps of src/setup, such as `ensureNative(setupOptions, 'blockd')`. */
@@ -36,7 +36,7 @@ export async function pythonWithSdk(): Promise<string> {
     needs: pythonWithVenv,
     async build({ draft, run }, python) {
       await run(python, ['-m', 'venv', draft]);
-      await run(join(draft, 'bin/python'), ['-m', 'pip', 'install', PYTHON_SDK]);
+      await run(join(draft, 'bin/python'), ['-m', 'pip', 'install', ...PYTHON_SDK]);
     },
   });
   return join(folder, 'bin/python');

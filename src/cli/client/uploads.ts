@@ -4,6 +4,12 @@ import { join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { type TarItem, tarOf } from './tar.ts';
 
+export async function hashOfFile(path: string): Promise<string> {
+  const hash = createHash('sha256');
+  for await (const chunk of createReadStream(path, { highWaterMark: 1 << 20 })) hash.update(chunk as Buffer);
+  return hash.digest('hex');
+}
+
 /** The archives that a build needs, each named by a hash of what it holds. */
 export class Uploads {
   /** Their paths on this machine, by hash. */
@@ -32,9 +38,7 @@ export class Uploads {
   }
 
   async addFile(path: string): Promise<string> {
-    const hash = createHash('sha256');
-    for await (const chunk of createReadStream(path, { highWaterMark: 1 << 20 })) hash.update(chunk as Buffer);
-    return this.#keep(hash.digest('hex'), path);
+    return this.#keep(await hashOfFile(path), path);
   }
 
   #keep(hash: string, path: string): string {

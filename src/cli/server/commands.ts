@@ -1,6 +1,8 @@
 import type { Command } from 'commander';
 import type { Settings } from '../../domain/settings.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
+import type { SubmitOptions } from '../client/builds.ts';
+import { addResourceOptions } from '../client/resources.ts';
 import { addSettingFlags, type Flags } from './settings/flags.ts';
 import type { LoadedSettings } from './settings/load.ts';
 
@@ -49,6 +51,10 @@ export function addServerCommands(program: Command): void {
       console.error('Set-up is complete.');
     },
   );
+
+  addResourceOptions(command('interpreter', "assemble the code interpreter's image here, and make it a template"))
+    .option('--name <name>', "the template's name", 'code-interpreter-v1')
+    .action(async (options: SubmitOptions) => (await import('./interpreter.ts')).buildInterpreter(options));
 
   withSettings(command('env', "print the variables that point E2B's SDKs at this machine's server"), async (loaded) =>
     (await import('./env.ts')).printEnv(loaded),

@@ -16,8 +16,9 @@ import {
 import { secretsMatch } from '../../domain/secrets.ts';
 import { isAgentError } from '../agent/errors.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
+import { interpreterHeaders, VARIABLES_HEADER } from './interpreter.ts';
 
-export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'gone'> {
+export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'env' | 'gone'> {
   ingress?: Ingress;
   /** Present if requests must bring it. */
   trafficToken?: string;
@@ -32,7 +33,7 @@ function headersForGuest(relayed: Relayed, { accessToken, ingress }: PortSandbox
   const headers = requestHeaders(relayed, (name, value) => {
     // With another value, that header is the application's own.
     if (name === ACCESS_TOKEN_HEADER) return secretsMatch(value, accessToken);
-    return name === TRAFFIC_TOKEN_HEADER || replaced.includes(name);
+    return name === TRAFFIC_TOKEN_HEADER || name === VARIABLES_HEADER || replaced.includes(name);
   });
   if (mask === undefined) return headers;
   return { Host: maskedHost(mask, port), ...headers, 'X-Forwarded-Host': relayed.req.headers.host ?? '' };
@@ -74,7 +75,7 @@ export async function servePort(relayed: Relayed, sandbox: PortSandbox, port: nu
   if (over.signal.aborted) return void connection.destroy();
   over.signal.addEventListener('abort', () => connection.destroy());
 
-  const headers = headersForGuest(relayed, sandbox, port);
+  const headers = { ...headersForGuest(relayed, sandbox, port), ...interpreterHeaders(req, sandbox, port) };
   const upstream = request({ method: req.method, path: req.url, headers, createConnection: () => connection });
   const untie = tieToClient(relayed, upstream);
   let answered = false;

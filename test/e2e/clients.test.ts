@@ -1,0 +1,15 @@
+// E2B's own clients and the examples, against one server.
+import { afterAll, beforeAll, describe } from 'vitest';
+import { examples } from './clients/examples.ts';
+import { interpreter } from './clients/interpreter.ts';
+import { sdks } from './clients/sdks.ts';
+import { World } from './clients/world.ts';
+
+const world = new World();
+beforeAll(() => world.start());
+afterAll(() => world.stop());
+
+const PATIENT = { timeout: 300_000 };
+describe('SDKs:', PATIENT, () => sdks(world));
+describe('examples:', PATIENT, () => examples(world));
+describe('the code interpreter:', PATIENT, () => interpreter(world));

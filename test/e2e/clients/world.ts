@@ -1,0 +1,45 @@
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { execa } from 'execa';
+import { busyboxLayer } from '../../support/image-systems.ts';
+import { image } from '../../support/images.ts';
+import { startRegistry } from '../../support/registry.ts';
+import { AENV, TestServer } from '../../support/server.ts';
+import { pythonWithSdk } from '../../support/toolchain.ts';
+
+export const ROOT = join(import.meta.dirname, '../../..');
+
+/** A server, and a user who has only what `aenv env` prints. */
+export class World {
+  home = mkdtempSync(join(tmpdir(), 'aenv-user-'));
+
+  async start() {
+    this.registry = await startRegistry();
+    await this.registry.push('library/busybox:1', image([await busyboxLayer()]));
+    this.server = await TestServer.start({ AENV_REGISTRY_MIRROR: this.registry.host });
+    // It takes a minute, in which the other tests run.
+    const cache = { env: { AENV_CACHE_DIR: process.env.AENV_CACHE_DIR }, reject: false };
+    this.interpreterBuild = this.node([AENV, 'interpreter', '--cpu', '1'], cache);
+  }
+
+  async stop() {
+    this.interpreterBuild?.kill();
+    await Promise.all([this.interpreterBuild, this.server?.destroy(), this.registry?.stop()]);
+    rmSync(this.home, { recursive: true });
+  }
+
+  #run(program, args, { env, ...options } = {}) {
+    const own = { HOME: this.home, PATH: process.env.PATH, ...this.server.env, ...env };
+    const input = options.input === undefined ? { stdin: 'ignore' } : {};
+    return execa(program, args, { cwd: this.home, env: own, extendEnv: false, ...input, ...options });
+  }
+
+  node(args, options) {
+    return this.#run(process.execPath, args, options);
+  }
+
+  async python(args, options) {
+    return this.#run(await pythonWithSdk(), args, options);
+  }
+}
