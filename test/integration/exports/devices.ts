@@ -2,13 +2,14 @@
 import assert from 'node:assert/strict';
 import { randomBytes } from 'node:crypto';
 import { readdirSync, readFileSync, realpathSync, statSync, writeFileSync } from 'node:fs';
-import { writeFile } from 'node:fs/promises';
+import { rm, writeFile } from 'node:fs/promises';
 import { basename, join } from 'node:path';
 import { isUblkPath } from '../../../src/host/layers/disk-export.ts';
 import { endProcess } from '../../../src/host/process.ts';
 import { type Check, DISK_BYTES, killServer, MIB, PAGE, read, run, until } from './rig.ts';
 
 const SPARES = 4;
+const QUEUE_DEPTH = 64;
 const IO_URING_SWITCH = '/proc/sys/kernel/io_uring_disabled';
 const EMPTY = { layers: [], bytes: DISK_BYTES };
 
@@ -100,6 +101,44 @@ export const DEVICE_CHECKS: Record<string, Check> = {
     await blocks.stop();
     assert.equal(deviceCount(), 1);
     assert.equal((await read(theirs.file, 0, PAGE)).length, PAGE);
+  },
+
+  async 'holds its writes while the host disk is full, also through a crash with its queue full'(rig) {
+    const home = await rig.folder();
+    await run('mount', ['-t', 'tmpfs', '-o', 'size=4m', 'aenv-test', home]);
+    rig.defer(() => run('umount', ['--lazy', home]));
+    const { blocks } = await rig.daemon({ home });
+    const { path, file, seal } = await rig.disk(blocks);
+    // Some kernels notice the death of a process that holds all requests only when one of them times out.
+    writeFileSync(join(sysfsOf(path), 'queue/io_timeout'), '500');
+    // Otherwise the kernel keeps writeback from filling the queue.
+    writeFileSync(join(sysfsOf(path), 'queue/wbt_lat_usec'), '0');
+    await assert.rejects(writeFile(join(home, 'ballast'), Buffer.alloc(4 * MIB)), { code: 'ENOSPC' });
+    const model = Buffer.alloc(MIB);
+    for (let offset = 0; offset < MIB; offset += 2 * PAGE) {
+      await file.write(model.fill('kept', offset, offset + PAGE), offset, PAGE, offset);
+    }
+
+    await assert.rejects(seal(), { kind: 'exhausted' });
+    await until('the queue is full', () => numbersIn(join(sysfsOf(path), 'inflight'))[1] >= QUEUE_DEPTH);
+    await killServer(blocks);
+    await rm(join(home, 'ballast'));
+    await file.sync();
+
+    assert.ok((await read((await rig.disk(blocks, [await seal()])).file, 0, MIB)).equals(model));
+  },
+
+  async 'is not sealed after a write was lost, even by the next serving process'(rig) {
+    const { blocks, directory } = await rig.daemon();
+    const { file, seal } = await rig.disk(blocks);
+    await file.write('lost', 0);
+    await run('chattr', ['-R', '+i', join(directory, 'exports')]);
+    await assert
+      .rejects(file.sync(), { code: 'EIO' })
+      .finally(() => run('chattr', ['-R', '-i', join(directory, 'exports')]));
+    await killServer(blocks);
+
+    await assert.rejects(seal(), /has lost a write/);
   },
 
   async 'is a file, unless ublk was demanded, when the kernel refuses a device'(rig) {
