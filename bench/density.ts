@@ -6,12 +6,14 @@ import pLimit from 'p-limit';
 import { metadataHashes } from '../src/api/listing.ts';
 import { randomId } from '../src/domain/ids.ts';
 import { SANDBOX_WORKFLOW } from '../src/domain/names.ts';
+import { SEARCH_ATTRIBUTES } from '../src/domain/search-attributes.ts';
 import { startOptions } from '../src/workflows/sandbox/messages.ts';
 import { eventually } from '../test/support/server.ts';
 import { echo, HOUR_MS, killAll, NO_POOL } from './rig.ts';
 import { percentile, quiet, sample } from './timing.ts';
 
 const COUNT = 200;
+const BATCH = 100;
 const USE_AND_FREE = 'dd if=/dev/zero of=/dev/null bs=300M count=1';
 
 /** The whole machine's memory in use, in MiB: with the page cache, and without what the kernel can drop of it. */
@@ -42,16 +44,26 @@ async function createAndEcho(template, options) {
 
 /** Real workflows of paused sandboxes, which share one snapshot because making 10,000 would take an hour. */
 async function addPaused({ server }, model, count) {
+  await model.getInfo();
   const { facts, status } = (await server.workflow(model.sandboxId).describe()).memo;
-  await pLimit(16).map(Array.from({ length: count }), (_, index) => {
-    const metadata = { run: String(index % 100) };
+  const { workflow } = server.temporal;
+  const paused = async () => (await workflow.count(`${SEARCH_ATTRIBUTES.state.name} = 'paused'`)).count;
+  const start = (_, index) => {
+    const metadata = { run: String(index) };
     const own = { ...facts, id: randomId(), startedAt: new Date().toISOString(), metadata };
-    return server.temporal.workflow.start(
+    return workflow.start(
       SANDBOX_WORKFLOW,
       startOptions({ facts: own, status, metadataHashes: metadataHashes(metadata) }),
     );
-  });
-  await quiet(300_000);
+  };
+  const wanted = (await paused()) + count;
+  // In batches, or their first tasks would still be queued in front of the sandboxes that are timed.
+  for (let made = 0; made < count; made += BATCH) {
+    const last = (await pLimit(16).map(Array.from({ length: BATCH }), start)).at(-1);
+    await eventually(async () => !(await last.describe()).raw.pendingWorkflowTask, HOUR_MS);
+  }
+  while ((await paused()) < wanted) await sleep(1_000);
+  await quiet(60_000);
 }
 
 export const DENSITY_ROWS = [

@@ -1,4 +1,6 @@
-import { type ExpectRequest, Started, type StartRequest } from '../domain/host-requests.ts';
+import { z } from 'zod';
+import { type AwaitedCall, Done, type ExpectRequest, type StartRequest } from '../domain/host-requests.ts';
+import type { HostRecord } from '../domain/host.ts';
 import type { Fleet } from '../fleet/index.ts';
 
 /** After that the workflow's own answer is awaited. */
@@ -16,19 +18,34 @@ export class HeadStart {
   }
 
   /** Has the machine made, and kept until `signal` aborts. Resolves once that request has started it. */
-  expect(host: string, request: ExpectRequest, signal: AbortSignal): Promise<Started | undefined> {
+  expect(host: string, request: ExpectRequest, signal: AbortSignal): Promise<Done | undefined> {
     return this.#ask(host, '/expect', request, signal);
   }
 
-  start(host: string, request: StartRequest): Promise<Started | undefined> {
+  start(host: string, request: StartRequest): Promise<Done | undefined> {
     return this.#ask(host, '/start', request);
   }
 
-  async #ask(name: string, path: string, body: object, signal?: AbortSignal): Promise<Started | undefined> {
+  /** Resolves once that request has stopped the sandbox's machine. */
+  outcome(host: string, call: AwaitedCall, signal: AbortSignal): Promise<Done | undefined> {
+    return this.#ask(host, '/outcome', call, signal);
+  }
+
+  /** False also if the host does not say. */
+  async hasMachine(name: string, id: string): Promise<boolean> {
+    const host = await this.#find(name).catch(() => undefined);
+    return (host && (await this.#fleet.tryAsk(host, `/has-machine/${id}`, z.boolean()))) ?? false;
+  }
+
+  async #find(name: string): Promise<HostRecord | undefined> {
+    return (await this.#fleet.live()).find((candidate) => candidate.name === name);
+  }
+
+  async #ask(name: string, path: string, body: object, signal?: AbortSignal): Promise<Done | undefined> {
     try {
-      const host = (await this.#fleet.live()).find((candidate) => candidate.name === name);
+      const host = await this.#find(name);
       const options = { body, signal, timeoutMs: TIMEOUT_MS };
-      return (host && (await this.#fleet.channel.ask(host, path, Started.nullable(), options))) ?? undefined;
+      return (host && (await this.#fleet.channel.ask(host, path, Done.nullable(), options))) ?? undefined;
     } catch {
       return undefined;
     }

@@ -10,14 +10,15 @@ import {
 import type { UpdateDefinition } from '@temporalio/common';
 import { AenvError } from '../domain/errors.ts';
 import { FINAL_REVISION } from '../domain/host.ts';
-import type { Started } from '../domain/host-requests.ts';
+import type { Done } from '../domain/host-requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { CLIENT_STATE, Sandbox } from '../domain/sandbox.ts';
-import { GRPC_STATUS, grpcStatusOf } from '../temporal/connection.ts';
 import { within } from '../temporal/deadline.ts';
 import {
   firstStart,
   killSignal,
+  type PauseRequest,
+  pauseUpdate,
   type Reply,
   type SandboxInput,
   startedUpdate,
@@ -28,12 +29,11 @@ import {
 import type { AnsweredChanges } from './answered-changes.ts';
 import type { HeadStart } from './head-start.ts';
 import type { Routes } from './routes-cache.ts';
+import { UpdateQueue } from './update-queue.ts';
 
 /** Clients give up after 60 s unless told otherwise, and a large fork or snapshot may need longer. */
 const CALL_TIMEOUT_MS = 600_000;
 const READ_TIMEOUT_MS = 15_000;
-const UPDATE_ATTEMPTS = 3;
-const FINAL_STATUSES: number[] = [GRPC_STATUS.notFound, GRPC_STATUS.deadlineExceeded, GRPC_STATUS.resourceExhausted];
 const SETTLE_TIMEOUT_MS = 15_000;
 
 interface Description {
@@ -44,25 +44,19 @@ interface Description {
   deciding: boolean;
 }
 
+/** Between two tries of a call to a host, a workflow asks whether that host is lost. */
+const awaitsHost = ({ awaits }: Description, activity: string): boolean =>
+  awaits.includes(activity) || awaits.includes('isHostLost');
+
 /** A start is answered once its machine runs, a moment before the workflow has heard of that. */
-const mayHaveStarted = ({ sandbox: { status }, awaits, deciding }: Description): boolean =>
-  status.state === 'starting' || (status.state === 'paused' && (deciding || awaits.includes('startMachine')));
-
-const mayHaveStopped = ({ sandbox: { status }, awaits, deciding }: Description): boolean =>
-  status.state === 'running' && (deciding || awaits.includes('captureMachine'));
-
-/** The connection counts waits for a busy workflow among its few retries, so one hiccup after those would end a call. */
-async function repeated<T>(call: () => Promise<T>): Promise<T> {
-  for (let attempt = 1; ; attempt++) {
-    try {
-      return await call();
-    } catch (error) {
-      const status = grpcStatusOf(error);
-      const isHiccup = status !== undefined && !FINAL_STATUSES.includes(status);
-      if (!isHiccup || attempt === UPDATE_ATTEMPTS) throw error;
-    }
-  }
+function mayHaveStarted(found: Description): boolean {
+  const { state } = found.sandbox.status;
+  return state === 'starting' || (state === 'paused' && (found.deciding || awaitsHost(found, 'startMachine')));
 }
+
+/** So is a pause, once its snapshot is saved. */
+const mayHaveStopped = (found: Description): boolean =>
+  found.sandbox.status.state === 'running' && (found.deciding || awaitsHost(found, 'captureMachine'));
 
 export const sandboxNotFound = (id: string): AenvError =>
   new AenvError('not-found', `Sandbox ${id.slice(0, 64)} was not found.`);
@@ -77,8 +71,7 @@ export interface SandboxesOptions {
 /** The front door's side of the sandbox workflow. */
 export class Sandboxes {
   readonly #options: SandboxesOptions;
-  /** The latest call to each sandbox, while it is under way. */
-  readonly #latest = new Map<string, { key: string; reply: Promise<Reply> }>();
+  readonly #updates = new UpdateQueue();
 
   constructor(options: SandboxesOptions) {
     this.#options = options;
@@ -115,20 +108,32 @@ export class Sandboxes {
   /** As `send`, for a call that may start a machine. Once the workflow has decided that, the host's word is enough. */
   sendStarting<Request>(id: string, update: UpdateDefinition<Reply, [Request]>, request: Request): Promise<Reply> {
     const { headStart, routes } = this.#options;
-    const requestId = randomUUID();
-    const reply = this.send(id, update, request, requestId);
-    const answered = new AbortController();
-    const early = async (): Promise<Reply> => {
-      const described = this.#describe(id).then(
-        (found) => found?.sandbox,
-        () => undefined,
-      );
-      const host = routes.get(id) ?? (await described)?.status.host;
-      const started = host !== undefined && (await headStart.expect(host, { id, requestId }, answered.signal));
-      const sandbox = started && (await described);
-      return sandbox ? this.#running(sandbox, host, started) : reply;
-    };
-    return Promise.race([reply.finally(() => answered.abort()), early()]);
+    return this.#updates.merged(id, [update.name, request], () => {
+      const requestId = randomUUID();
+      return this.#updates.orSooner(id, this.#update(id, update, request, requestId), async (signal) => {
+        const described = this.#lastKnown(id);
+        const host = routes.get(id) ?? (await described)?.status.host;
+        const started = host === undefined ? undefined : await headStart.expect(host, { id, requestId }, signal);
+        const sandbox = started && (await described);
+        return sandbox && host !== undefined ? this.#running(sandbox, host, started) : undefined;
+      });
+    });
+  }
+
+  /** Says whether the sandbox ran until now. Once the workflow has decided on the pause, the host's word is enough. */
+  pause(id: string, request: PauseRequest): Promise<boolean> {
+    const { headStart, routes, changes } = this.#options;
+    return this.#updates.merged(id, ['whether it paused', request], () => {
+      const requestId = randomUUID();
+      const answer = this.#update(id, pauseUpdate, request, requestId).then(({ changed }) => changed);
+      return this.#updates.orSooner(id, answer, async (signal) => {
+        const host = routes.get(id) ?? (await this.#lastKnown(id))?.status.host;
+        const stopped = host === undefined ? undefined : await headStart.outcome(host, { id, requestId }, signal);
+        if (!stopped) return undefined;
+        changes.note({ id, ...stopped });
+        return true;
+      });
+    });
   }
 
   /** Waits for a sandbox that another workflow has started. */
@@ -143,13 +148,18 @@ export class Sandboxes {
     }
   }
 
-  /** A sandbox that clients can see. This read is never out of date, and needs a worker only during a start. */
+  /** A sandbox that clients can see. This read is never out of date, and needs a worker only after a start or a pause. */
   async find(id: string): Promise<Sandbox | undefined> {
-    const found = await this.#settled(id, mayHaveStarted);
+    const { headStart } = this.#options;
+    // A host that still has the machine has answered no pause, so a long capture holds up no read.
+    const isBehind = async (found: Description): Promise<boolean> =>
+      mayHaveStarted(found) || (mayHaveStopped(found) && !(await headStart.hasMachine(found.sandbox.status.host, id)));
+    const found = await this.#settled(id, isBehind);
     if (!found) return undefined;
     const { state } = found.sandbox.status;
-    if (state === 'starting' || (state === 'paused' && found.awaits.includes('startMachine'))) {
-      throw new AenvError('unavailable', `Sandbox ${id} is starting; try again shortly.`);
+    if (found.behind && (state !== 'paused' || awaitsHost(found, 'startMachine'))) {
+      const doing = state === 'running' ? 'waiting for its host' : 'starting';
+      throw new AenvError('unavailable', `Sandbox ${id} is ${doing}; try again shortly.`);
     }
     return CLIENT_STATE[state] ? found.sandbox : undefined;
   }
@@ -176,28 +186,18 @@ export class Sandboxes {
     return kind === 'exhausted' || kind === 'unavailable' ? 'refused' : 'made';
   }
 
-  /** Temporal allows a workflow only ten updates in flight, so a call that equals the one before it shares its reply. */
   send<Request>(
     id: string,
     update: UpdateDefinition<Reply, [Request]>,
     request: Request,
     requestId: string = randomUUID(),
   ): Promise<Reply> {
-    const key = JSON.stringify([update.name, request]);
-    const latest = this.#latest.get(id);
-    if (latest?.key === key) return latest.reply;
-    const reply = this.#call(id, (handle) =>
-      repeated(() => handle.executeUpdate(update, { args: [request], updateId: requestId })),
-    )
-      .then((answer) => this.#seen(answer))
-      .finally(() => this.#latest.get(id)?.reply === reply && this.#latest.delete(id));
-    this.#latest.set(id, { key, reply });
-    return reply;
+    return this.#updates.merged(id, [update.name, request], () => this.#update(id, update, request, requestId));
   }
 
   /** Answers once the machine is gone and the workflow has closed. */
   async kill(id: string): Promise<void> {
-    this.#latest.delete(id);
+    await this.#updates.beforeKill(id);
     await this.#call(id, async (handle) => {
       await handle.signal(killSignal);
       await handle.result().catch((error: unknown) => {
@@ -210,7 +210,25 @@ export class Sandboxes {
     routes.forget(id);
   }
 
-  #running({ facts, status }: Sandbox, host: string, { revision }: Started): Reply {
+  async #update<Request>(
+    id: string,
+    update: UpdateDefinition<Reply, [Request]>,
+    request: Request,
+    updateId: string,
+  ): Promise<Reply> {
+    const send = (): Promise<Reply> =>
+      this.#call(id, (handle) => handle.executeUpdate(update, { args: [request], updateId }));
+    return this.#seen(await this.#updates.inTurn(id, send));
+  }
+
+  #lastKnown(id: string): Promise<Sandbox | undefined> {
+    return this.#describe(id).then(
+      (found) => found?.sandbox,
+      () => undefined,
+    );
+  }
+
+  #running({ facts, status }: Sandbox, host: string, { revision }: Done): Reply {
     this.#options.routes.set(facts.id, host);
     this.#options.changes.note({ id: facts.id, revision });
     return { changed: true, facts, status: { ...status, revision, state: 'running', host } };
@@ -225,13 +243,17 @@ export class Sandboxes {
     return { changed: false, ...sandbox };
   }
 
-  /** The open workflow, once its memo is no longer `behind` its host, or when that has taken too long. */
-  async #settled(id: string, behind: (found: Description) => boolean): Promise<Description | undefined> {
+  /** The open workflow, once its memo is no longer behind its host, or when that has taken too long. */
+  async #settled(
+    id: string,
+    isBehind: (found: Description) => boolean | Promise<boolean>,
+  ): Promise<(Description & { behind: boolean }) | undefined> {
     const deadline = Date.now() + SETTLE_TIMEOUT_MS;
     for (let delay = 5; ; delay = Math.min(2 * delay, 200)) {
       const found = await this.#describe(id);
       if (!found?.open) return undefined;
-      if (!behind(found) || Date.now() > deadline) return found;
+      const behind = await isBehind(found);
+      if (!behind || Date.now() > deadline) return { ...found, behind };
       await sleep(delay);
     }
   }

@@ -48,10 +48,15 @@ export const ExpectRequest = StartRequest.pick({ id: true, requestId: true, pool
 });
 export type ExpectRequest = z.infer<typeof ExpectRequest>;
 
-export const Started = z.object({ revision: z.int() });
-export type Started = z.infer<typeof Started>;
+/** Names a call that a workflow is about to pass on to the host. */
+export const AwaitedCall = StartRequest.pick({ id: true, requestId: true });
+export type AwaitedCall = z.infer<typeof AwaitedCall>;
 
-export interface CaptureRequest extends MachineRef {
+/** A host's word that it has done its part of a call. */
+export const Done = z.object({ revision: z.int() });
+export type Done = z.infer<typeof Done>;
+
+export interface CaptureRequest extends MachineRef, Pick<StartRequest, 'requestId' | 'revision'> {
   purpose?: Purpose;
   /** Rises with each capture of one sandbox. */
   operation: number;

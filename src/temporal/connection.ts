@@ -3,6 +3,7 @@ import {
   Connection,
   type ConnectionOptions,
   defaultGrpcRetryOptions,
+  type GrpcRetryOptions,
   isGrpcServiceError,
   makeGrpcRetryInterceptor,
 } from '@temporalio/client';
@@ -23,24 +24,32 @@ export const GRPC_STATUS = {
   unavailable: 14,
 } as const;
 
-const isBusy = (code: number): boolean => code === GRPC_STATUS.resourceExhausted;
+const BACKOFF = { initialIntervalMs: () => 25, maxIntervalMs: () => 500 };
+const BUSY = defaultGrpcRetryOptions({ ...BACKOFF, maxAttempts: 100 });
+const BROKEN = defaultGrpcRetryOptions({ ...BACKOFF, maxAttempts: 6 });
 
-/** A busy server or workflow is worth waiting for. One that is down is not: the caller should hear that at once. */
-function retryInterceptor(): ReturnType<typeof makeGrpcRetryInterceptor> {
-  const backoff = { initialIntervalMs: () => 25, maxIntervalMs: () => 500 };
-  const busy = defaultGrpcRetryOptions({ ...backoff, maxAttempts: 100 });
-  const broken = defaultGrpcRetryOptions({ ...backoff, maxAttempts: 6 });
-  return makeGrpcRetryInterceptor({
-    delayFunction: busy.delayFunction,
-    retryableDecider: (attempt, status) => (isBusy(status.code) ? busy : broken).retryableDecider(attempt, status),
-  });
+/**
+ * The retries of one call. A busy server or workflow is worth waiting for. One that is down is not: the caller should
+ * hear that at once. So only failures in a row count against that.
+ */
+export function retryPolicy(): GrpcRetryOptions {
+  let [busy, broken] = [0, 0];
+  return {
+    delayFunction: BUSY.delayFunction,
+    retryableDecider(_attempt, status) {
+      const code: number = status.code;
+      if (code !== GRPC_STATUS.resourceExhausted) return BROKEN.retryableDecider(++broken, status);
+      broken = 0;
+      return BUSY.retryableDecider(++busy, status);
+    },
+  };
 }
 
 /** Connects at the first call. */
 export function temporalClient({ namespace, ...server }: TemporalEndpoint): Client {
   const connection = Connection.lazy({
     ...server,
-    interceptors: [retryInterceptor()],
+    interceptors: [(options, nextCall) => makeGrpcRetryInterceptor(retryPolicy())(options, nextCall)],
     channelArgs: {
       'grpc.initial_reconnect_backoff_ms': 50,
       'grpc.max_reconnect_backoff_ms': 500,

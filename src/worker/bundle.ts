@@ -13,6 +13,7 @@ async function sourceDigest(): Promise<string> {
   const hash = createHash('sha256');
   const require = createRequire(import.meta.url);
   const files = ['@temporalio/worker', 'zod'].map((name) => require.resolve(`${name}/package.json`));
+  files.push(import.meta.filename);
   for (const folder of ['workflows', 'domain']) {
     const names = await readdir(join(SOURCE, folder), { recursive: true });
     files.push(...names.filter((name) => name.endsWith(EXTENSION)).map((name) => join(SOURCE, folder, name)));
@@ -29,7 +30,12 @@ export async function workflowBundle(cacheDir: string): Promise<string> {
     // The bundler's own dependencies warn, and a user can do nothing about that.
     const { noDeprecation } = process;
     process.noDeprecation = true;
-    const { code } = await bundleWorkflowCode({ workflowsPath, logger: new DefaultLogger('ERROR') }).finally(() => {
+    const { code } = await bundleWorkflowCode({
+      workflowsPath,
+      // Otherwise each workflow would evaluate, and keep, its own copy of every module. So none may hold any state.
+      preloadModules: [join(SOURCE, 'workflows', `short-stacks${EXTENSION}`), workflowsPath],
+      logger: new DefaultLogger('ERROR'),
+    }).finally(() => {
       process.noDeprecation = noDeprecation;
     });
     await replaceFile(path, code, { durable: true });

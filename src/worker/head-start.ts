@@ -1,12 +1,19 @@
-import { Router } from 'express';
-import { type Started, ExpectRequest, StartRequest } from '../domain/host-requests.ts';
+import { type Response, Router } from 'express';
+import { AwaitedCall, type Done, ExpectRequest, StartRequest } from '../domain/host-requests.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
 import type { RecentChanges } from '../fleet/recent-changes.ts';
 import type { Host } from '../host/host.ts';
+import type { Outcome } from '../host/sandboxes/supervisor.ts';
 
-/** What lets a machine's restore overlap the round trips through Temporal, and a front door answer once it runs. */
+function whileOpen(res: Response): AbortSignal {
+  const gone = new AbortController();
+  res.once('close', () => gone.abort());
+  return gone.signal;
+}
+
+/** What lets a restore overlap the round trips through Temporal, and a front door answer once the host has done its part. */
 export function headStartRoutes({ supervisor }: Host, recent: RecentChanges): Router {
-  const witness = ({ id, revision = 0 }: StartRequest): Started => {
+  const witness = ({ id, revision = 0 }: Outcome): Done => {
     recent.add({ id, revision });
     return { revision };
   };
@@ -15,11 +22,14 @@ export function headStartRoutes({ supervisor }: Host, recent: RecentChanges): Ro
     Router()
       // The machine is kept for as long as this request is open. The answer is null unless that very call started it.
       .post('/expect', async (req, res) => {
-        const gone = new AbortController();
-        res.once('close', () => gone.abort());
-        const request = await supervisor.expect(ExpectRequest.parse(req.body), gone.signal);
-        res.json(request ? witness(request) : null);
+        const outcome = await supervisor.expect(ExpectRequest.parse(req.body), whileOpen(res));
+        res.json(outcome ? witness(outcome) : null);
       })
+      .post('/outcome', async (req, res) => {
+        const outcome = await supervisor.outcomeOf(AwaitedCall.parse(req.body), whileOpen(res));
+        res.json(outcome ? witness(outcome) : null);
+      })
+      .get('/has-machine/:id', (req, res) => res.json(supervisor.hasMachine(req.params.id)))
       // Only once the workflow's start is durable, and with the request that the workflow will repeat.
       .post('/start', async (req, res) => {
         const request = StartRequest.parse(req.body);

@@ -7,7 +7,7 @@ import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { keys } from '../../src/store/keys.ts';
-import { output, TestServer, WITH_POOL } from '../support/server.ts';
+import { eventually, output, TestServer, WITH_POOL } from '../support/server.ts';
 import { pythonWithSdk } from '../support/toolchain.ts';
 
 const FETCH = 'curl -s --retry 60 --retry-delay 1 --retry-connrefused localhost:8080/a.txt';
@@ -20,7 +20,9 @@ const pidsIn = async (sandbox) => (await sandbox.commands.list()).map(({ pid }) 
 
 async function durableManifest(sandboxId, operation) {
   const id = `${sandboxId}-${operation}`;
-  await server.temporal.workflow.getHandle(`snapshot/${id}`).result();
+  const persist = server.temporal.workflow.getHandle(`snapshot/${id}`);
+  await eventually(() => persist.describe().catch(() => undefined));
+  await persist.result();
   return JSON.parse(readFileSync(join(server.home, 'store', keys.manifest(id)), 'utf8'));
 }
 
@@ -31,8 +33,8 @@ test('the JS SDK runs, pauses, forks and snapshots a sandbox, and its history te
 
   expect(server.vmmOf(sbx.sandboxId)).toBeDefined();
   expect(await sbx.pause()).toBe(true);
-  expect(server.vmmOf(sbx.sandboxId)).toBeUndefined();
   expect(await sbx.isRunning()).toBe(false);
+  expect(server.vmmOf(sbx.sandboxId)).toBeUndefined();
   expect(await sbx.pause()).toBe(false);
 
   await sbx.connect();

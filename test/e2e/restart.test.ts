@@ -23,6 +23,8 @@ beforeAll(async () => {
 });
 afterAll(() => server?.destroy());
 
+const temporalPid = () => server.processes().find(({ command }) => command.includes('start-dev')).pid;
+
 function expectNothingLeft() {
   expect(server.processes()).toEqual([]);
   expect(readFileSync('/proc/mounts', 'utf8')).not.toContain(server.home);
@@ -77,27 +79,41 @@ test('after kill -9 the next start adopts what runs, and notices what died or ex
   expect(ofSandboxes.filter((name) => name !== 'standby')).toEqual([]);
 });
 
-test('a pause that kill -9 interrupts is finished after the next start', async () => {
-  const { sandbox, expectIntact } = await marked();
-  const vmm = server.vmmOf(sandbox.sandboxId);
-  process.kill(vmm, 'SIGSTOP');
-  await server.workflow(sandbox.sandboxId).signal('pause');
-  const ledger = join(server.home, 'host/ledger/open', `${sandbox.sandboxId}.json`);
-  await eventually(() => readFileSync(ledger, 'utf8').includes('capturing'));
+test('after kill -9, a pause that was under way is finished, and one that was just answered stands', async () => {
+  const [interrupted, answered] = [await marked(), await marked()];
+  const ids = [interrupted, answered].map(({ sandbox }) => sandbox.sandboxId);
+  const vmms = ids.map((id) => server.vmmOf(id));
+  const stateOf = async (id) => (await server.api('GET', `/sandboxes/${id}`)).body.state;
+  for (const vmm of vmms) process.kill(vmm, 'SIGSTOP');
+  await server.workflow(ids[0]).signal('pause');
+  const pause = answered.sandbox.pause();
+  for (const id of ids) {
+    await eventually(() =>
+      readFileSync(join(server.home, `host/ledger/open/${id}.json`), 'utf8').includes('capturing'),
+    );
+    expect(await stateOf(id)).toBe('running');
+  }
+  // So the workflow cannot hear of what the host does next.
+  process.kill(temporalPid(), 'SIGSTOP');
+  process.kill(vmms[1], 'SIGCONT');
+  expect(await pause).toBe(true);
 
   await server.stop('SIGKILL');
-  process.kill(vmm, 'SIGCONT');
+  process.kill(vmms[0], 'SIGCONT');
   await server.start();
 
-  await eventually(async () => (await sandbox.getInfo()).state === 'paused');
-  await sandbox.connect();
-  await expectIntact();
-  await sandbox.kill();
+  expect(await eventually(() => stateOf(ids[1]))).toBe('paused');
+  await eventually(async () => (await stateOf(ids[0])) === 'paused');
+  for (const { sandbox, expectIntact } of [interrupted, answered]) {
+    await sandbox.connect();
+    await expectIntact();
+    await sandbox.kill();
+  }
 });
 
 test('commands work while Temporal hangs, and it is restarted when it dies', async () => {
   const { sandbox, expectIntact } = await marked();
-  const { pid } = server.processes().find(({ command }) => command.includes('start-dev'));
+  const pid = temporalPid();
   process.kill(pid, 'SIGSTOP');
   await expectIntact();
   expect((await fetch(`${server.url}/health`)).status).toBe(503);

@@ -5,7 +5,7 @@ import * as fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { formatRange } from '../../src/domain/address-range.ts';
 import { matchesName } from '../../src/domain/network.ts';
-import { Demand } from '../../src/host/network/demand.ts';
+import { Bursts } from '../../src/host/bursts.ts';
 import { isOpen, policyOf } from '../../src/host/network/policy.ts';
 import { httpHost, tlsServerName } from '../../src/host/network/wanted-name.ts';
 
@@ -86,7 +86,7 @@ test('a damaged ClientHello throws nothing', async () => {
 });
 
 test('demand is the largest burst of the last ten minutes', () => {
-  const demand = new Demand();
+  const demand = new Bursts({ burstMs: 10_000, memoryMs: 600_000 });
   for (let start = 0; start < 100; start++) demand.record(9_000 + start * 20);
   for (let start = 0; start < 5; start++) demand.record(300_000);
   expect([300_000, 700_000, 1_000_000].map((now) => demand.peak(now))).toEqual([100, 5, 0]);

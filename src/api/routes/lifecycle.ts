@@ -1,12 +1,6 @@
 import { AenvError } from '../../domain/errors.ts';
 import { DEFAULT_TIMEOUT_SECONDS } from '../../domain/sandbox.ts';
-import {
-  extendTimeoutUpdate,
-  pauseUpdate,
-  type Reply,
-  resumeUpdate,
-  setTimeoutUpdate,
-} from '../../workflows/sandbox/messages.ts';
+import { extendTimeoutUpdate, type Reply, resumeUpdate, setTimeoutUpdate } from '../../workflows/sandbox/messages.ts';
 import { unsupported } from '../errors.ts';
 import { type Route, route } from '../route.ts';
 import type { Services } from '../services.ts';
@@ -55,7 +49,7 @@ export function lifecycleRoutes({ sandboxes, views }: Services): Route[] {
       { summary: 'End the machine and keep its state; a paused sandbox is a 409', body: PauseBody },
       async ({ params: { id }, body: { memory, requireHealthyGuest } }) => {
         if (requireHealthyGuest) throw unsupported('requireHealthyGuest');
-        const { changed } = await sandboxes.send(id, pauseUpdate, { memory: memory ?? undefined });
+        const changed = await sandboxes.pause(id, { memory: memory ?? undefined });
         if (!changed) throw new AenvError('conflict', `Sandbox ${id} is already paused.`);
       },
     ),

@@ -11,8 +11,8 @@ import { AenvError } from '../../domain/errors.ts';
 import type { Egress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
+import { Bursts } from '../bursts.ts';
 import { currentBootId } from '../process.ts';
-import { Demand } from './demand.ts';
 import { parseResolver, startDnsRelay } from './dns.ts';
 import { startNameRelay } from './name-relay.ts';
 import { Namespaces } from './namespaces.ts';
@@ -76,7 +76,7 @@ export class HostNetwork {
   readonly #options: HostNetworkOptions;
   readonly #tools: SlotTools;
   readonly #relays: { close(): void }[] = [];
-  readonly #demand = new Demand();
+  readonly #demand = new Bursts({ burstMs: 10_000, memoryMs: 600_000 });
   readonly #trimTimer = setInterval(() => this.#trim(), TRIM_INTERVAL_MS).unref();
   readonly #held = new Map<number, Slot | undefined>();
   readonly #spare: Promise<Slot | undefined>[] = [];

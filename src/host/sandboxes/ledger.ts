@@ -7,7 +7,7 @@ import { ERROR_KINDS } from '../../domain/errors.ts';
 import { Layer } from '../../domain/layer.ts';
 import { Resources } from '../../domain/machine.ts';
 import { GuestConfig } from '../../domain/manifest.ts';
-import { Id, SnapshotId } from '../../domain/names.ts';
+import { Id, sandboxWorkflowId, SnapshotId } from '../../domain/names.ts';
 import { Egress, Ingress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { SandboxEnd } from '../../domain/sandbox.ts';
@@ -74,6 +74,8 @@ export const newEntry = (id: string, owner: string): Entry => ({
   endedEpoch: 0,
   failedOperation: 0,
 });
+
+export const isBuild = ({ id, owner }: Entry): boolean => owner !== sandboxWorkflowId(id);
 
 /** What this host remembers of each sandbox, on disk, in order to repeat nothing and to refuse what is stale. */
 export class Ledger {

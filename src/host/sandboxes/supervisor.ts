@@ -1,7 +1,8 @@
-import { EventEmitter, once, setMaxListeners } from 'node:events';
+import { EventEmitter, once } from 'node:events';
 import type { Logger } from 'pino';
 import { AenvError, messageOf } from '../../domain/errors.ts';
 import type {
+  AwaitedCall,
   CaptureRequest,
   EgressRequest,
   ExpectRequest,
@@ -11,40 +12,25 @@ import type {
 } from '../../domain/host-requests.ts';
 import { KeyedMutex } from '../../domain/keyed-mutex.ts';
 import { SMALLEST_MACHINE } from '../../domain/machine.ts';
-import { sandboxWorkflowId } from '../../domain/names.ts';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
-import type { ClusterSecret } from '../../domain/secrets.ts';
-import type { Admission } from './admission.ts';
-import { capture, type CaptureTools, continueAfterCapture } from './capture.ts';
-import { causeOfDeath } from './death.ts';
+import { capture, type CaptureTools } from './capture.ts';
 import { Journals } from './journal.ts';
-import type { Guest, Launcher } from './launcher.ts';
-import { type Entry, type Ledger, type MachineRecord, newEntry } from './ledger.ts';
+import { type Entry, isBuild, type MachineRecord, newEntry } from './ledger.ts';
 import type { Pool } from './pool.ts';
-import { type RunningSandbox, runningSandbox, withEnv } from './running.ts';
+import { Residents, type ResidentsTools } from './residents.ts';
+import { type RunningSandbox, withEnv } from './running.ts';
 import type { Standby } from './standby.ts';
 
 const START_TIMEOUT_MS = 600_000;
 /** Nobody asked for a suspension, so it lets the requests that are under way finish. */
 const SUSPEND_PATIENCE_MS = 2_000;
 
-export interface SupervisorOptions extends CaptureTools {
-  launcher: Launcher;
-  ledger: Ledger;
-  admission: Admission;
+export interface SupervisorOptions extends CaptureTools, Omit<ResidentsTools, 'journals'> {
   pool: Pool;
-  secret: ClusterSecret;
 }
 
-interface Live {
-  guest: Guest;
-  sandbox: RunningSandbox;
-  gone: AbortController;
-  /** New traffic waits for the outcome of a capture that would end the machine. */
-  leaving: boolean;
-}
-
-const isBuild = ({ id, owner }: Entry): boolean => owner !== sandboxWorkflowId(id);
+/** A start or a stop that has been done, and that would be found done after the death of any process. */
+export type Outcome = Pick<StartRequest, 'id' | 'requestId' | 'revision'>;
 
 const stale = (id: string): AenvError => new AenvError('failed', `That machine of sandbox ${id} has ended.`);
 
@@ -63,9 +49,9 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
   readonly journals = new Journals();
   readonly #options: SupervisorOptions;
   readonly #logger: Logger;
-  readonly #live = new Map<string, Live>();
+  readonly #residents: Residents;
   readonly #starting = new Map<string, Standby>();
-  /** Emits each start's request under its sandbox's id, or nothing if it failed. */
+  /** Emits each `Outcome` under its sandbox's id, or nothing for a start that failed. */
   readonly #outcomes = new EventEmitter().setMaxListeners(0);
   readonly #turns = new KeyedMutex();
 
@@ -73,6 +59,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     super();
     this.#options = options;
     this.#logger = options.logger;
+    this.#residents = new Residents({ ...options, journals: this.journals }, this.#turns, () => this.emit('death'));
   }
 
   /** Adopts the machines that still run, records the deaths of the others, and reclaims what nobody owns. */
@@ -80,18 +67,23 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     const { ledger, launcher } = this.#options;
     for (const entry of ledger.all()) {
       if (ledger.hasEnded(entry.id)) await ledger.end(entry.id);
-      else if (entry.machine) await this.#turns.run(entry.id, () => this.#adopt(entry));
+      else if (entry.machine) await this.#turns.run(entry.id, () => this.#residents.adopt(entry));
     }
-    await launcher.reclaimAllBut([...this.#live.values()].map(({ guest }) => guest));
+    await launcher.reclaimAllBut(this.#residents.all().map(({ guest }) => guest));
   }
 
   find(id: string): RunningSandbox | undefined {
-    const live = this.#live.get(id);
+    const live = this.#residents.get(id);
     return live && !live.gone.signal.aborted && !live.leaving ? live.sandbox : undefined;
   }
 
   running(): RunningSandbox[] {
-    return [...this.#live.keys()].flatMap((id) => this.find(id) ?? []);
+    return this.#residents.all().flatMap(({ sandbox }) => this.find(sandbox.id) ?? []);
+  }
+
+  /** It has until the moment that its pause is answered, though it takes no traffic meanwhile. */
+  hasMachine(id: string): boolean {
+    return this.#residents.get(id) !== undefined;
   }
 
   /** Whether that machine runs here, or its death is still to be reported. */
@@ -104,24 +96,24 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     return this.#options.ledger.all();
   }
 
-  /**
-   * Makes the machine for a start that is about to be asked for, and keeps it until `signal` aborts. Gives the request
-   * once that very call has started it.
-   */
-  async expect(expected: ExpectRequest, signal: AbortSignal): Promise<StartRequest | undefined> {
+  /** Waits for the sandbox's next start or stop. Undefined unless that very call brought it about. */
+  async outcomeOf({ id, requestId }: AwaitedCall, signal: AbortSignal): Promise<Outcome | undefined> {
+    const [outcome] = (await once(this.#outcomes, id, { signal }).catch(() => [])) as [Outcome?];
+    return outcome?.requestId === requestId ? outcome : undefined;
+  }
+
+  /** As `outcomeOf`, for a start. Makes its machine now, and keeps that until `signal` aborts. */
+  async expect(expected: ExpectRequest, signal: AbortSignal): Promise<Outcome | undefined> {
     const { admission, ledger, pool } = this.#options;
-    const { id, requestId, snapshotId = ledger.get(id)?.pausedAs } = expected;
-    const hasMachine = this.#live.has(id) || this.#starting.has(id);
-    if (snapshotId === undefined || hasMachine || admission.refusalOf(SMALLEST_MACHINE)) return undefined;
+    const { id } = expected;
+    if (this.hasMachine(id)) return undefined;
+    // A pause that has just been answered may still be clearing up.
+    await this.#turns.run(id, () => Promise.resolve());
+    const snapshotId = expected.snapshotId ?? ledger.get(id)?.pausedAs;
+    const tooLate = signal.aborted || this.hasMachine(id) || this.#starting.has(id);
+    if (snapshotId === undefined || tooLate || admission.refusalOf(SMALLEST_MACHINE)) return undefined;
     const giveUp = pool.expect({ ...expected, snapshotId });
-    try {
-      const [request] = (await once(this.#outcomes, id, { signal })) as [StartRequest | undefined];
-      return request?.requestId === requestId ? request : undefined;
-    } catch {
-      return undefined;
-    } finally {
-      giveUp();
-    }
+    return this.outcomeOf(expected, signal).finally(giveUp);
   }
 
   start(owner: string, request: StartRequest): Promise<void> {
@@ -137,7 +129,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
       if (epoch === endedEpoch) return;
       if (ledger.hasEnded(id) || epoch <= Math.max(current, endedEpoch)) throw stale(id);
       if (admission.closing) throw new AenvError('unavailable', 'The host is stopping.');
-      if (current > 0) await this.#retire(id);
+      if (current > 0) await this.#residents.retire(id);
       const entry = { ...(ledger.get(id) ?? known), wakeAtStart: undefined, startFailure: undefined };
       try {
         await this.#launch(entry, request);
@@ -160,7 +152,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     return this.#turns.run(id, async () => {
       if (!(await snapshots.find(snapshotId))) {
         const entry = ledger.get(id);
-        const live = this.#live.get(id);
+        const live = this.#residents.get(id);
         if (!live || entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) throw stale(id);
         const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
         live.leaving = request.stop;
@@ -177,10 +169,12 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
         }
       }
       if (request.stop && ledger.get(id)?.machine?.epoch === epoch) {
-        await this.#retire(id, {
+        const retired = this.#residents.retire(id, {
           pausedAs: request.memory ? snapshotId : undefined,
           suspended: request.purpose === 'suspend',
         });
+        this.#outcomes.emit(id, request);
+        await retired;
       }
     });
   }
@@ -189,7 +183,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     const { ledger } = this.#options;
     return this.#turns.run(id, async () => {
       const entry = ledger.get(id);
-      const slot = this.#live.get(id)?.guest.slot;
+      const slot = this.#residents.get(id)?.guest.slot;
       if (!slot || entry?.machine?.epoch !== epoch) throw stale(id);
       if (operation <= (entry.machine.egressOperation ?? 0)) return;
       try {
@@ -206,7 +200,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
   async end(id: string): Promise<void> {
     await this.#interrupt(id);
     await this.#turns.run(id, async () => {
-      await this.#destroy(id);
+      await this.#residents.destroy(id);
       await this.#options.ledger.end(id);
     });
   }
@@ -229,12 +223,12 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
   /** Ends a machine that is not worth saving. To its owner that is a death. */
   async abandon(id: string, death: SandboxEnd): Promise<void> {
     await this.#interrupt(id);
-    await this.#turns.run(id, () => this.#retire(id, { death }));
+    await this.#turns.run(id, () => this.#residents.retire(id, { death }));
   }
 
   /** Returns how many machines there were. */
   async abandonAll(death: SandboxEnd): Promise<number> {
-    const ids = [...new Set([...this.#live.keys(), ...this.#starting.keys()])];
+    const ids = [...new Set([...this.#residents.all().map(({ sandbox }) => sandbox.id), ...this.#starting.keys()])];
     await Promise.all(ids.map((id) => this.abandon(id, death)));
     return ids.length;
   }
@@ -254,20 +248,12 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
 
   /** Lets go of the machines, which keep running. */
   detach(): void {
-    for (const { guest, gone } of this.#live.values()) {
-      gone.abort();
-      guest.agent.close();
-      guest.machine.detach();
-    }
-    this.#live.clear();
+    this.#residents.detach();
   }
 
-  async #interrupt(id: string): Promise<void> {
+  #interrupt(id: string): Promise<void> {
     this.#starting.get(id)?.abort(stale(id));
-    const live = this.#live.get(id);
-    live?.gone.abort();
-    live?.guest.agent.close();
-    await live?.guest.machine.kill();
+    return this.#residents.interrupt(id);
   }
 
   async #launch(entry: Entry, request: StartRequest): Promise<void> {
@@ -304,7 +290,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
         captured: memory?.layers ?? [],
       };
       await ledger.put({ ...entry, machine, pausedAs: undefined });
-      this.#serve(entry, guest, machine);
+      this.#residents.add(entry, guest, machine);
     } catch (error) {
       admission.leave(id);
       await standby.discard();
@@ -316,77 +302,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
   }
 
   #hasMachineOf(owner: string): boolean {
-    return this.entries().some((entry) => entry.owner === owner && this.#live.has(entry.id));
-  }
-
-  async #adopt(entry: Entry): Promise<void> {
-    const { id, machine: record } = entry;
-    if (!record) return;
-    const { launcher, snapshots } = this.#options;
-    const { capturing } = record;
-    if (capturing?.stop && (await snapshots.find(capturing.snapshotId))) return this.#retire(id);
-    let guest: Guest | undefined;
-    try {
-      guest = await launcher.adopt(record);
-      if (guest && capturing) await continueAfterCapture(guest, this.#logger);
-    } catch (error) {
-      this.#logger.warn({ err: error, sandbox: id }, 'could not adopt a machine');
-      if (guest) await launcher.destroy(guest);
-      guest = undefined;
-    }
-    if (guest) return this.#serve(entry, guest, record);
-    await this.#retire(id, {
-      death: { reason: 'machine-failed', detail: 'The machine ended while the server was down.' },
-    });
-  }
-
-  #serve(entry: Entry, guest: Guest, record: MachineRecord): void {
-    const { id } = entry;
-    const gone = new AbortController();
-    setMaxListeners(0, gone.signal);
-    const sandbox = runningSandbox(this.#options.secret, record, {
-      id,
-      isBuild: isBuild(entry),
-      guest,
-      gone: gone.signal,
-      journal: this.journals.open(id, gone.signal),
-    });
-    const live = { guest, sandbox, gone, leaving: false };
-    this.#options.admission.runs(id, record.resources);
-    this.#live.set(id, live);
-    guest.machine.exited
-      .then(async ({ detail }) => {
-        if (gone.signal.aborted) return;
-        this.#logger.warn({ sandbox: id, detail }, 'a machine died');
-        gone.abort();
-        guest.agent.close();
-        await this.#turns.run(id, async () => {
-          if (this.#live.get(id) === live) await this.#retire(id, { death: causeOfDeath(guest.machine.pid, detail) });
-        });
-      })
-      .catch((error: unknown) => this.#logger.error({ err: error, sandbox: id }, 'could not record a death'));
-  }
-
-  /** Ends the sandbox's current machine, and its epoch with it. */
-  async #retire(
-    id: string,
-    { death, pausedAs, suspended }: Pick<Entry, 'death' | 'pausedAs' | 'suspended'> = {},
-  ): Promise<void> {
-    const { ledger } = this.#options;
-    await this.#destroy(id);
-    const entry = ledger.get(id);
-    if (!entry?.machine) return;
-    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs, suspended });
-    if (death) this.emit('death');
-  }
-
-  async #destroy(id: string): Promise<void> {
-    const live = this.#live.get(id);
-    if (!live) return;
-    this.#live.delete(id);
-    this.#options.admission.leave(id);
-    live.gone.abort();
-    await this.#options.launcher.destroy(live.guest);
+    return this.entries().some((entry) => entry.owner === owner && this.hasMachine(entry.id));
   }
 
   #amend(id: string, change: (entry: Entry) => Entry): Promise<void> {

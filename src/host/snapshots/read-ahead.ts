@@ -90,16 +90,26 @@ export class ReadAhead {
   async #run(snapshotId: string, loading: Promise<Manifest>, blocks: Blocks): Promise<void> {
     const { store } = this.#options;
     const key = keys.startProfile(snapshotId);
-    const cold = Promise.all([loading, blocks.cached()]).then(([manifest, cached]) => {
-      const ids = layersOf(manifest).flatMap(({ id }) =>
-        cached.get(id) || existsSync(blocks.layerPath(id)) ? [] : id,
+    const othersAreReading = new Set(this.#recordings.keys());
+    const cached = blocks.cached();
+    const coldAmong = async (ids: LayerId[]): Promise<LayerId[]> => {
+      const chunks = await cached;
+      return ids.filter((id) => !chunks.get(id) && !othersAreReading.has(id) && !existsSync(blocks.layerPath(id)));
+    };
+    const recording = loading
+      .then((manifest) => coldAmong(layersOf(manifest).map(({ id }) => id)))
+      .then((ids) => new Map(ids.filter((id) => !this.#recordings.has(id)).map((id) => [id, this.#record(id)])));
+    // This need not wait for the manifest and the VMM's state, which take two round trips.
+    const fetching = getRecord(store, key, StartProfile).then(async (known) => {
+      const layers = known?.layers ?? {};
+      const requests = (await coldAmong(Object.keys(layers))).flatMap((id) =>
+        requestsFor(layers[id] ?? []).map((ranges, place) => ({ id, ranges, place })),
       );
-      return new Map(ids.filter((id) => !this.#recordings.has(id)).map((id) => [id, this.#record(id)]));
+      // Nothing starts until every layer's index is here.
+      for (const { id, ranges } of requests.sort((a, b) => a.place - b.place)) this.#fetch(id, ranges);
+      return known;
     });
-    const [recordings, profile] = await Promise.all([cold, getRecord(store, key, StartProfile)]);
-    for (const id of recordings.keys()) {
-      for (const request of requestsFor(profile?.layers[id] ?? [])) this.#fetch(id, request);
-    }
+    const [recordings, profile] = await Promise.all([recording, fetching, cached]);
     const unknown = [...recordings].filter(([id]) => !profile?.layers[id]);
     if (unknown.length === 0) return;
     await sleep(RECORDING_MS, undefined, { ref: false });

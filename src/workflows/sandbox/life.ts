@@ -82,10 +82,11 @@ export class Life {
     this.#publish({ state: 'running', host, endAt: fromNow(timeoutSeconds) });
   }
 
-  async pause({ memory = true }: PauseRequest, summary = 'Pause'): Promise<boolean> {
+  async pause({ memory = true }: PauseRequest, requestId?: string, summary = 'Pause'): Promise<boolean> {
     if (this.status.state === 'paused') return false;
     if (!memory) await this.wake();
-    const snapshot = await this.#snapshotOfNow(summary, { purpose: 'pause', memory, stop: true });
+    const revision = this.status.revision + 1;
+    const snapshot = await this.#snapshotOfNow(summary, { purpose: 'pause', memory, stop: true, requestId, revision });
     this.#publish({ state: 'paused', snapshot, keptMemory: memory });
     return true;
   }
@@ -188,7 +189,7 @@ export class Life {
     if (this.deadline === undefined || this.deadline > Date.now()) return undefined;
     if (this.facts.onTimeout === 'kill') return { reason: 'timeout' };
     try {
-      await this.pause({ memory: this.facts.onTimeout === 'pause' }, 'Pause, as the TTL ran out');
+      await this.pause({ memory: this.facts.onTimeout === 'pause' }, undefined, 'Pause, as the TTL ran out');
     } catch (error) {
       if (isCancellation(error) || reasonFor(error).type === 'host-lost') throw error;
       log.warn('the pause at expiry failed', { reason: reasonFor(error).message });

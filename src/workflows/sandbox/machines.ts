@@ -14,7 +14,7 @@ export interface Counters {
 }
 
 export type StartWishes = Omit<StartOptions, 'epoch' | 'snapshotId'>;
-export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop' | 'idleAt'>;
+export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop' | 'idleAt' | 'requestId' | 'revision'>;
 
 /** The machines that one sandbox has, one after another, and the numbers by which hosts tell a repeat from a new call. */
 export class Machines implements Counters {

@@ -69,7 +69,7 @@ function handleMessages(life: Life, turns: Turns, answered: messages.Progress['a
     if (turns.end?.reason === 'start-failed' || life.status.state === 'ended') throw turns.gone();
     return reply(true);
   });
-  setHandler(messages.pauseUpdate, (request) => update(() => life.pause(request)));
+  setHandler(messages.pauseUpdate, (request) => update((id) => life.pause(request, id)));
   setHandler(messages.resumeUpdate, (request) => update((id) => life.resume(request, id)));
   setHandler(messages.setTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.setTimeout(timeoutSeconds)));
   setHandler(messages.extendTimeoutUpdate, ({ timeoutSeconds }) => update(() => life.extendTimeout(timeoutSeconds)));

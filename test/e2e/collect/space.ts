@@ -17,7 +17,7 @@ export function evicting(world) {
     rmSync(scratch, { recursive: true });
     writeFileSync(scratch, '');
     await sandbox.pause();
-    const { id } = (await world.server.workflow(sandbox.sandboxId).describe()).memo.status.snapshot;
+    const id = await world.snapshotOf(sandbox);
     const persist = world.server.temporal.workflow.getHandle(`snapshot/${id}`);
     await eventually(async () => (await persist.describe().catch(() => undefined))?.status.name === 'FAILED');
     rmSync(scratch);

@@ -90,9 +90,14 @@ export class World {
     return eventually(() => this.stored(keys.manifest(snapshotId)));
   }
 
-  async manifestOfSandbox({ sandboxId }) {
-    const { memo } = await this.server.workflow(sandboxId).describe();
-    return this.manifest(memo.status.snapshot.id);
+  async snapshotOf(sandbox) {
+    // The workflow hears of a pause a moment after its answer, and this waits for that.
+    await sandbox.getInfo();
+    return (await this.server.workflow(sandbox.sandboxId).describe()).memo.status.snapshot.id;
+  }
+
+  async manifestOfSandbox(sandbox) {
+    return this.manifest(await this.snapshotOf(sandbox));
   }
 
   manifestOfTemplate(templateId) {
