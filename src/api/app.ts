@@ -3,6 +3,7 @@ import { AenvError } from '../domain/errors.ts';
 import { secretsMatch } from '../domain/secrets.ts';
 import { VERSION, VERSION_HEADER } from '../domain/version.ts';
 import { sendError } from './errors.ts';
+import { isLackOfRoom } from './lack-of-room.ts';
 import { routerOf } from './route.ts';
 import { allRoutes } from './routes/index.ts';
 import { refuseUnsupportedRoutes } from './routes/unsupported.ts';
@@ -29,8 +30,7 @@ export function createApp(services: Services, apiKey: string): Express {
   const { logger } = services;
   const routes = allRoutes(services);
   const onError: ErrorRequestHandler = (error, _req, res, _next) => {
-    const refused = error instanceof AenvError && error.kind === 'exhausted';
-    if (res.locals.unsafeToRetry && !refused && !res.headersSent) res.set('Should-Retry', 'false');
+    if (res.locals.unsafeToRetry && !isLackOfRoom(error) && !res.headersSent) res.set('Should-Retry', 'false');
     sendError(res, error, logger);
   };
   return (

@@ -4,6 +4,7 @@ import { ENVD_PORT } from '../domain/guest.ts';
 import { ACCESS_TOKEN_HEADER, isPrivate, TRAFFIC_TOKEN_HEADER } from '../domain/network.ts';
 import type { Sandbox, SandboxFacts } from '../domain/sandbox.ts';
 import { type ClusterSecret, secretsMatch } from '../domain/secrets.ts';
+import { signatureHasExpired, signatureMatches } from '../domain/signed-url.ts';
 import { SingleFlight } from '../domain/single-flight.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { resumeUpdate } from '../workflows/sandbox/messages.ts';
@@ -23,15 +24,14 @@ export class AutoResume {
   }
 
   /** Answers once the sandbox runs, or with false if it stays as it is. */
-  async wake(req: IncomingMessage, id: string, { port, path }: Target): Promise<boolean> {
-    const forEnvd = Number(port) === ENVD_PORT;
+  async wake(req: IncomingMessage, id: string, target: Target): Promise<boolean> {
     // The SDKs ask this whenever a stream breaks, so it would undo each pause at once.
-    if (forEnvd && path.split('?')[0] === '/health') return false;
+    if (Number(target.port) === ENVD_PORT && target.path.split('?')[0] === '/health') return false;
     const sandbox = await this.#reads.run(id, () => this.#sandboxes.find(id));
     const timeoutSeconds = sandbox?.facts.autoResumeSeconds;
     // Without its memory, nothing in it would be listening.
     if (!sandbox || timeoutSeconds === undefined || sandbox.status.keptMemory === false) return false;
-    if (!this.#mayEnter(req, sandbox.facts, forEnvd)) return false;
+    if (!this.#mayEnter(req, target, sandbox.facts)) return false;
     try {
       await this.#resumes.run(id, () => this.#sandboxes.sendStarting(id, resumeUpdate, { timeoutSeconds }));
       return true;
@@ -42,9 +42,16 @@ export class AutoResume {
     }
   }
 
-  #mayEnter({ headers }: IncomingMessage, { id, unsecured, ingress }: SandboxFacts, forEnvd: boolean): boolean {
+  #mayEnter(
+    { headers, method }: IncomingMessage,
+    { port, path }: Target,
+    { id, unsecured, ingress }: SandboxFacts,
+  ): boolean {
     const brings = (header: string, token: string): boolean => secretsMatch(String(headers[header] ?? ''), token);
-    if (forEnvd) return unsecured === true || brings(ACCESS_TOKEN_HEADER, this.#secret.accessToken(id));
-    return !isPrivate(ingress) || brings(TRAFFIC_TOKEN_HEADER, this.#secret.trafficToken(id));
+    if (Number(port) !== ENVD_PORT)
+      return !isPrivate(ingress) || brings(TRAFFIC_TOKEN_HEADER, this.#secret.trafficToken(id));
+    const token = this.#secret.accessToken(id);
+    if (unsecured === true || brings(ACCESS_TOKEN_HEADER, token)) return true;
+    return signatureMatches(path, method, token) && !signatureHasExpired(path);
   }
 }

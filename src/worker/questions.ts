@@ -61,8 +61,8 @@ export function questions({ host, membership, drain, sampler, secret, logger }: 
       const signer = supervisor
         .entries()
         .find(
-          ({ id, machine, suspended }) =>
-            (machine ?? suspended) && signatureMatches(url, method, secret.accessToken(id)),
+          ({ id, machine, pausedAs, suspended }) =>
+            (machine ?? pausedAs ?? suspended) && signatureMatches(url, method, secret.accessToken(id)),
         );
       res.json(hosted(signer));
     })

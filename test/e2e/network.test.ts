@@ -1,15 +1,29 @@
 // Ports and network policy share this file so that they share a server.
 import { createHash, randomBytes } from 'node:crypto';
 import { on, once } from 'node:events';
-import { readFileSync } from 'node:fs';
+import { readFileSync, writeFileSync } from 'node:fs';
 import { createServer, request } from 'node:http';
 import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
-import { ALL_TRAFFIC, Sandbox } from 'e2b';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { ALL_TRAFFIC, Sandbox, Template } from 'e2b';
 import { WebSocket } from 'undici';
 import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
-import { ALLOWED, OTHER_PUBLIC, PRIVATE, PUBLIC, startOutside } from '../support/outside.ts';
-import { output, requireNoRouteOut, TestServer } from '../support/server.ts';
+import { GUEST_NETWORK } from '../../src/domain/guest.ts';
+import { ALLOWED, HOST, OTHER_PUBLIC, PRIVATE, PUBLIC, startOutside } from '../support/outside.ts';
+import {
+  AenvProcess,
+  eventually,
+  freePort,
+  output,
+  requireNoRouteOut,
+  TestServer,
+  WITH_POOL,
+} from '../support/server.ts';
+import { LONG_LIVED, sized } from '../support/size.ts';
+
+const SILENCE_SECONDS = sized(3, 90);
+const OUTLASTS_SILENCE = { timeout: 120_000 + SILENCE_SECONDS * 1000 };
 
 let server;
 let outside;
@@ -17,7 +31,11 @@ let outside;
 beforeAll(async () => {
   requireNoRouteOut();
   outside = await startOutside();
-  server = await TestServer.start({ AENV_DNS_SERVERS: outside.resolver, AENV_ALLOWED_RANGES: `${ALLOWED}/32` });
+  server = await TestServer.start({
+    AENV_DNS_SERVERS: outside.resolver,
+    AENV_ALLOWED_RANGES: `${ALLOWED}/32`,
+    AENV_CLUSTER_SECRET: randomBytes(32).toString('hex'),
+  });
 });
 
 afterAll(async () => {
@@ -32,6 +50,23 @@ async function started(sandbox, command) {
   handle.wait().catch(reject);
   await promise;
   return handle;
+}
+
+/** A worker that joins the server, until the test ends. */
+async function addHost() {
+  const host = new AenvProcess();
+  onTestFinished(() => host.destroy());
+  host.settings = {
+    AENV_HOME: host.home,
+    AENV_STORE: join(server.home, 'store'),
+    AENV_CLUSTER_SECRET: server.settings.AENV_CLUSTER_SECRET,
+    AENV_DNS_SERVERS: outside.resolver,
+    AENV_WORKER_PORT: await freePort(),
+    TEMPORAL_ADDRESS: server.env.TEMPORAL_ADDRESS,
+  };
+  host.spawn('worker');
+  await host.untilLogged('is ready at');
+  return host;
 }
 
 describe('ports', () => {
@@ -58,7 +93,7 @@ describe('ports', () => {
   }
 
   beforeAll(async () => {
-    open = await Sandbox.create();
+    open = await Sandbox.create(LONG_LIVED);
     await open.files.write('server.pem', outside.pem);
     await open.files.write('guest.py', readFileSync(join(import.meta.dirname, 'network-guest.py'), 'utf8'));
     await (await started(open, 'python3 guest.py 2>log')).disconnect();
@@ -104,6 +139,30 @@ describe('ports', () => {
     expect((await closed)[0]).toMatchObject({ code: 1000, wasClean: true });
   });
 
+  test(
+    'streams outlast a snapshot, and a silence after which the kernel has forgotten them',
+    OUTLASTS_SILENCE,
+    async () => {
+      // It belongs to the test's own network namespace, and is five days by default.
+      const tracking = '/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established';
+      const usual = readFileSync(tracking);
+      onTestFinished(() => writeFileSync(tracking, usual));
+      const events = await send('/events', to(open));
+      const { socket, next } = webSocket(open);
+      await next();
+      await open.createSnapshot();
+
+      writeFileSync(tracking, '1');
+      expect(await output(open, `sleep ${SILENCE_SECONDS}; echo late`, { timeoutMs: 0 })).toBe('late');
+      writeFileSync(tracking, usual);
+      socket.send('still here');
+      expect(await next()).toBe('still here');
+      socket.close();
+      await call('/go-on', to(open));
+      expect(await text(events)).toBe('data: first\n\ndata: second\n\n');
+    },
+  );
+
   test("a closed port gets E2B's 502, also on an upgrade, and a port that speaks TLS gets the remedy", async () => {
     const message = 'The sandbox is running but port is not open';
     for (const headers of [{}, { Connection: 'Upgrade', Upgrade: 'websocket' }]) {
@@ -123,6 +182,10 @@ describe('ports', () => {
 
     const own = { 'X-API-Key': 'a', Authorization: 'Bearer b', 'X-Access-Token': 'c' };
     expect((await call('/', { ...to(open), ...own })).body.headers).toMatchObject(own);
+
+    const seenInside = await output(guarded, 'env; cat /proc/cmdline /proc/1/environ', { user: 'root' });
+    expect(seenInside).toContain(guarded.sandboxId);
+    for (const secret of [key, envdAccessToken, guarded.trafficAccessToken]) expect(seenInside).not.toContain(secret);
   });
 
   test('a private sandbox asks for its traffic token, masks the host, and speaks TLS where told', async () => {
@@ -157,6 +220,23 @@ describe('ports', () => {
 
     await guarded.pause();
     expect(await output(guarded, 'echo awake')).toBe('awake');
+  });
+
+  test("a signed URL wakes such a sandbox too, by the server's address and by its own, unless it has expired", async () => {
+    const pathOf = (url) => url.slice(server.url.length);
+    const download = pathOf(await guarded.downloadUrl('signed'));
+    await guarded.pause();
+    const expired = pathOf(await guarded.downloadUrl('signed', { useSignatureExpiration: -10 }));
+    for (const path of [expired, download.replace('signed', 'log')]) {
+      expect((await call(path, to(guarded, 49983))).status).toBe(502);
+    }
+    expect((await guarded.getInfo()).state).toBe('paused');
+
+    const body = new FormData();
+    body.append('file', 'content');
+    expect((await fetch(await guarded.uploadUrl('signed'), { method: 'POST', body })).status).toBe(200);
+    await guarded.pause();
+    expect(await text(await send(download, to(guarded, 49983)))).toBe('content');
     await guarded.kill();
   });
 
@@ -192,11 +272,23 @@ describe('policy', () => {
     expectReach(copy, { 'https://api.test': PUBLIC, 'https://else.test': TLS_RESET, [`${PUBLIC}:8080`]: REFUSED });
 
   test('a sandbox without internet access reaches nothing, not even DNS, until an empty update', async () => {
-    sandbox = await Sandbox.create({ allowInternetAccess: false });
+    sandbox = await Sandbox.create({ ...LONG_LIVED, allowInternetAccess: false });
     await expectReach(sandbox, { [PUBLIC]: REFUSED, 'api.test': UNRESOLVED });
     expect((await sandbox.getInfo()).allowInternetAccess).toBe(false);
     await sandbox.updateNetwork({});
     await expectReach(sandbox, { [PUBLIC]: PUBLIC, 'api.test': PUBLIC });
+  });
+
+  test("no policy opens the host's services, Temporal among them", async () => {
+    await sandbox.updateNetwork({ allowOut: [ALL_TRAFFIC] });
+    const { AENV_PORT, AENV_TEMPORAL_PORT, AENV_TEMPORAL_UI_PORT } = server.settings;
+    // The server's own listen on loopback only, which a fleet's do not.
+    const service = createServer((_req, res) => res.end('the host')).listen(0, '0.0.0.0');
+    onTestFinished(() => service.close());
+    await once(service, 'listening');
+    const ports = [AENV_PORT, AENV_TEMPORAL_PORT, AENV_TEMPORAL_UI_PORT, service.address().port];
+    const targets = [GUEST_NETWORK.gateway, HOST].flatMap((address) => ports.map((port) => `${address}:${port}`));
+    await expectReach(sandbox, { [PUBLIC]: PUBLIC, ...Object.fromEntries(targets.map((target) => [target, REFUSED])) });
   });
 
   test("allowOut wins over denyOut, and not over the operator's closed ranges", async () => {
@@ -249,6 +341,30 @@ describe('policy', () => {
     expect((await kept.wait()).stdout).toBe('held\nreleased');
   });
 
+  test(
+    'an allowed host may answer late, and a connection may wait before its first request',
+    OUTLASTS_SILENCE,
+    async () => {
+      await sandbox.updateNetwork({ ...NAMES, allowOut: ['api.test', OTHER_PUBLIC] });
+      const early = `exec 3<>/dev/tcp/api.test/80; echo open; sleep ${SILENCE_SECONDS}
+      printf 'GET /self HTTP/1.0\\r\\nHost: api.test\\r\\n\\r\\n' >&3; tail -1 <&3`;
+      const commands = [early, 'curl -skN https://api.test/hold', `curl -sN ${OTHER_PUBLIC}/hold`];
+      const handles = await Promise.all(commands.map((command) => started(sandbox, command)));
+      await sleep(SILENCE_SECONDS * 1000);
+      await (await fetch(`http://${PUBLIC}/release`)).text();
+      const results = await Promise.all(handles.map((handle) => handle.wait()));
+      expect(results.map(({ stdout }) => stdout)).toEqual([`open\n${PUBLIC}`, 'held\nreleased', 'held\nreleased']);
+    },
+  );
+
+  test('a policy holds in a machine that boots', async () => {
+    const booted = await Sandbox.create({ network: { denyOut: [PUBLIC] } });
+    await server.api('POST', `/sandboxes/${booted.sandboxId}/pause`, { memory: false });
+    await booted.connect();
+    await expectReach(booted, { [PUBLIC]: REFUSED, [OTHER_PUBLIC]: OTHER_PUBLIC });
+    await booted.kill();
+  });
+
   test('a policy set while paused holds after a resume, in a fork, and after kill -9 of the server', async () => {
     await sandbox.pause();
     await sandbox.updateNetwork(NAMES);
@@ -258,6 +374,7 @@ describe('policy', () => {
     await sandbox.kill();
 
     await server.stop('SIGKILL');
+    Object.assign(server.settings, WITH_POOL);
     await server.start();
     await expectNamesOnly(fork);
     await fork.updateNetwork({});
@@ -265,13 +382,40 @@ describe('policy', () => {
     await fork.kill();
   });
 
-  test('a policy holds in a machine that boots', async () => {
-    const booted = await Sandbox.create({ network: { denyOut: [PUBLIC] } });
-    await server.api('POST', `/sandboxes/${booted.sandboxId}/pause`, { memory: false });
-    await booted.connect();
-    await expectReach(booted, { [PUBLIC]: REFUSED, [OTHER_PUBLIC]: OTHER_PUBLIC });
-    await booted.kill();
-  });
+  test('a policy holds from the first packet: cold, warm, resumed, forked and on another host', async () => {
+    const sender = `socket S, PF_INET, SOCK_DGRAM, 0; open F, ">/tmp/sending";
+      send(S, "x", 0, sockaddr_in(8080, inet_aton("${PUBLIC}"))), select(undef, undef, undef, 0.02) while 1`;
+    const template = Template()
+      .fromTemplate('base')
+      .setStartCmd(`perl -MSocket -e '${sender}'`, 'until [ -e /tmp/sending ]; do sleep 0.1; done');
+    const { buildId } = await Template.build(template, 'sender', { cpuCount: 1, memoryMB: 256 });
+    await server.temporal.workflow.getHandle(`build/${buildId}`).result();
+    const datagrams = async () => Number(await (await fetch(`http://${PUBLIC}/datagrams`)).text());
+    const fromTheBuild = await datagrams();
+
+    const create = () => Sandbox.create('sender', { ...LONG_LIVED, network: NAMES });
+    for (const cold of [await create(), await create()]) await cold.kill();
+    await eventually(async () => (await server.node()).load.warmCount > 0);
+    const waiting = server.processes().map(({ pid }) => pid);
+    const warm = await create();
+    expect(waiting).toContain(server.vmmOf(warm.sandboxId));
+    await expectNamesOnly(warm);
+    const { id: firstHost } = await server.node();
+    const joining = addHost();
+    await warm.pause();
+    await warm.connect();
+    const [fork] = await warm.fork(LONG_LIVED);
+    await warm.kill();
+
+    const secondHost = await joining;
+    await server.api('POST', `/nodes/${firstHost}/drain`);
+    await eventually(() => secondHost.vmmOf(fork.sandboxId));
+    await expectNamesOnly(fork);
+    expect(await datagrams()).toBe(fromTheBuild);
+    await fork.updateNetwork({});
+    await eventually(async () => (await datagrams()) > fromTheBuild);
+    await fork.kill();
+  }, 300_000);
 
   test.each([
     ['allowOut.0', { allowOut: ['203.0.113.2 } accept'] }],

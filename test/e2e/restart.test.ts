@@ -1,10 +1,15 @@
-import { execFileSync } from 'node:child_process';
+// Heavy use and restarts share this file so that they share a server, which must leave nothing behind after both.
+import { execFileSync, spawnSync } from 'node:child_process';
 import { globSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { execa } from 'execa';
-import { afterAll, beforeAll, expect, test } from 'vitest';
+import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { AENV, eventually, marked, TestServer, WITH_POOL } from '../support/server.ts';
+import { LONG_LIVED, sized, times } from '../support/size.ts';
+import { commandTests } from './heavy-use/commands.ts';
+import { lifecycleTests, MAX_SANDBOXES } from './heavy-use/lifecycles.ts';
+import { longWaitTests } from './heavy-use/long-waits.ts';
 
 const networkState = () =>
   [
@@ -19,7 +24,7 @@ let server;
 let untouched;
 beforeAll(async () => {
   untouched = networkState();
-  server = await TestServer.start(WITH_POOL);
+  server = await TestServer.start({ ...WITH_POOL, AENV_MAX_SANDBOXES: MAX_SANDBOXES });
 });
 afterAll(() => server?.destroy());
 
@@ -32,16 +37,59 @@ function expectNothingLeft() {
   expect(readdirSync(join(server.home, 'host/machines'))).toEqual([]);
 }
 
+/** Gives a function that lists what is left of the machine that the sandbox has now. */
+function watchMachine({ sandboxId }) {
+  const { name, slot } = JSON.parse(readFileSync(join(server.home, 'host/ledger/open', `${sandboxId}.json`))).machine;
+  const vmm = server.vmmOf(sandboxId);
+  const find = ['-xdev', '-ignore_readdir_race', '-path', `*${name}*`];
+  const remains = () =>
+    Object.entries({
+      process: server.processes().some(({ pid }) => pid === vmm),
+      // The kernel removes a link together with the namespace of its other end.
+      namespace: networkState().includes(`${slot.toString(16).padStart(6, '0')}@`),
+      files: spawnSync('find', [join(server.home, 'host'), ...find]).stdout.length > 0,
+      mount: readFileSync('/proc/mounts', 'utf8').includes(name),
+    }).flatMap(([what, isThere]) => (isThere ? what : []));
+  expect(remains()).toEqual(expect.arrayContaining(['process', 'namespace', 'files']));
+  return remains;
+}
+
+/** Starts a command that goes on once its stream has been cut. Gives a function that lets it, and checks its result. */
+async function awaitingCut(sandbox) {
+  const script = 'echo seen; read go; echo unseen; exit 5';
+  const command = await sandbox.commands.run(script, { background: true, stdin: true, timeoutMs: 0 });
+  await eventually(() => command.stdout === 'seen\n');
+  return async () => {
+    await expect(command.wait()).rejects.not.toHaveProperty('exitCode');
+    await sandbox.commands.sendStdin(command.pid, '\n');
+    await eventually(async () => (await sandbox.commands.list()).every(({ pid }) => pid !== command.pid));
+    // The last output before a cut may arrive twice.
+    const result = { exitCode: 5, stdout: expect.stringMatching(/^(seen\n)?unseen\n$/) };
+    await expect((await sandbox.commands.connect(command.pid)).wait()).rejects.toMatchObject(result);
+  };
+}
+
+describe('heavy use', { timeout: sized(240_000, 1_800_000) }, () => {
+  describe('of commands and files', () => {
+    const checkLongWaits = longWaitTests();
+    commandTests(() => server);
+    checkLongWaits();
+  });
+  describe('of lifecycles', () => lifecycleTests(() => server));
+});
+
 test('Ctrl-C leaves nothing behind, and the next start resumes what ran and only that', async () => {
   const [running, paused] = [await marked(), await marked()];
   await paused.sandbox.pause();
   const { endAt } = await running.sandbox.getInfo();
+  const expectResultKept = await awaitingCut(running.sandbox);
 
   expect(await server.stop('SIGINT')).toBe(0);
   expectNothingLeft();
   await server.start();
 
   await running.expectIntact();
+  await expectResultKept();
   expect(await running.sandbox.getInfo()).toMatchObject({ state: 'running', endAt });
   expect(await paused.sandbox.getInfo()).toMatchObject({ state: 'paused' });
   await paused.sandbox.connect();
@@ -49,35 +97,49 @@ test('Ctrl-C leaves nothing behind, and the next start resumes what ran and only
   await Promise.all([running.sandbox.kill(), paused.sandbox.kill()]);
 });
 
-test('after kill -9 the next start adopts what runs, and notices what died or expired meanwhile', async () => {
-  const [running, paused, dying, expiring] = [await marked(), await marked(), await marked(), await marked()];
-  const forgotten = await Sandbox.create();
-  await paused.sandbox.pause();
-  await running.sandbox.createSnapshot();
-  await expiring.sandbox.setTimeout(2000);
-  const vmm = server.vmmOf(running.sandbox.sandboxId);
+test(
+  'after kill -9 the next start adopts what runs, and notices what died or expired meanwhile',
+  async () => {
+    const crowd = () => Promise.all(times(sized(1, 10), () => marked(LONG_LIVED)));
+    const [running, paused] = [await crowd(), await crowd()];
+    await Promise.all(paused.map(({ sandbox }) => sandbox.pause()));
+    const [dying, expiring, forgotten] = [await marked(), await marked(), await Sandbox.create()];
+    const [first] = running;
+    const expectResultKept = await awaitingCut(first.sandbox);
+    await first.sandbox.createSnapshot();
+    const vmms = () => running.map(({ sandbox }) => server.vmmOf(sandbox.sandboxId));
+    const before = vmms();
+    const machines = running.map(({ sandbox }) => watchMachine(sandbox));
+    await expiring.sandbox.setTimeout(2000);
 
-  await server.stop('SIGKILL');
-  process.kill(server.vmmOf(dying.sandbox.sandboxId), 'SIGKILL');
-  // What a power cut leaves of a file that was never synced.
-  writeFileSync(join(server.home, 'host/ledger/open', `${forgotten.sandboxId}.json`), '');
-  await server.start();
+    await server.stop('SIGKILL');
+    process.kill(server.vmmOf(dying.sandbox.sandboxId), 'SIGKILL');
+    // What a power cut leaves of a file that was never synced.
+    writeFileSync(join(server.home, 'host/ledger/open', `${forgotten.sandboxId}.json`), '');
+    await server.start();
 
-  expect(server.vmmOf(running.sandbox.sandboxId)).toBe(vmm);
-  await running.expectIntact();
-  await running.sandbox.pause();
-  for (const { sandbox, expectIntact } of [running, paused]) {
-    await sandbox.connect();
-    await expectIntact();
-    await sandbox.kill();
-  }
-  for (const { sandboxId } of [dying.sandbox, forgotten]) {
-    await expect(server.workflow(sandboxId).result()).rejects.toMatchObject({ cause: { type: 'machine-failed' } });
-  }
-  expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
-  const ofSandboxes = globSync(join(server.home, 'host/machines/*/sandbox')).map((path) => readFileSync(path, 'utf8'));
-  expect(ofSandboxes.filter((name) => name !== 'standby')).toEqual([]);
-});
+    expect(vmms()).toEqual(before);
+    await first.expectIntact();
+    await expectResultKept();
+    await first.sandbox.pause();
+    for (const { sandbox, expectIntact } of [...running, ...paused]) {
+      await sandbox.connect();
+      await expectIntact();
+      machines.push(watchMachine(sandbox));
+      await sandbox.kill();
+    }
+    await expect.poll(() => machines.flatMap((remains) => remains()), { timeout: 60_000, interval: 200 }).toEqual([]);
+    for (const { sandboxId } of [dying.sandbox, forgotten]) {
+      await expect(server.workflow(sandboxId).result()).rejects.toMatchObject({ cause: { type: 'machine-failed' } });
+    }
+    expect(await server.workflow(expiring.sandbox.sandboxId).result()).toEqual({ reason: 'timeout' });
+    const ofSandboxes = globSync(join(server.home, 'host/machines/*/sandbox')).map((path) =>
+      readFileSync(path, 'utf8'),
+    );
+    expect(ofSandboxes.filter((name) => name !== 'standby')).toEqual([]);
+  },
+  sized(240_000, 600_000),
+);
 
 test('after kill -9, a pause that was under way is finished, and one that was just answered stands', async () => {
   const [interrupted, answered] = [await marked(), await marked()];

@@ -13,10 +13,16 @@ export const HOST = '203.0.113.1';
 
 const ADDRESS_OF = { other: OTHER_PUBLIC, private: PRIVATE, allowed: ALLOWED, host: HOST, loopback: '127.0.0.1' };
 
-/** Answers with the client's address, or at /self with its own. /hold sends a line and then nothing until /release. */
+/**
+ * Answers with the client's address, or at /self with its own. /hold sends a line and then nothing until /release, and
+ * /datagrams counts what has come to UDP port 8080.
+ */
 const SERVE = `
   const held = [];
+  let datagrams = 0;
+  require('dgram').createSocket('udp4', () => datagrams++).bind(8080);
   const serve = (req, res) => {
+    if (req.url === '/datagrams') return res.end(String(datagrams));
     if (req.url === '/hold') return held.push(res), res.write('held\\n');
     if (req.url === '/release') for (const other of held.splice(0)) other.end('released');
     res.end(req.url === '/self' ? req.socket.localAddress : req.socket.remoteAddress);

@@ -2,7 +2,8 @@
 import { addAbortListener, setMaxListeners } from 'node:events';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Logger } from 'pino';
-import { authenticate, parseUrl, queryUser } from './auth.ts';
+import { parseUrl } from '../../domain/signed-url.ts';
+import { authenticate, queryUser } from './auth.ts';
 import type { Method } from './connect.ts';
 import { download } from './download.ts';
 import { Path } from './entries.ts';
@@ -12,7 +13,7 @@ import { filesystemService } from './filesystem-service.ts';
 import { processService } from './process-service.ts';
 import { compose, upload } from './upload.ts';
 
-export { signatureMatches } from './auth.ts';
+export { signatureMatches } from '../../domain/signed-url.ts';
 export type { EnvdSandbox };
 
 export type Envd = (req: IncomingMessage, res: ServerResponse, sandbox: EnvdSandbox) => void;

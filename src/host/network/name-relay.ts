@@ -5,7 +5,6 @@ import { splice } from '../../domain/relay.ts';
 import type { Slot } from './slot.ts';
 import { httpHost, type NameReader, tlsServerName } from './wanted-name.ts';
 
-const GREETING_TIMEOUT_MS = 60_000;
 const CONNECT_TIMEOUT_MS = 15_000;
 const PROBE_AFTER_MS = 60_000;
 const MAX_GREETING_BYTES = 64 << 10;
@@ -27,12 +26,14 @@ export interface NameRelay {
   close(): void;
 }
 
-/** Leaves the socket paused, with all that it has sent still to be read. */
+/**
+ * Leaves the socket paused, with all that it has sent still to be read. There is no deadline, since clients open
+ * connections ahead of their need, and a guest's share of them is bounded.
+ */
 function readName(guest: Socket, reader: NameReader): Promise<string | null> {
   return new Promise((resolve) => {
     const chunks: Buffer[] = [];
     const finish = (name: string | null): void => {
-      clearTimeout(timer);
       guest.off('data', read).off('end', giveUp).off('close', giveUp).pause();
       if (name !== null) guest.unshift(Buffer.concat(chunks));
       resolve(name);
@@ -45,7 +46,6 @@ function readName(guest: Socket, reader: NameReader): Promise<string | null> {
       if (name !== undefined) finish(name);
       else if (bytes.length > MAX_GREETING_BYTES || chunks.length > MAX_GREETING_READS) giveUp();
     };
-    const timer = setTimeout(giveUp, GREETING_TIMEOUT_MS);
     guest.on('data', read).on('end', giveUp).on('close', giveUp);
   });
 }

@@ -1,5 +1,5 @@
 import { type AddressRange, formatRange } from '../../domain/address-range.ts';
-import { GUEST_NETWORK } from '../../domain/guest.ts';
+import { AGENT_PORT, GUEST_NETWORK } from '../../domain/guest.ts';
 import { hostAddress, type NetworkPlan, relayAddress } from './plan.ts';
 import type { Policy } from './policy.ts';
 
@@ -19,13 +19,21 @@ const CLOSED_RANGES = [
   '224.0.0.0/3',
 ];
 
+/** What a guest's agent sends on a connection that the host has made. Such a packet can open none of its own. */
+const FROM_AGENT = `tcp sport ${AGENT_PORT} tcp flags & ack == ack`;
+/** Where the kernel takes the ports for the host's own connections from, by default. */
+const EPHEMERAL_PORTS = '32768-65535';
+
 export interface HostRuleOptions {
   allowedRanges: AddressRange[];
   dnsPorts: { udp: number; tcp: number };
   relayPorts: { http: number; https: number };
 }
 
-/** The host's table. Loading it replaces the one that an earlier run left, in one step. */
+/**
+ * The host's table. Loading it replaces the one that an earlier run left, in one step. An agent is heard without the
+ * kernel's connection tracking, which forgets a connection whose commands have been silent for long.
+ */
 export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts, relayPorts }: HostRuleOptions): string {
   const guests = `"${plan.linkPrefix}*"`;
   const host = hostAddress(plan);
@@ -54,6 +62,7 @@ export function hostRules(plan: NetworkPlan, { allowedRanges, dnsPorts, relayPor
         type filter hook input priority filter;
         iifname ${guests} ct state established,related accept
         iifname ${guests} ip daddr ${host} ct status dnat accept
+        iifname ${guests} ip daddr ${host} ${FROM_AGENT} tcp dport ${EPHEMERAL_PORTS} accept
         iifname ${guests} goto refuse
         iifname != "lo" ip daddr ${host} drop
         iifname != "lo" ip daddr ${relay} ct state new,invalid,untracked drop
@@ -106,6 +115,19 @@ export function slotRules(plan: NetworkPlan, slotAddress: string): string {
     }
   `;
 }
+
+/** Holds back all that a guest sends but its agent's answers. Packets are dropped, so TCP sends them again later. */
+export const muteRules = (plan: NetworkPlan): string => `
+  table ip aenv_mute {
+    chain forward {
+      type filter hook forward priority filter;
+      iifname "${GUEST_NETWORK.tap}" ip daddr ${hostAddress(plan)} ${FROM_AGENT} accept
+      iifname "${GUEST_NETWORK.tap}" drop
+    }
+  }
+`;
+
+export const UNMUTE_RULES = 'delete table ip aenv_mute\n';
 
 const setOf = (name: string, type: string, elements: string[]): string => `set ${name} {
   type ${type}; flags interval;

@@ -5,7 +5,7 @@ import { type Egress, matchesName } from '../../domain/network.ts';
 import type { Namespaces, Program } from './namespaces.ts';
 import { hostAddress, linkName, type NetworkPlan } from './plan.ts';
 import { isOpen, type Policy, policyOf } from './policy.ts';
-import { policyRules, slotRules, UPLINK } from './rules.ts';
+import { muteRules, policyRules, slotRules, UNMUTE_RULES, UPLINK } from './rules.ts';
 
 // Each link has two ends and nothing else, so all links share these, and none waits for ARP.
 const HOST_END_MAC = '02:ae:00:00:01:01';
@@ -55,16 +55,21 @@ export class Slot {
    */
   async enforce(egress: Egress | undefined): Promise<void> {
     const policy = policyOf(egress);
-    while (this.#changing) await this.#changing;
-    if (this.#closed) throw new Error('the network slot has been released');
-    if (!this.#policy && isOpen(policy)) return;
-    const { plan, namespaces } = this.#tools;
-    const change = namespaces.run(nft(policyRules(plan, policy)), this.namespacePath).then(() => {
+    await this.#inTurn(async () => {
+      if (!this.#policy && isOpen(policy)) return;
+      await this.#load(policyRules(this.#tools.plan, policy));
       this.#policy = policy;
       this.#tellWatchers();
     });
-    this.#changing = change.catch(() => undefined).then(() => (this.#changing = undefined));
-    await change;
+  }
+
+  /** For a guest that runs before its policy is known: until `unmute`, only its agent is heard. */
+  mute(): Promise<void> {
+    return this.#inTurn(() => this.#load(muteRules(this.#tools.plan)));
+  }
+
+  unmute(): Promise<void> {
+    return this.#inTurn(() => this.#load(UNMUTE_RULES));
   }
 
   get hasNames(): boolean {
@@ -88,6 +93,18 @@ export class Slot {
     // Another slot could get the descriptor's number, and with it the rules that are on their way to this one.
     if (this.#changing) void this.#changing.then(() => closeSync(this.#descriptor));
     else closeSync(this.#descriptor);
+  }
+
+  async #inTurn(work: () => Promise<void>): Promise<void> {
+    while (this.#changing) await this.#changing;
+    if (this.#closed) throw new Error('the network slot has been released');
+    const change = work();
+    this.#changing = change.catch(() => undefined).then(() => (this.#changing = undefined));
+    await change;
+  }
+
+  #load(rules: string): Promise<void> {
+    return this.#tools.namespaces.run(nft(rules), this.namespacePath);
   }
 
   #tellWatchers(): void {

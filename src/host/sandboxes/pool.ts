@@ -134,9 +134,11 @@ export class Pool {
       const { memory, guest: config } = await standby.manifest;
       if (!memory) return this.#demand.forget(snapshotId);
       const guest = await standby.guest();
+      await guest.slot.mute();
       await launcher.run(guest, 'standby', standby.signal);
       await warmUpShell(guest.agent, config, standby.signal);
       await guest.machine.pause();
+      await guest.slot.unmute();
       standby.signal.throwIfAborted();
       this.#warm.push(standby);
       void guest.machine.exited.then(() => this.#discard(this.#warm.filter((other) => other === standby)));

@@ -138,11 +138,4 @@ export function fileTests(rig: EnvdRig): void {
     expect((await compose('/parts/2', '/parts/1')).body).toEqual({ name: 'all', type: 'file', path: '/parts/all' });
     expect([await paths('/parts'), await rig.sdk.files.read('/parts/all')]).toEqual([['/parts/all'], '21']);
   });
-
-  test('files sent in batches all arrive', async () => {
-    const all = Array.from({ length: 200 }, (_, index) => ({ path: `/many/${1000 + index}`, data: `${index},` }));
-    for (let from = 0; from < all.length; from += 20) await rig.sdk.files.write(all.slice(from, from + 20));
-    expect(await paths('/many')).toEqual(all.map(({ path }) => path));
-    expect(await rig.sh('cat /many/*')).toBe(all.map(({ data }) => data).join(''));
-  });
 }

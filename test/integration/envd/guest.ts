@@ -112,8 +112,7 @@ export function abuseTests(rig: EnvdRig): void {
   });
 
   test('a fork bomb is ended', async () => {
-    const bomb = { command: 'perl', args: ['-e', 'fork while 1'], user: 'user' };
-    expect(await rig.guest.agent.run(bomb)).toEqual({ exitCode: 137, cause: 'too-many-processes' });
+    await expect(rig.run("perl -e 'fork while 1'", { timeoutMs: 0 })).rejects.toThrow('it started too many processes');
     await stillWorks();
     await expect.poll(() => rig.sh('pgrep -c perl || true'), EVENTUALLY).toBe('0');
   });
