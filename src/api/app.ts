@@ -1,9 +1,10 @@
 import express, { type ErrorRequestHandler, type Express, type RequestHandler } from 'express';
 import { AenvError } from '../domain/errors.ts';
-import { secretsMatch } from '../domain/secrets.ts';
 import { VERSION, VERSION_HEADER } from '../domain/version.ts';
 import { sendError } from './errors.ts';
 import { isLackOfRoom } from './lack-of-room.ts';
+import { observeCalls } from './metrics.ts';
+import { requireKey } from './require-key.ts';
 import { routerOf } from './route.ts';
 import { allRoutes } from './routes/index.ts';
 import { refuseUnsupportedRoutes } from './routes/unsupported.ts';
@@ -11,22 +12,13 @@ import type { Services } from './services.ts';
 
 const MAX_BODY = '1mb';
 
-const requireKey =
-  (apiKey: string): RequestHandler =>
-  (req, _res, next) => {
-    if (!secretsMatch(req.get('x-api-key') ?? '', apiKey)) {
-      throw new AenvError('unauthenticated', 'The X-API-Key header is missing or wrong; `aenv env` prints the key.');
-    }
-    next();
-  };
-
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
   next();
 };
 
 /** The control plane. */
-export function createApp(services: Services, apiKey: string): Express {
+export function createApp(services: Services): Express {
   const { logger } = services;
   const routes = allRoutes(services);
   const onError: ErrorRequestHandler = (error, _req, res, _next) => {
@@ -37,8 +29,9 @@ export function createApp(services: Services, apiKey: string): Express {
     express()
       .disable('x-powered-by')
       .disable('etag')
+      .use(observeCalls(services))
       .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
-      .use(requireKey(apiKey))
+      .use(requireKey(services.keyring))
       .use(tellVersion)
       // Whatever its type: a body that went unread would be an option that was ignored.
       .use(express.json({ limit: MAX_BODY, type: () => true }))

@@ -11,9 +11,9 @@ import {
   requestHeaders,
   tieToClient,
 } from '../domain/relay.ts';
-import { secretsMatch } from '../domain/secrets.ts';
 import { type Channel, hostUnreachable } from '../fleet/channel.ts';
 import type { AutoResume } from './auto-resume.ts';
+import type { Keyring } from './keyring.ts';
 import type { Located, Locator } from './locator.ts';
 import { ROUTING_HEADERS, type Target } from './target.ts';
 
@@ -30,7 +30,7 @@ export interface SandboxProxyOptions {
   locator: Locator;
   channel: Channel;
   autoResume: AutoResume;
-  apiKey: string;
+  keyring: Keyring;
 }
 
 /** Passes sandbox traffic to the host that runs the sandbox, without buffering in either direction. */
@@ -73,10 +73,10 @@ export class SandboxProxy {
     }
   }
 
-  /** With any other value, the headers that may hold the API key are those of the guest's application. */
+  /** With any other value, the headers that may hold an API key are those of the guest's application. */
   readonly #withheld: HeaderFilter = (name, value) =>
     name === 'x-api-key' || name === 'authorization'
-      ? secretsMatch(value.replace(/^bearer +/i, ''), this.#options.apiKey)
+      ? this.#options.keyring.isOurs(value.replace(/^bearer +/i, ''))
       : ROUTING_HEADERS.includes(name);
 
   /** Once the host has taken the request, a break on either side destroys the other. */

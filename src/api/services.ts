@@ -1,7 +1,9 @@
 import type { Client } from '@temporalio/client';
 import type { Logger } from 'pino';
+import type { Registry } from 'prom-client';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Settings } from '../domain/settings.ts';
+import type { Tls } from '../domain/tls.ts';
 import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
 import { Fleet } from '../fleet/index.ts';
 import { Placement } from '../fleet/placement.ts';
@@ -9,6 +11,7 @@ import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { AnsweredChanges } from './answered-changes.ts';
 import { HeadStart } from './head-start.ts';
+import { Keyring } from './keyring.ts';
 import { Listing } from './listing.ts';
 import { Locator } from './locator.ts';
 import { Routes } from './routes-cache.ts';
@@ -22,11 +25,16 @@ export interface ServiceOptions {
   client: Client;
   store: ObjectStore;
   secret: ClusterSecret;
+  /** The root key. */
+  apiKey: string;
+  tls: Tls;
+  metrics: Registry;
   logger: Logger;
 }
 
 /** What routes are built from. */
 export interface Services extends ServiceOptions {
+  keyring: Keyring;
   catalog: Catalog;
   builds: BuildService;
   images: ImageTemplates;
@@ -41,7 +49,7 @@ export interface Services extends ServiceOptions {
 
 export function createServices(options: ServiceOptions): Services {
   const { settings, client, store, secret } = options;
-  const fleet = new Fleet(store, secret);
+  const fleet = new Fleet(store, secret, options);
   const durable = new DurableSnapshots(store, client);
   const routes = new Routes();
   const changes = new AnsweredChanges(fleet);
@@ -51,6 +59,7 @@ export function createServices(options: ServiceOptions): Services {
   const builds = new BuildService({ client, store, secret, placement });
   return {
     ...options,
+    keyring: new Keyring(options),
     catalog,
     builds,
     images: new ImageTemplates({ client, store, secret, catalog, builds }),

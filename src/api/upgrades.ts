@@ -1,5 +1,6 @@
 import type { IncomingMessage, Server } from 'node:http';
 import type { Duplex } from 'node:stream';
+import { TLSSocket } from 'node:tls';
 import { hasBody, type Relayed } from '../domain/relay.ts';
 import { asRelayed } from '../fleet/upgrades.ts';
 import { targetOf } from './target.ts';
@@ -15,7 +16,7 @@ function decline(server: Server, req: IncomingMessage, socket: Duplex, head: Buf
   );
   const text = [`${req.method} ${req.url} HTTP/${req.httpVersion}`, ...fields, '', ''].join('\r\n');
   socket.unshift(Buffer.concat([Buffer.from(text, 'latin1'), head]));
-  server.emit('connection', socket);
+  server.emit(socket instanceof TLSSocket ? 'secureConnection' : 'connection', socket);
 }
 
 /** Hands `serve` the requests that want a tunnel to a sandbox. Returns what cuts those tunnels. */

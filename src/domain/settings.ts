@@ -43,11 +43,20 @@ const EVERY_ROLE = {
 };
 
 // prettier-ignore
+const OPERATIONS = {
+  tlsCert: Path.optional().describe('A PEM certificate with its chain, for [TLS](operations.md#tls). It is reloaded when it changes'),
+  tlsKey: Path.optional().describe('Its PEM key, without a passphrase'),
+  tlsCa: Path.optional().describe('The PEM authority of those certificates. With it, every host must present one'),
+  metricsPort: Port.optional().describe('Where [Prometheus](operations.md#metrics) finds `/metrics`. By default nowhere'),
+  metricsBind: Address.default('127.0.0.1').describe('The address of that port, which needs no key'),
+};
+
+// prettier-ignore
 const FRONT_DOOR = {
   bind: Address.default('127.0.0.1').describe('The address that it listens on'),
   port: Port.default(8000).describe('The port of the API and of the sandboxes'),
   allowPlainHttp: Switch.default(false).describe('Lets it listen beyond loopback without TLS'),
-  apiKey: ApiKey.optional().describe('Older SDKs want `e2b_` and hexadecimal digits. By default from `secrets/api-key` in the home'),
+  apiKey: ApiKey.optional().describe('The root [key](operations.md#api-keys). Older SDKs want `e2b_` and hexadecimal digits. By default from `secrets/api-key` in the home'),
   domain: Domain.optional().describe("What follows `<port>-<id>.` in a sandbox's host names. By default `localhost:<port>`"),
   temporalUiUrl: webUrl('https://temporal.example.com').optional().describe("For the links in a sandbox's events. By default the embedded UI"),
 };
@@ -103,6 +112,7 @@ const FLEET = {
 /** By the headings of the reference page. */
 export const SETTING_GROUPS: Record<string, Record<string, z.ZodType>> = {
   'Every role': EVERY_ROLE,
+  'TLS and metrics, in every role': OPERATIONS,
   'The front door': FRONT_DOOR,
   "A host's machines": MACHINES,
   "A host's capacity": CAPACITY,
@@ -114,6 +124,7 @@ export const SETTING_GROUPS: Record<string, Record<string, z.ZodType>> = {
 
 const Settings = z.object({
   ...EVERY_ROLE,
+  ...OPERATIONS,
   ...FRONT_DOOR,
   ...MACHINES,
   ...CAPACITY,
@@ -127,8 +138,13 @@ export type Settings = z.infer<typeof Settings>;
 export const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
 
 function requireSafeBinding(settings: Settings): Settings {
-  if (settings.allowPlainHttp || /^(127\.|::1$)/.test(settings.bind)) return settings;
-  const remedy = 'put a proxy with TLS in front and set AENV_ALLOW_PLAIN_HTTP to true';
+  const { tlsCert, tlsKey } = settings;
+  if (!tlsCert !== !tlsKey) {
+    const [given, missing] = (tlsCert ? ['tlsCert', 'tlsKey'] : ['tlsKey', 'tlsCert']).map(variableOf);
+    throw new AenvError('invalid', `${given}: TLS needs a certificate and its key; set ${missing} too.`);
+  }
+  if (tlsCert || settings.allowPlainHttp || /^(127\.|::1$)/.test(settings.bind)) return settings;
+  const remedy = 'set AENV_TLS_CERT and AENV_TLS_KEY, or behind a proxy with TLS set AENV_ALLOW_PLAIN_HTTP to true';
   throw new AenvError('invalid', `AENV_BIND: keys would cross the network as plain HTTP; ${remedy}.`);
 }
 

@@ -5,6 +5,7 @@ import { SingleFlight } from '../domain/single-flight.ts';
 import { registeredHosts } from '../store/hosts.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { Channel } from './channel.ts';
+import type { Trust } from './host-agent.ts';
 
 const REFRESH_MS = 2_000;
 /** For so long after a failure, a host is not asked what others can answer too. */
@@ -26,9 +27,9 @@ export class Fleet {
   #known: HostRecord[] = [];
   #readAt = 0;
 
-  constructor(store: ObjectStore, secret: ClusterSecret) {
+  constructor(store: ObjectStore, secret: ClusterSecret, trust: Trust) {
     this.#store = store;
-    this.channel = new Channel(secret);
+    this.channel = new Channel(secret, trust);
   }
 
   /** Every host, the lost ones too, from the store. */

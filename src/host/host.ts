@@ -10,6 +10,7 @@ import { HostName } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Settings } from '../domain/settings.ts';
+import { type Timed, untimed } from '../domain/timed.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
 import { holdLayer } from '../store/collect/holds.ts';
 import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
@@ -47,6 +48,7 @@ export interface HostOptions {
   toolchain: Toolchain;
   store: ObjectStore;
   secret: ClusterSecret;
+  timed?: Timed;
   logger: Logger;
 }
 
@@ -62,6 +64,9 @@ export interface Host {
   pool: Pool;
   supervisor: Supervisor;
   holdings: Holdings;
+  launcher: Launcher;
+  network: HostNetwork;
+  evictor: Evictor;
 }
 
 /** The name belongs to the home, because it stands for the snapshots that only this home holds. */
@@ -77,7 +82,7 @@ async function hostNameOf(directory: string): Promise<string> {
 
 /** Starts this host's parts, or takes over those that still run. `cleanup` gets what stops them. */
 export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<Host> {
-  const { settings, toolchain, store, secret, logger } = options;
+  const { settings, toolchain, store, secret, timed = untimed, logger } = options;
   const directory = await privateFolder(settings.home, 'host');
   const folder = (name: string): string => join(directory, name);
   const name = await hostNameOf(directory);
@@ -129,6 +134,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
       network,
       snapshots,
       spareVmms,
+      timed,
       kernelArguments: settings.kernelArguments,
       logger,
     });
@@ -165,6 +171,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     snapshots,
     merger,
     secret,
+    timed,
     logger,
   });
   cleanup.add(() => supervisor.detach());
@@ -188,5 +195,20 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   cleanup.add(() => evictor.stop());
   // Until this host has joined the fleet, its pins keep nothing.
   await holdLayer(store, toolchain.base.layerId);
-  return { name, vmm, driver, blocks, registry, snapshots, persister, admission, pool, supervisor, holdings };
+  return {
+    name,
+    vmm,
+    driver,
+    blocks,
+    registry,
+    snapshots,
+    persister,
+    admission,
+    pool,
+    supervisor,
+    holdings,
+    launcher,
+    network,
+    evictor,
+  };
 }

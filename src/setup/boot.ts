@@ -11,7 +11,7 @@ export interface BootOptions extends SetupOptions {
   kernel?: string;
 }
 
-async function readVmlinux(path: string): Promise<Buffer> {
+export async function readVmlinux(path: string): Promise<Buffer> {
   const data = await readFile(path).catch(() => undefined);
   if (data?.toString('latin1', 0, 4) === '\x7fELF') return data;
   throw new AenvError('invalid', `${path} is not an uncompressed vmlinux: point AENV_KERNEL at one, or unset it.`);

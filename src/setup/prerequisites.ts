@@ -17,29 +17,35 @@ const thisHost = (): HostFacts => ({
 
 const DEVICE_MODULES = { '/dev/fuse': 'fuse', '/dev/net/tun': 'tun' };
 
+/** What keeps this machine from hosting sandboxes, each with its remedy. */
+export function hostProblems(host: HostFacts = thisHost()): string[] {
+  if (host.platform !== 'linux' || host.arch !== 'x64') {
+    return [
+      `The aenv server needs x86-64 Linux, not ${host.arch} ${host.platform}: run it on such a machine, and use the client commands from this one.`,
+    ];
+  }
+  const missing = Object.entries(DEVICE_MODULES).filter(([device]) => !host.exists(device));
+  return [
+    ...(host.uid === 0 ? [] : ['aenv needs root to set up and run machines: run this again with sudo.']),
+    ...missing.map(
+      ([device, module]) =>
+        `${device} is missing: run \`modprobe ${module}\`, or start this container with --privileged.`,
+    ),
+  ];
+}
+
 /** Throws unless this machine can host sandboxes. */
 export function checkHost(host: HostFacts = thisHost()): void {
-  if (host.platform !== 'linux' || host.arch !== 'x64') {
-    throw new AenvError(
-      'unsupported',
-      `The aenv server needs x86-64 Linux, not ${host.arch} ${host.platform}: run it on such a machine, and use the client commands from this one.`,
-    );
-  }
-  if (host.uid !== 0) {
-    throw new AenvError('unsupported', 'aenv needs root to set up and run machines: run this again with sudo.');
-  }
-  for (const [device, module] of Object.entries(DEVICE_MODULES)) {
-    if (host.exists(device)) continue;
-    throw new AenvError(
-      'unsupported',
-      `${device} is missing: run \`modprobe ${module}\`, or start this container with --privileged.`,
-    );
-  }
+  const [problem] = hostProblems(host);
+  if (problem) throw new AenvError('unsupported', problem);
 }
+
+export const cpuOffersVirtualisation = (): boolean =>
+  /^flags\s*:.* (vmx|svm)( |$)/m.test(readFileSync('/proc/cpuinfo', 'utf8'));
 
 /** Some virtual machines have a /dev/kvm that opens and cannot run a guest; their CPU shows neither flag. */
 export function offersKvm(): boolean {
-  if (!/^flags\s*:.* (vmx|svm)( |$)/m.test(readFileSync('/proc/cpuinfo', 'utf8'))) return false;
+  if (!cpuOffersVirtualisation()) return false;
   try {
     closeSync(openSync('/dev/kvm', 'r+'));
     return true;

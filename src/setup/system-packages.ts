@@ -20,7 +20,7 @@ export const SERVING_PACKAGES: Packages = {
 const LOCK_WAIT_SECONDS = 600;
 
 const isPresent = (sign: string): boolean => (sign.startsWith('/') ? existsSync(sign) : !!findProgram(sign));
-const missingOf = (packages: Packages): string[] =>
+export const missingOf = (packages: Packages): string[] =>
   Object.entries(packages).flatMap(([name, signs]) => (signs.every(isPresent) ? [] : [name]));
 
 /** Runs `use`, and again with fresh package lists if it fails. */

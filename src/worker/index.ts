@@ -1,4 +1,5 @@
 import type { Client } from '@temporalio/client';
+import type { Registry } from 'prom-client';
 import { createBaseActivities } from '../activities/base.ts';
 import { createCatalogActivities } from '../activities/catalog.ts';
 import { createCollectActivities } from '../activities/collect.ts';
@@ -22,19 +23,18 @@ import { workflowBundle } from './bundle.ts';
 import { scheduleCollection } from './collect-schedule.ts';
 import { Drain } from './drain.ts';
 import { Membership } from './membership.ts';
+import { addHostMetrics, observeActivities, phaseTimer } from './metrics.ts';
 import { Owners } from './owners.ts';
 import { questions } from './questions.ts';
 import { Sampler } from './sampler.ts';
-import { listen, serveHost } from './server.ts';
+import { listen, type ListenOptions, serveHost } from './server.ts';
 import { startTemporalWorkers } from './temporal-workers.ts';
 import { Thrift } from './thrift.ts';
 
-export interface WorkerOptions extends HostOptions {
+export interface WorkerOptions extends HostOptions, ListenOptions {
   endpoint: TemporalEndpoint;
   client: Client;
-  /** Where the rest of the fleet reaches this host. */
-  address: string;
-  port: number;
+  metrics: Registry;
 }
 
 export interface RunningWorker {
@@ -49,17 +49,18 @@ export interface RunningWorker {
 
 /** Starts the host process's parts. `cleanup` gets what stops them, which leaves the machines running. */
 export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Promise<RunningWorker> {
-  const { settings, toolchain, store, secret, endpoint, client, logger } = options;
+  const { settings, toolchain, store, secret, endpoint, client, metrics, logger } = options;
   const bundlePath = await workflowBundle(settings.cacheDir);
-  const host = await openHost(options, cleanup);
+  const host = await openHost({ ...options, timed: phaseTimer(metrics) }, cleanup);
+  addHostMetrics(metrics, host, settings);
   const { name, admission, supervisor, blocks, snapshots } = host;
   const catalog = new Catalog(store);
-  const fleet = new Fleet(store, secret);
+  const fleet = new Fleet(store, secret, options);
   cleanup.add(() => fleet.channel.close());
   const durable = new DurableSnapshots(store, client);
   const placement = new Placement(fleet, durable);
 
-  const { server, url } = await listen(name, secret, options.address, options.port);
+  const { server, url } = await listen(name, options);
   cleanup.add(() => server.close().closeAllConnections());
   const lostAfterSeconds = settings.hostLostSeconds;
   const record = { name, url, vmm: host.vmm };
@@ -86,6 +87,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
     endpoint,
     host: name,
     bundlePath,
+    interceptor: observeActivities(metrics, logger),
     sharedActivities: {
       ...createCatalogActivities(catalog),
       ...builds.shared,

@@ -2,7 +2,7 @@ import { createSocket } from 'node:dgram';
 import { lookup } from 'node:dns/promises';
 import { once } from 'node:events';
 import type { RequestListener } from 'node:http';
-import { createServer, type Server } from 'node:https';
+import type { Server } from 'node:https';
 import { type AddressInfo, isIPv6 } from 'node:net';
 import type { Logger } from 'pino';
 import { AenvError, hasCode, messageOf } from '../domain/errors.ts';
@@ -11,12 +11,21 @@ import { HOST_HEADERS, notRunningBody } from '../domain/host.ts';
 import { sendJson, SERVER_OPTIONS } from '../domain/http.ts';
 import type { Relayed } from '../domain/relay.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
-import { hostTlsOptions } from '../fleet/channel.ts';
+import type { Tls } from '../domain/tls.ts';
+import { channelKey, createHostServer } from '../fleet/channel-tls.ts';
 import { asRelayed } from '../fleet/upgrades.ts';
 import { createEnvd } from '../host/envd/index.ts';
 import { servePort } from '../host/ports/index.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import type { Membership } from './membership.ts';
+
+export interface ListenOptions {
+  secret: ClusterSecret;
+  tls: Tls;
+  /** Where the rest of the fleet reaches this host. */
+  address: string;
+  port: number;
+}
 
 export interface Listening {
   server: Server;
@@ -38,8 +47,8 @@ export async function addressTowards(address: string): Promise<string> {
 }
 
 /** The host's own server, which only holders of the cluster secret can connect to. */
-export async function listen(name: string, secret: ClusterSecret, address: string, port: number): Promise<Listening> {
-  const server = createServer({ ...SERVER_OPTIONS, ...hostTlsOptions(secret, name), noDelay: true });
+export async function listen(name: string, { secret, tls, address, port }: ListenOptions): Promise<Listening> {
+  const server = createHostServer({ ...SERVER_OPTIONS, noDelay: true }, channelKey(secret, name), tls);
   await once(server.listen({ host: address, port, backlog: 4096 }), 'listening').catch((error: unknown) => {
     const remedy = hasCode(error, 'EADDRINUSE')
       ? 'AENV_WORKER_PORT'

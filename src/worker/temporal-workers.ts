@@ -1,4 +1,12 @@
-import { DefaultLogger, type LogLevel, NativeConnection, Runtime, Worker } from '@temporalio/worker';
+import {
+  type ActivityInterceptorsFactory,
+  DefaultLogger,
+  type LogLevel,
+  NativeConnection,
+  Runtime,
+  Worker,
+  type WorkerOptions,
+} from '@temporalio/worker';
 import type { Level, Logger } from 'pino';
 import { hostQueue, SHARED_QUEUE } from '../domain/names.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
@@ -19,6 +27,7 @@ export interface TemporalWorkersOptions {
   /** Those that any worker can run. */
   sharedActivities: object;
   hostActivities: object;
+  interceptor: ActivityInterceptorsFactory;
   logger: Logger;
 }
 
@@ -53,7 +62,8 @@ export async function startTemporalWorkers(options: TemporalWorkersOptions): Pro
     maxConcurrentActivityTaskExecutions: 1_000,
     maxHeartbeatThrottleInterval: '3s',
     shutdownGraceTime: '1s',
-  } as const;
+    interceptors: { activity: [options.interceptor] },
+  } satisfies Partial<WorkerOptions>;
   const workers = await Promise.all([
     Worker.create({
       ...common,

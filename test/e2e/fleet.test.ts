@@ -1,4 +1,4 @@
-import { once } from 'node:events';
+import { text } from 'node:stream/consumers';
 import { connect } from 'node:tls';
 import { Sandbox, Template } from 'e2b';
 import { execa } from 'execa';
@@ -10,6 +10,7 @@ import { TestFleet } from '../support/fleet.ts';
 import { S3_MISSING } from '../support/s3.ts';
 import { AENV, eventually, marked, output } from '../support/server.ts';
 import { startTemporalGate } from '../support/temporal-gate.ts';
+import { operations } from './fleet/operations.ts';
 
 const PER_HOST = 4;
 const LOST_SECONDS = 18;
@@ -18,15 +19,17 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
   let fleet;
   let api;
   let gate;
+  const secured = operations();
   beforeAll(async () => {
     const settings = { AENV_MAX_SANDBOXES: PER_HOST, AENV_HOST_LOST_SECONDS: LOST_SECONDS, AENV_PERSIST_ATTEMPTS: 2 };
-    fleet = await TestFleet.start({ doors: 2, hosts: 3, settings });
+    fleet = await TestFleet.start({ doors: 2, hosts: 3, settings, hostSettings: secured.hostSettings() });
     gate = await startTemporalGate(fleet);
     api = (...call) => fleet.doors[1].api(...call);
   });
   afterAll(async () => {
     await fleet?.destroy();
     gate?.close();
+    secured.remove();
   });
 
   const create = (options) => marked({ timeoutMs: 900_000, ...options });
@@ -67,9 +70,9 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     await expect(ask(secret, host)).resolves.toEqual({});
     await expect(ask('wrong', host)).rejects.toThrow('cannot be reached');
     await expect(ask(secret, { ...host, name: other.name })).rejects.toThrow('cannot be reached');
-    await expect(
-      once(connect({ host: address, port: 8001, rejectUnauthorized: false }), 'secureConnect'),
-    ).rejects.toThrow();
+    const stranger = connect({ host: address, port: 8001, rejectUnauthorized: false });
+    stranger.write('GET /report HTTP/1.1\r\nHost: host\r\nConnection: close\r\n\r\n');
+    expect(await text(stranger).catch(() => '')).toBe('');
   });
 
   test.each([
@@ -118,6 +121,8 @@ describe.skipIf(S3_MISSING)(`two front doors and three hosts${S3_MISSING ? ` (${
     expect(await eventsOf(forks[0])).toMatchObject({ parentID: sandbox.sandboxId, endReason: null });
     await killAll([sandbox, ...forks]);
   });
+
+  secured.describeTests(() => fleet);
 
   test('a worker restarts, now with TLS and a key for Temporal, without its machines, and a command sent meanwhile waits for it', async () => {
     const { sandbox, expectIntact } = await create();

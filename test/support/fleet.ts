@@ -79,7 +79,7 @@ export class TestFleet {
   doors = [];
   hosts = [];
 
-  static async start({ doors, hosts, settings }) {
+  static async start({ doors, hosts, settings, hostSettings }) {
     requireNoRouteOut();
     const fleet = new TestFleet();
     ip([
@@ -99,7 +99,7 @@ export class TestFleet {
         ...settings,
       };
       const all = (count, start) => Array.from({ length: count }, () => start());
-      await Promise.all([...all(doors, () => fleet.addDoor()), ...all(hosts, () => fleet.addHost())]);
+      await Promise.all([...all(doors, () => fleet.addDoor()), ...all(hosts, () => fleet.addHost(hostSettings))]);
       // The SDK would otherwise call its public default.
       Object.assign(process.env, fleet.doors[0].env);
     } catch (error) {

@@ -5,11 +5,18 @@ import { createServer } from 'node:http';
 import { createRequire } from 'node:module';
 import { Validator } from '@seriousme/openapi-schema-validator';
 import { Sandbox, Secret, Volume } from 'e2b';
+import { pino } from 'pino';
+import { Registry } from 'prom-client';
 import { afterAll, beforeAll, expect, test, vi } from 'vitest';
 import { createApp } from '../../src/api/app.ts';
+import { Keyring } from '../../src/api/keyring.ts';
 
 const KEY = 'e2b_0123abcd';
-const app = createApp({ logger: console }, KEY);
+const app = createApp({
+  logger: pino({ level: 'error' }),
+  keyring: new Keyring({ apiKey: KEY }),
+  metrics: new Registry(),
+});
 const server = createServer(app);
 let requests = 0;
 let url;

@@ -66,6 +66,7 @@ test.each([
   [{ file: '\ncache_size = 10GiB' }, `${path}:2: cache_size: this is not TOML`],
   [{ file: Buffer.from(SAMPLE, 'latin1') }, `${path}:2: this is not UTF-8`],
   [{ file: 'cache_sise = "1G"' }, `cache_sise in ${path} is not a setting; did you mean cache_size?`],
+  [{ file: 'port =\u00a01' }, 'replace its no-break spaces'],
   [{ file: 'AENV_PORT = 1' }, 'did you mean port?'],
   [{ file: '[s3]\nendpoint = "http://s3"' }, 'did you mean s3_endpoint, above any [table]?'],
   [{ file: 'port = 1', env: { AENV_PORT: 'x' } }, /^AENV_PORT: must be a port/],

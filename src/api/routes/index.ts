@@ -7,6 +7,7 @@ import { tagRoutes } from '../templates/tags.ts';
 import { uploadRoutes } from '../templates/uploads.ts';
 import { createRoutes } from './create.ts';
 import { healthRoutes } from './health.ts';
+import { keyRoutes } from './keys.ts';
 import { lifecycleRoutes } from './lifecycle.ts';
 import { logRoutes } from './logs.ts';
 import { metricRoutes } from './metrics.ts';
@@ -31,6 +32,7 @@ const GROUPS = [
   uploadRoutes,
   teamRoutes,
   nodeRoutes,
+  keyRoutes,
   healthRoutes,
 ];
 

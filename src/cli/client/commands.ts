@@ -10,6 +10,7 @@ const transfer = () => import('./transfer.ts');
 const templates = () => import('./templates.ts');
 const snapshots = () => import('./snapshots.ts');
 const nodes = () => import('./nodes.ts');
+const keys = () => import('./keys.ts');
 
 /** An action that calls a module's function with the server, and then the command's arguments and options. */
 const calling =
@@ -218,6 +219,13 @@ function addNodeCommands(program: Command): void {
   node.command('undrain <name>').description('let a node take sandboxes again').action(calling(nodes, 'undrain'));
 }
 
+function addKeyCommands(program: Command): void {
+  const key = program.command('key').description('add, list and revoke API keys, with the root key');
+  key.command('add <name>').description('make a key, and print it this once').action(calling(keys, 'add'));
+  key.command('list').alias('ls').description('list the added keys').addOption(output()).action(calling(keys, 'list'));
+  key.command('revoke <name>').alias('rm').description('end a key on every front door').action(calling(keys, 'revoke'));
+}
+
 export function addClientCommands(program: Command): void {
   program
     .command('auth')
@@ -230,6 +238,7 @@ export function addClientCommands(program: Command): void {
   addLifecycleCommands(program);
   addSnapshotCommands(program);
   addNodeCommands(program);
+  addKeyCommands(program);
 
   program
     .command('completion')

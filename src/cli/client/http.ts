@@ -37,11 +37,18 @@ export const isKind = (error: unknown, ...kinds: ErrorKind[]): error is AenvErro
 export const isBroken = (error: unknown): boolean =>
   hasCode(error, 'ECONNRESET', 'EPIPE', 'ERR_STREAM_PREMATURE_CLOSE');
 
-function unreachable({ origin }: URL, cause: Error): AenvError {
+function remedyFor(reason: string, protocol: string): string {
+  if (reason === 'ERR_TLS_CERT_ALTNAME_INVALID') return 'use a name that its certificate has';
+  if (reason === 'CERT_HAS_EXPIRED') return 'renew its certificate';
+  if (/CERT|SIGNATURE/.test(reason)) return "name its certificate's authority in NODE_EXTRA_CA_CERTS";
+  if (reason === 'EPROTO') return 'if it has no TLS, its URL starts with http://';
+  const check = 'check that the server is running, or choose another with `aenv auth`';
+  return reason === 'ECONNRESET' && protocol === 'http:' ? `if it has TLS, use https://, or else ${check}` : check;
+}
+
+function unreachable({ origin, protocol }: URL, cause: Error): AenvError {
   const reason = 'code' in cause ? String(cause.code) : cause.message;
-  const remedy = /CERT|SIGNATURE/.test(reason)
-    ? "name its certificate's authority in NODE_EXTRA_CA_CERTS"
-    : 'check that the server is running, or choose another with `aenv auth`';
+  const remedy = remedyFor(reason, protocol);
   return new AenvError('unavailable', `${origin} does not answer (${reason}); ${remedy}.`, { cause });
 }
 

@@ -2,15 +2,16 @@ import { startFrontDoor } from '../../api/index.ts';
 import type { Settings } from '../../domain/settings.ts';
 import { connectCluster, sharedSecret } from './cluster.ts';
 import { runServer } from './lifetime.ts';
-import { createLogger } from './logger.ts';
+import { startMetrics } from './metrics.ts';
 
 /** Runs one front door of a fleet. It keeps nothing on disk. Returns the exit status. */
 export async function runApi(settings: Settings): Promise<number> {
-  const logger = createLogger(settings);
   const apiKey = await sharedSecret(settings, 'api-key');
-  const cluster = await connectCluster(settings, logger);
+  const cluster = await connectCluster(settings, apiKey);
+  const { logger } = cluster;
   return runServer(logger, async ({ cleanup, stop }) => {
-    const frontDoor = await startFrontDoor({ ...cluster, settings, apiKey });
+    const metrics = await startMetrics({ ...cluster, settings }, cleanup);
+    const frontDoor = await startFrontDoor({ ...cluster, settings, apiKey, metrics });
     cleanup.add(() => frontDoor.close());
     await frontDoor.admit();
     logger.info(`Serving on ${frontDoor.url}.`);

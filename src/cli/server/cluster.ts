@@ -5,12 +5,16 @@ import { z } from 'zod';
 import { AenvError, messageOf } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import type { Settings } from '../../domain/settings.ts';
+import type { Tls } from '../../domain/tls.ts';
 import { bindNamespace, joinFleet } from '../../store/hosts.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { openStore } from '../../store/open-store.ts';
 import { temporalClient, type TemporalEndpoint } from '../../temporal/connection.ts';
 import { identifyNamespace, prepareNamespace } from '../../temporal/namespace.ts';
 import { readSecret, type SecretName, secretPath } from './home.ts';
+import { secretsIn } from './log-secrets.ts';
+import { createLogger } from './logger.ts';
+import { openTls } from './tls.ts';
 
 /** What the processes of one fleet have in common. */
 export interface Cluster {
@@ -18,6 +22,7 @@ export interface Cluster {
   secret: ClusterSecret;
   endpoint: TemporalEndpoint;
   client: Client;
+  tls: Tls;
   logger: Logger;
 }
 
@@ -34,7 +39,7 @@ export async function sharedSecret(settings: Settings, name: SecretName): Promis
 }
 
 /** From the `TEMPORAL_*` variables and the profile file that Temporal's own tools read. */
-function configuredEndpoint(): TemporalEndpoint {
+export function configuredEndpoint(): TemporalEndpoint {
   try {
     const { connectionOptions, namespace = 'default' } = loadClientConnectConfig();
     const { address = '127.0.0.1:7233', tls, apiKey, metadata } = connectionOptions;
@@ -44,16 +49,24 @@ function configuredEndpoint(): TemporalEndpoint {
   }
 }
 
-export async function connectCluster(settings: Settings, logger: Logger): Promise<Cluster> {
+export async function connectCluster(settings: Settings, apiKey?: string): Promise<Cluster> {
   if (!settings.store) {
     throw new AenvError('invalid', 'Set AENV_STORE to the s3://bucket/prefix or the directory that the fleet shares.');
   }
-  const secret = new ClusterSecret(await sharedSecret(settings, 'cluster-secret'));
+  const secretText = await sharedSecret(settings, 'cluster-secret');
+  const secret = new ClusterSecret(secretText);
   const endpoint = configuredEndpoint();
+  const logger = createLogger(settings, [
+    secretText,
+    apiKey ?? settings.apiKey,
+    endpoint.apiKey,
+    ...secretsIn(process.env),
+  ]);
+  const tls = await openTls(settings, { logger });
   const client = temporalClient(endpoint);
   const store = await openStore(settings);
   await joinFleet(store, secret);
   await prepareNamespace(client, endpoint, logger);
   await bindNamespace(store, await identifyNamespace(client));
-  return { store, secret, endpoint, client, logger };
+  return { store, secret, endpoint, client, tls, logger };
 }

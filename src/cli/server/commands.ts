@@ -1,8 +1,9 @@
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
 import type { Settings } from '../../domain/settings.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
 import type { SubmitOptions } from '../client/builds.ts';
 import { addResourceOptions } from '../client/resources.ts';
+import type { DoctorOptions } from './doctor/index.ts';
 import { addSettingFlags, type Flags } from './settings/flags.ts';
 import type { LoadedSettings } from './settings/load.ts';
 
@@ -55,6 +56,15 @@ export function addServerCommands(program: Command): void {
   addResourceOptions(command('interpreter', "assemble the code interpreter's image here, and make it a template"))
     .option('--name <name>', "the template's name", 'code-interpreter-v1')
     .action(async (options: SubmitOptions) => (await import('./interpreter.ts')).buildInterpreter(options));
+
+  const doctor = command('doctor', 'check this machine and the settings, and say how to mend what is wrong')
+    .addOption(
+      new Option('--role <role>', 'the command to check for').choices(['serve', 'worker', 'api']).default('serve'),
+    )
+    .addOption(new Option('-o, --output <format>').choices(['table', 'json']).default('table'));
+  withSettings(doctor, async (loaded) => {
+    process.exitCode = await (await import('./doctor/index.ts')).doctor(loaded, doctor.opts<DoctorOptions>());
+  });
 
   withSettings(command('env', "print the variables that point E2B's SDKs at this machine's server"), async (loaded) =>
     (await import('./env.ts')).printEnv(loaded),

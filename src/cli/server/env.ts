@@ -1,5 +1,6 @@
 import { AenvError, hasCode } from '../../domain/errors.ts';
 import { readLastStart, readSecret, secretPath } from './home.ts';
+import { ownOrigin } from './own-origin.ts';
 import type { LoadedSettings } from './settings/load.ts';
 
 const quoted = (text: string): string => (/^[\w:/.-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`);
@@ -18,8 +19,16 @@ async function variables({ settings, given }: LoadedSettings): Promise<Record<st
   const isChosen = (variable: string): boolean => (given.get(variable)?.source ?? 'file') !== 'file';
   const port = isChosen('AENV_PORT') ? settings.port : (last ?? settings).port;
   const temporalPort = isChosen('AENV_TEMPORAL_PORT') ? settings.temporalPort : (last ?? settings).temporalPort;
-  const url = `http://127.0.0.1:${port}`;
-  return { E2B_API_URL: url, E2B_SANDBOX_URL: url, E2B_API_KEY: apiKey, TEMPORAL_ADDRESS: `127.0.0.1:${temporalPort}` };
+  const { origin, authority } = await ownOrigin(last ?? settings);
+  const url = `${origin}:${port}`;
+  const trust = authority === undefined ? undefined : { NODE_EXTRA_CA_CERTS: authority };
+  return {
+    E2B_API_URL: url,
+    E2B_SANDBOX_URL: url,
+    E2B_API_KEY: apiKey,
+    TEMPORAL_ADDRESS: `127.0.0.1:${temporalPort}`,
+    ...trust,
+  };
 }
 
 /** Prints the lines that point a shell's E2B SDK and Temporal CLI at this machine's server. */

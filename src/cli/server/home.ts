@@ -11,7 +11,15 @@ import type { Settings } from '../../domain/settings.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 
 /** How the server was last started, so that `aenv env` need not be given the same settings. */
-const LastStart = z.object({ format: Format, port: z.int(), temporalPort: z.int(), keyWasGiven: z.boolean() });
+const LastStart = z.object({
+  format: Format,
+  port: z.int(),
+  temporalPort: z.int(),
+  keyWasGiven: z.boolean(),
+  bind: z.string().default('127.0.0.1'),
+  tlsCert: z.string().optional(),
+  tlsCa: z.string().optional(),
+});
 export type LastStart = z.infer<typeof LastStart>;
 
 export type SecretName = 'api-key' | 'cluster-secret';
@@ -59,7 +67,15 @@ export async function ensureSecret(home: string, name: SecretName): Promise<stri
 export const readLastStart = (home: string): Promise<LastStart | undefined> =>
   readRecord(join(home, 'serve.json'), LastStart);
 
-export function recordStart({ home, port, temporalPort, apiKey }: Settings): Promise<void> {
-  const record: LastStart = { format: FORMAT, port, temporalPort, keyWasGiven: apiKey !== undefined };
+export function recordStart({ home, port, temporalPort, apiKey, bind, tlsCert, tlsCa }: Settings): Promise<void> {
+  const record: LastStart = {
+    format: FORMAT,
+    port,
+    temporalPort,
+    keyWasGiven: apiKey !== undefined,
+    bind,
+    tlsCert,
+    tlsCa,
+  };
   return replaceFile(join(home, 'serve.json'), JSON.stringify(record), { durable: true });
 }

@@ -11,21 +11,28 @@ import { identifyNamespace } from '../../temporal/namespace.ts';
 import { startWorker } from '../../worker/index.ts';
 import { ensureSecret, lockHome, recordStart } from './home.ts';
 import { runServer } from './lifetime.ts';
+import { secretsIn } from './log-secrets.ts';
 import { createLogger } from './logger.ts';
+import { startMetrics } from './metrics.ts';
+import { openTls, requireHostCertificate } from './tls.ts';
 
 /** Runs Temporal, a front door and a worker until a signal asks for a stop. Returns the exit status. */
 export async function serve(settings: Settings, toolchain: Toolchain): Promise<number> {
   const { home } = settings;
-  const logger = createLogger(settings);
+  requireHostCertificate(settings);
   await lockHome(home);
   const apiKey = settings.apiKey ?? (await ensureSecret(home, 'api-key'));
-  const secret = new ClusterSecret(settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret')));
+  const secretText = settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret'));
+  const secret = new ClusterSecret(secretText);
+  const logger = createLogger(settings, [apiKey, secretText, ...secretsIn(process.env)]);
+  const tls = await openTls(settings, { logger });
   const store = await openStore(settings);
   await joinFleet(store, secret);
   const endpoint = embeddedEndpoint(settings.temporalPort);
-  const shared = { store, secret, client: temporalClient(endpoint), logger };
 
   return runServer(logger, async ({ cleanup, stop, isRestart }) => {
+    const metrics = await startMetrics({ settings, tls, logger }, cleanup);
+    const shared = { store, secret, client: temporalClient(endpoint), tls, metrics, logger };
     const temporalUiUrl = settings.temporalUiUrl ?? `http://127.0.0.1:${settings.temporalUiPort}`;
     const frontDoor = await startFrontDoor({ ...shared, settings: { ...settings, temporalUiUrl }, apiKey });
     cleanup.add(() => frontDoor.close());

@@ -5,16 +5,22 @@ import { addressTowards } from '../../worker/server.ts';
 import { connectCluster } from './cluster.ts';
 import { lockHome } from './home.ts';
 import { runServer } from './lifetime.ts';
-import { createLogger } from './logger.ts';
+import { startMetrics } from './metrics.ts';
+import { requireHostCertificate } from './tls.ts';
 
 /** Runs one host of a fleet. Its machines keep running after a stop. Returns the exit status. */
 export async function runWorker(settings: Settings, toolchain: Toolchain): Promise<number> {
-  const logger = createLogger(settings);
+  requireHostCertificate(settings);
   await lockHome(settings.home);
-  const cluster = await connectCluster(settings, logger);
+  const cluster = await connectCluster(settings);
+  const { logger } = cluster;
   const address = settings.workerAddress ?? (await addressTowards(cluster.endpoint.address));
   return runServer(logger, async ({ cleanup, stop }) => {
-    const worker = await startWorker({ ...cluster, settings, toolchain, address, port: settings.workerPort }, cleanup);
+    const metrics = await startMetrics({ ...cluster, settings }, cleanup);
+    const worker = await startWorker(
+      { ...cluster, settings, toolchain, metrics, address, port: settings.workerPort },
+      cleanup,
+    );
     if ((await Promise.race([worker.prepare(), stop, worker.finished])) === 'stop') return;
     logger.info(`Host ${worker.name} is ready at ${address}:${settings.workerPort}.`);
     await Promise.race([stop, worker.finished]);

@@ -110,6 +110,10 @@ export class HostNetwork {
     return network;
   }
 
+  get spareCount(): number {
+    return this.#spare.length;
+  }
+
   /** A slot that no machine has used. */
   async acquire(): Promise<Slot> {
     const spare = this.#spare.shift();

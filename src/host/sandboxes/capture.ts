@@ -5,6 +5,7 @@ import { AenvError } from '../../domain/errors.ts';
 import type { CaptureRequest } from '../../domain/host-requests.ts';
 import type { Manifest } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
+import type { Timed } from '../../domain/timed.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { Merger } from '../snapshots/merger.ts';
@@ -17,6 +18,7 @@ export interface CaptureTools {
   blocks: Blocks;
   snapshots: LocalSnapshots;
   merger: Merger;
+  timed: Timed;
   logger: Logger;
 }
 
@@ -94,6 +96,7 @@ async function takeSnapshot(
   const { blocks, snapshots, logger } = tools;
   const { guest, record } = subject;
   const { snapshotId, stop } = request;
+  const phase = <T>(name: string, work: Promise<T>): Promise<T> => tools.timed(request.purpose ?? 'build', name, work);
 
   const unsure = record.capturing && record.disk.at(-1);
   if (unsure) await blocks.sealDisk(guest.name, unsure.id);
@@ -105,14 +108,15 @@ async function takeSnapshot(
 
   let memory: Manifest['memory'];
   try {
-    if (!request.memory) await freeze(guest);
-    await guest.machine.pause();
-    await blocks.sealDisk(guest.name, diskLayer.id);
-    if (request.memory) memory = await captureMemory(tools, subject, snapshotId, owner);
+    if (!request.memory) await phase('freeze', freeze(guest));
+    await phase('stop', guest.machine.pause());
+    await phase('disk', blocks.sealDisk(guest.name, diskLayer.id));
+    if (request.memory) memory = await phase('memory', captureMemory(tools, subject, snapshotId, owner));
     const { resources } = record;
     const config = request.guest ?? record.guest;
     const createdAt = new Date().toISOString();
-    await snapshots.save({ format: FORMAT, id: snapshotId, createdAt, resources, guest: config, disk, memory });
+    const manifest = { format: FORMAT, id: snapshotId, createdAt, resources, guest: config, disk, memory };
+    await phase('manifest', snapshots.save(manifest));
   } catch (error) {
     // If the machine cannot go on either, its end tells the owner so.
     await continueAfterCapture(guest, logger).catch(() => guest.machine.kill());

@@ -6,6 +6,7 @@ import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
 import type { Egress } from '../../domain/network.ts';
 import { type Manifest, MIB } from '../../domain/manifest.ts';
+import type { Timed } from '../../domain/timed.ts';
 import { privateFolder } from '../../store/files.ts';
 import { AgentClient } from '../agent/client.ts';
 import type { Blocks } from '../layers/blocks.ts';
@@ -27,6 +28,7 @@ export interface LauncherOptions {
   /** How many VMM processes to keep ready for a restore. @default 0 */
   spareVmms?: number;
   kernelArguments: string[];
+  timed: Timed;
   logger: Logger;
 }
 
@@ -69,6 +71,10 @@ export class Launcher {
     });
   }
 
+  get spareCount(): number {
+    return this.#spares.count;
+  }
+
   /** Ends the spare VMMs, and keeps no more. */
   close(): Promise<void> {
     return this.#spares.close();
@@ -76,7 +82,7 @@ export class Launcher {
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
   async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: Egress): Promise<Guest> {
-    const { driver, blocks, network, snapshots, kernelArguments } = this.#options;
+    const { driver, blocks, network, snapshots, kernelArguments, timed } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
     if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
@@ -93,17 +99,18 @@ export class Launcher {
       ),
     ] as const;
     try {
-      const [directory, slot, diskPath, memoryPath] = await Promise.all(parts);
+      const [directory, slot, diskPath, memoryPath] = await timed('start', 'prepare', Promise.all(parts));
       if (!memory) await slot.enforce(egressAtBoot);
       const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
-      const machine = await (memoryPath
+      const starting = memoryPath
         ? (spare?.vmm ?? driver).restore({
             ...options,
             memoryPath,
             statePath: snapshots.statePath(manifest.id),
             paused: true,
           })
-        : driver.boot({ ...options, kernelArguments }));
+        : driver.boot({ ...options, kernelArguments });
+      const machine = await timed('start', memoryPath ? 'restore' : 'boot', starting);
       return { ...held, slot, machine, agent: agentAt(slot) };
     } catch (error) {
       await Promise.allSettled([...parts, Promise.resolve(spare?.vmm.machine.kill())]);
@@ -121,7 +128,8 @@ export class Launcher {
     const resumed = machine.resume().catch(() => machine.kill().then(() => died));
     // For people who look at a VMM and wonder whose it is.
     const labelled = writeFile(join(this.#directoryOf(name), 'sandbox'), hostname);
-    await Promise.race([Promise.all([resumed, labelled, agent.initialize({ hostname }, signal)]), died]);
+    const answered = Promise.all([resumed, labelled, agent.initialize({ hostname }, signal)]);
+    await this.#options.timed('start', 'guest', Promise.race([answered, died]));
   }
 
   /** Takes over the machine of `record`, if it still runs. */

@@ -27,6 +27,10 @@ export class Spares<T> {
     this.#options = options;
   }
 
+  get count(): number {
+    return this.#ready.length;
+  }
+
   take(size: MachineSize): T | undefined {
     const { count, isAlive } = this.#options;
     if (this.#closed || count === 0) return undefined;

@@ -37,6 +37,8 @@ const sum = (numbers: Iterable<number>): number => [...numbers].reduce((total, e
 
 /** Keeps the layer files that the store also has, and the cached chunks, within one limit. */
 export class Evictor {
+  /** The bytes that the last round left. */
+  held = { layers: 0, chunks: 0 };
   readonly #options: EvictorOptions;
   readonly #stopped = new AbortController();
   #files = new Map<LayerId, LayerFile>();
@@ -71,6 +73,7 @@ export class Evictor {
     const allowed = Math.max(cacheBytes * FILES_SHARE, cacheBytes * (1 - HEADROOM) - chunks);
     let bytes = sum(files.map((file) => file.bytes));
     if (bytes > allowed) bytes -= await this.#evict(files, bytes - allowed);
+    this.held = { layers: bytes, chunks };
     const chunkLimit = Math.ceil(Math.max(cacheBytes * CHUNKS_SHARE, cacheBytes - bytes));
     if (chunkLimit !== this.#chunkLimit) await blocks.limitCache(chunkLimit);
     this.#chunkLimit = chunkLimit;

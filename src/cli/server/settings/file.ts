@@ -8,6 +8,9 @@ import { type Given, SETTINGS } from './catalog.ts';
 
 const FILE_KEYS = SETTINGS.map(({ fileKey }) => fileKey);
 
+/** What a copy from a web page or a word processor brings along. */
+const LOOK_ALIKES = /[\u00a0\u202f\u2018\u2019\u201c\u201d]/;
+
 const Table = z.record(z.string(), z.unknown());
 const Scalar = z.union([z.string(), z.number(), z.bigint(), z.boolean()], 'must be one value').transform(String);
 const PathText = z.string('must be a path in quotes');
@@ -28,12 +31,13 @@ function parseToml(text: string, path: string): Record<string, unknown> {
     if (!(error instanceof TomlError)) throw error;
     // The rest of the message quotes the lines around, which may hold a secret.
     const [reason = ''] = error.message.replace('Invalid TOML document: ', '').split('\n');
-    const key = /^\s*([\w.-]+)\s*[=:]/.exec(text.split('\n')[error.line - 1] ?? '')?.[1];
+    const line = text.split('\n')[error.line - 1] ?? '';
+    const key = /^\s*([\w.-]+)\s*[=:]/.exec(line)?.[1];
     const place = `${path}:${error.line}${key ? `: ${key}` : ''}`;
-    throw new AenvError(
-      'invalid',
-      `${place}: this is not TOML (${reason}); write each setting once, as name = "value".`,
-    );
+    const remedy = LOOK_ALIKES.test(line)
+      ? 'replace its no-break spaces or curly quotes with plain ones'
+      : 'write each setting once, as name = "value"';
+    throw new AenvError('invalid', `${place}: this is not TOML (${reason}); ${remedy}.`);
   }
 }
 

@@ -1,0 +1,108 @@
+import { once } from 'node:events';
+import { mkdtempSync, rmSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { pino } from 'pino';
+import { Registry } from 'prom-client';
+import { expect, onTestFinished, test, vi } from 'vitest';
+import { createApp } from '../../src/api/app.ts';
+import { Keyring, ROOT_KEY } from '../../src/api/keyring.ts';
+import { ClusterSecret } from '../../src/domain/secrets.ts';
+import { SWEPT_FOLDERS } from '../../src/store/collect/folders.ts';
+import { DirectoryStore } from '../../src/store/directory-store.ts';
+import { keys } from '../../src/store/keys.ts';
+
+/** The keyrings of two front doors. Neither reads on the side until it is started. */
+function twoDoors() {
+  const root = mkdtempSync(join(tmpdir(), 'aenv-keys-'));
+  const store = new DirectoryStore(root);
+  const options = { store, secret: new ClusterSecret('secret'), logger: pino({ level: 'silent' }), apiKey: 'root-key' };
+  const [one, other] = [new Keyring(options), new Keyring(options)];
+  onTestFinished(() => {
+    for (const keyring of [one, other]) keyring.stop();
+    rmSync(root, { recursive: true });
+  });
+  return { store, one, other };
+}
+
+test('a new key holds at once on another front door, and a revoked one soon ends there', async () => {
+  const { one, other } = twoDoors();
+  await other.start();
+  const { key } = await one.add('ci');
+  expect(key).toMatch(/^e2b_[0-9a-f]{40}$/);
+  expect([await other.nameOf(key), await other.nameOf('root-key')]).toEqual(['ci', ROOT_KEY]);
+  await one.revoke('ci');
+  expect(await one.nameOf(key)).toBeUndefined();
+  await expect.poll(() => other.nameOf(key)).toBeUndefined();
+});
+
+test('good, wrong and revoked keys cost no store call, and so outlast an outage', async () => {
+  const { store, one } = twoDoors();
+  const [good, revoked] = [await one.add('good'), await one.add('revoked')];
+  await one.revoke('revoked');
+  await one.nameOf(revoked.key);
+  const get = vi.spyOn(store, 'get').mockRejectedValue(new Error('down'));
+  const given = [good.key, revoked.key, `e2b_${'0'.repeat(40)}`, ''];
+  expect(await Promise.all(given.map((key) => one.nameOf(key)))).toEqual(['good', undefined, undefined, undefined]);
+  expect(get).not.toHaveBeenCalled();
+});
+
+test('a key is kept from guests even by a front door that has not read it', async () => {
+  const { one, other } = twoDoors();
+  const { key } = await one.add('ci');
+  expect([key, 'root-key', `e2b_${'0'.repeat(40)}`].map((text) => other.isOurs(text))).toEqual([true, true, false]);
+});
+
+test('racing changes all hold, and the store has a version and no key, outside what is swept', async () => {
+  const { store, one, other } = twoDoors();
+  const added = await Promise.all([one.add('a'), other.add('b'), one.add('c')]);
+  await expect(other.add('a')).rejects.toThrow('There is a key called a');
+  await expect(other.revoke('d')).rejects.toThrow('There is no key called d');
+  const listed = (await other.list()).toSorted((a, b) => a.name.localeCompare(b.name));
+  expect(listed).toEqual(added.map(({ key: _, ...view }) => view));
+
+  const stored = (await store.get(keys.apiKeys)).body.toString();
+  expect(JSON.parse(stored).format).toBe(1);
+  expect(added.filter(({ key }) => stored.includes(key.slice(8)))).toEqual([]);
+  expect(Object.keys(SWEPT_FOLDERS).filter((folder) => keys.apiKeys.startsWith(folder))).toEqual([]);
+});
+
+test('only the root key manages keys, and each call is measured under its route', async () => {
+  const metrics = new Registry();
+  const server = createApp({ logger: pino({ level: 'error' }), keyring: twoDoors().one, metrics }).listen(
+    0,
+    '127.0.0.1',
+  );
+  await once(server, 'listening');
+  onTestFinished(() => server.close().closeAllConnections());
+  const call = (key, method, path, body) =>
+    fetch(`http://127.0.0.1:${server.address().port}${path}`, {
+      method,
+      headers: { 'x-api-key': key },
+      body: JSON.stringify(body),
+    });
+
+  const { key } = await (await call('root-key', 'POST', '/keys', { name: 'ci@team' })).json();
+  for (const [status, ...request] of [
+    [400, 'root-key', 'POST', '/keys', { name: ROOT_KEY }],
+    [409, 'root-key', 'POST', '/keys', { name: 'ci@team' }],
+    [200, key, 'GET', '/teams'],
+    [403, key, 'GET', '/keys'],
+    [403, key, 'POST', '/keys', { name: 'more' }],
+    [403, key, 'DELETE', '/keys/ci@team'],
+    [200, 'root-key', 'GET', '/keys'],
+    [204, 'root-key', 'DELETE', '/keys/ci%40team'],
+    [401, key, 'GET', '/teams'],
+  ]) {
+    expect([(await call(...request)).status, ...request]).toEqual([status, ...request]);
+  }
+  await expect.poll(() => metrics.metrics()).toContain('_count{operation="DELETE /keys/{name}",status="204"} 1');
+});
+
+test("a newer release's record is refused and left alone", async () => {
+  const { store, one } = twoDoors();
+  await store.put(keys.apiKeys, '{"format":99}');
+  await expect(one.start()).rejects.toThrow('newer aenv');
+  await expect(one.add('ci')).rejects.toThrow('newer aenv');
+  expect((await store.get(keys.apiKeys)).body.toString()).toBe('{"format":99}');
+});
