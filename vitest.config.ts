@@ -6,12 +6,16 @@ const expect = { poll: { timeout: 60_000 } };
 // The files of one run share a network namespace, so they take turns.
 const withMachines = { expect, fileParallelism: false, testTimeout: 240_000, hookTimeout: 360_000 };
 
+const inLab = { testTimeout: 900_000, hookTimeout: 1_800_000 };
+
 export default defineConfig({
   test: {
     projects: [
       { test: { name: 'unit', include: ['test/unit/**/*.test.ts'], expect, testTimeout: 90_000 } },
       { test: { name: 'integration', include: ['test/integration/**/*.test.ts'], ...withMachines } },
       { test: { name: 'e2e', include: ['test/e2e/**/*.test.ts'], ...withMachines } },
+      // Only `npm run test:lab` asks for it.
+      { test: { name: 'lab', include: process.env.AENV_TEST_LAB ? ['test/lab/*.test.ts'] : [], ...inLab } },
     ],
   },
 });

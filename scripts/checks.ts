@@ -69,7 +69,7 @@ export const vitest = (args: string[], options: CommandOptions = {}): Check => (
     const test = (env = {}): Promise<number> =>
       command([...packageProgram('vitest'), 'run', ...reporters, ...args], {
         ...options,
-        env: { ...env, AENV_TALLY: file },
+        env: { ...options.env, ...env, AENV_TALLY: file },
       });
     const status = await (selectsInstallTest(args) ? withInstalls(test) : test());
     const counts = await unlessMissing(readFile(file, 'utf8'));

@@ -11,7 +11,7 @@ import { validators } from '../test/support/validators.ts';
 import { cargoTests, staticChecks, testSuites, vitest, type Check } from './checks.ts';
 import { command } from './commands.ts';
 import { SETTINGS_PAGE, settingsPage } from './settings-page.ts';
-import { formatTally, sum, type Tally } from './tally.ts';
+import { formatTally, NOTHING, sum, type Tally } from './tally.ts';
 
 /**
  * Much of a test's time is waiting, so two suites run at once, each in a network namespace of its own. Nobody waits for
@@ -63,8 +63,15 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
   async 'test:lab'(args) {
     await toolchain();
     await ensureLabSystem(setupOptions);
-    const ublk = args.length > 0 ? 0 : conclude(await vitest(['test/integration/blocks-exports.test.ts']).run());
-    return (await command([process.execPath, 'test/lab/run.ts', ...args])) || ublk;
+    if (args.length > 0) return command([process.execPath, 'test/lab/run.ts', ...args]);
+    const checks = [vitest(['test/integration/blocks-exports.test.ts'])];
+    if (!process.env.AENV_FIRECRACKER) {
+      console.log("Skipped the lab's production host: set AENV_FIRECRACKER to the path of a static Firecracker program.");
+      return conclude(sum([await runChecks(checks), { ...NOTHING, skipped: 1 }]));
+    }
+    await s3Program();
+    checks.push(vitest(['--project=lab'], { isolated: true, env: { AENV_TEST_LAB: '1' } }));
+    return conclude(await runChecks(checks));
   },
 
   lint: async () => ((await runChecks(staticChecks(setupOptions))).failed > 0 ? 1 : 0),

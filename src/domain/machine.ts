@@ -20,3 +20,6 @@ export const Vmm = z.object({
   cpu: z.string(),
 });
 export type Vmm = z.infer<typeof Vmm>;
+
+/** The start of a range of users that neither distributions nor systemd give out. */
+export const FIRST_VMM_UID = 0x7000_0000;

@@ -3,7 +3,7 @@
 // variable: the server's commands put the user's own spelling in its place.
 import { z } from 'zod';
 import { AenvError } from './errors.ts';
-import { VmmName } from './machine.ts';
+import { FIRST_VMM_UID, VmmName } from './machine.ts';
 import { describeIssues } from './record.ts';
 import {
   Address,
@@ -29,6 +29,9 @@ const KernelArguments = z
   .string()
   .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
   .transform((line) => line.split(' ').filter(Boolean));
+const CgroupPath = z
+  .string()
+  .regex(/^(\/\w[\w.@:-]*)+$/, 'must be a path from the top of the cgroup hierarchy, such as /aenv');
 const NetworkRange = Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28');
 const BytesOrZero = z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB');
 
@@ -65,9 +68,15 @@ const FRONT_DOOR = {
 const MACHINES = {
   vmm: z.enum(['auto', ...VmmName.options]).default('auto').describe('`auto`, `firecracker` or `qemu`; see [machines](machines.md)'),
   firecracker: Path.optional().describe('The Firecracker program. By default one on `PATH`, or else the pinned release'),
+  jailer: Path.optional().describe("Firecracker's jailer, of the same release. By default the one beside Firecracker"),
   kernel: Path.optional().describe("The guests' kernel, as an uncompressed `vmlinux`. By default Debian's cloud kernel"),
   kernelArguments: KernelArguments.default([]).describe('More arguments for guests that boot from now on'),
   diskExport: z.enum(['auto', 'ublk', 'fuse']).default('auto').describe('`auto`, `ublk` or `fuse`; see [disk exports](layers.md#disk-exports)'),
+  cgroupParent: CgroupPath.optional().describe("The cgroup that [machines' cgroups](machines.md#cgroups) go beneath, such as `/aenv`. By default the server's own"),
+  firstVmmUid: Count.max(2 ** 31 - 2 ** 22 - 1, 'must leave room for every pid below 2^31').default(FIRST_VMM_UID).describe("A VMM's user and group are this plus its pid"),
+  diskBandwidth: Bytes.optional().describe("Bytes a second for each machine's disk, on Firecracker. By default no limit"),
+  diskIops: Count.optional().describe("Requests a second for each machine's disk, on Firecracker. By default no limit"),
+  networkBandwidth: Bytes.optional().describe("Bytes a second each way for each machine's network, on Firecracker. By default no limit"),
 };
 
 // prettier-ignore

@@ -8,6 +8,7 @@ export interface Toolchain {
   qemu: string;
   /** Present when a setting names one, or the CPU offers virtualisation. Only a probe guest proves that it works. */
   firecracker?: string;
+  jailer?: string;
   /** An uncompressed `vmlinux`. */
   kernel: string;
   /** Holds the guest agent as `/init`, and the kernel's modules. */

@@ -20,6 +20,7 @@ import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
 import { BlockDaemon } from './layers/daemon.ts';
+import { placeCgroups } from './machines/cgroup-parents.ts';
 import { chooseDriver } from './machines/choose.ts';
 import type { MachineDriver } from './machines/machine.ts';
 import { HostNetwork } from './network/index.ts';
@@ -40,6 +41,8 @@ import { ReadAhead } from './snapshots/read-ahead.ts';
 const SPARE_SLOTS = 8;
 const POOL_SHARE = 0.05;
 const PROBE_TIMEOUT_MS = 30_000;
+/** With no other VMM to turn to, a slow host is given longer. */
+const LAST_CHANCE_PROBE_TIMEOUT_MS = 120_000;
 
 const Identity = z.object({ format: Format, name: HostName });
 
@@ -142,11 +145,22 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
     const launcher = launcherOf(candidate);
     const manifest = await snapshots.load('probe');
-    const signal = AbortSignal.timeout(PROBE_TIMEOUT_MS);
+    const signal = AbortSignal.timeout(settings.vmm === 'auto' ? PROBE_TIMEOUT_MS : LAST_CHANCE_PROBE_TIMEOUT_MS);
     const guest = await launcher.launch(manifest, signal);
     await launcher.run(guest, 'probe', signal).finally(() => launcher.destroy(guest));
   };
-  const driver = await chooseDriver({ toolchain, preference: settings.vmm, blocks, probe, logger });
+  const { parents: cgroupParents, problem } = await placeCgroups(settings.cgroupParent);
+  if (problem) logger.warn(problem);
+  const jail = { nativeDir: toolchain.nativeDir, firstUid: settings.firstVmmUid, cgroupParents };
+  const driver = await chooseDriver({
+    toolchain,
+    preference: settings.vmm,
+    jail,
+    rateLimits: settings,
+    blocks,
+    probe,
+    logger,
+  });
 
   const { vmm } = driver;
   const launcher = launcherOf(driver, settings.spareVmms);

@@ -1,5 +1,6 @@
+import { realpathSync } from 'node:fs';
 import { rename } from 'node:fs/promises';
-import { join, resolve } from 'node:path';
+import { basename, dirname, join, resolve } from 'node:path';
 import { AenvError, messageOf } from '../domain/errors.ts';
 import { offersKvm } from './prerequisites.ts';
 import { findRecentProgram, isProgram } from './programs.ts';
@@ -17,6 +18,7 @@ const RELEASE: Release = {
 export interface FirecrackerOptions extends SetupOptions {
   /** The program to use instead of the pinned release. */
   firecracker?: string;
+  jailer?: string;
   /** With `qemu` nothing is fetched; with `firecracker`, doing without it is an error. @default 'auto' */
   vmm?: 'auto' | 'firecracker' | 'qemu';
 }
@@ -59,4 +61,19 @@ export async function ensureFirecracker(
     progressOf(options).warn(`Without Firecracker, machines will run on QEMU's slow emulation. ${messageOf(error)}`);
     return undefined;
   }
+}
+
+/** The one that a setting names, or else the one beside `firecracker`, which may have a release's suffix too. */
+export function findJailer({ jailer }: FirecrackerOptions, firecracker: string | undefined): string | undefined {
+  if (jailer !== undefined) {
+    if (isProgram(jailer)) return resolve(jailer);
+    throw new AenvError(
+      'invalid',
+      `${jailer} is not a program: point AENV_JAILER at Firecracker's jailer, or unset it.`,
+    );
+  }
+  if (firecracker === undefined) return undefined;
+  return [firecracker, realpathSync(firecracker)]
+    .map((path) => join(dirname(path), `jailer${/^firecracker(.*)/.exec(basename(path))?.[1] ?? ''}`))
+    .find(isProgram);
 }

@@ -2,7 +2,7 @@ import { AenvError } from '../domain/errors.ts';
 import type { Toolchain } from '../domain/toolchain.ts';
 import { ensureBase } from './base.ts';
 import { ensureBootFiles, type BootOptions } from './boot.ts';
-import { ensureFirecracker, type FirecrackerOptions } from './firecracker.ts';
+import { ensureFirecracker, findJailer, type FirecrackerOptions } from './firecracker.ts';
 import { ensureNativeDir } from './native.ts';
 import { checkHost } from './prerequisites.ts';
 import { findProgram } from './programs.ts';
@@ -36,8 +36,10 @@ export async function ensureQemu(options: SetupOptions): Promise<string> {
 /** Fetches and builds whatever serving needs and the cache lacks. When it lacks nothing, this needs no network. */
 export async function ensureToolchain(options: ToolchainOptions): Promise<Toolchain> {
   checkHost();
+  const firecracker = await ensureFirecracker(options);
   return {
-    firecracker: await ensureFirecracker(options),
+    firecracker,
+    jailer: findJailer(options, firecracker),
     qemu: await ensureQemu(options),
     temporal: await ensureTemporal(options),
     ...(await ensureBootFiles(options)),

@@ -1,4 +1,4 @@
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { execa } from 'execa';
 import { pino } from 'pino';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
@@ -16,15 +16,17 @@ afterAll(() => rig.stop());
 
 /** A program that gives its version, and can run no guest. */
 async function brokenFirecracker(version: string): Promise<string> {
-  const script = `#!/bin/sh\n[ "$1" = --version ] && echo Firecracker v${version}\n`;
-  return join(await folderWith({ firecracker: script }), 'firecracker');
+  const script = (name: string): string => `#!/bin/sh\n[ "$1" = --version ] && echo ${name}\n`;
+  const programs = { firecracker: script(`Firecracker v${version}`), jailer: script('Jailer v1.16.0') };
+  return join(await folderWith(programs), 'firecracker');
 }
 
 async function choose(preference: ChooseOptions['preference'], firecracker?: string) {
   const warnings: string[] = [];
   const driver = await chooseDriver({
-    toolchain: { ...rig.tools, firecracker },
+    toolchain: { ...rig.tools, firecracker, jailer: firecracker && join(dirname(firecracker), 'jailer') },
     preference,
+    jail: rig.jail,
     blocks: rig.blocks,
     probe: async (candidate) => void (await candidate.boot((await rig.berth()).options)),
     logger: pino({ level: 'warn' }, { write: (line) => warnings.push(line) }),
@@ -39,6 +41,7 @@ test('QEMU is chosen without a warning when it is asked for', async () => {
 test.each<[string, string | undefined, RegExp]>([
   ['missing', undefined, /AENV_FIRECRACKER names no program/],
   ['too old', '1.9.1', /1\.9\.1 is too old/],
+  ['of another release than its jailer', '1.16.1', /jailer is of release 1\.16\.0/],
   ['unable to boot a guest', '1.16.0', /did not boot on KVM|\/dev\/kvm is missing/],
 ])('a Firecracker that is %s gives way to QEMU, unless it is demanded', async (_, version, reason) => {
   const program = version && (await brokenFirecracker(version));

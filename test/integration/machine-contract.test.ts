@@ -1,6 +1,7 @@
 // What every driver promises. QEMU runs it by default; AENV_VMM=firecracker and AENV_FIRECRACKER run it on Firecracker.
 import { createHash, randomBytes, randomUUID } from 'node:crypto';
-import { readdir, readFile, readlink, rm, stat, writeFile } from 'node:fs/promises';
+import { existsSync } from 'node:fs';
+import { readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -9,7 +10,9 @@ import { MAX_LOG_BYTES } from '../../src/host/machines/console-log.ts';
 import type { DriverOptions } from '../../src/host/machines/driver.ts';
 import type { RestoreOptions } from '../../src/host/machines/machine.ts';
 import { waitsForStorage } from '../../src/host/machines/patience.ts';
+import { folderOf } from '../support/machine-processes.ts';
 import { type Berth, type Guest, MachineRig, MIB, type Snapshot } from '../support/machines.ts';
+import { cgroupsOf, confinementTests } from './machine-confinement.ts';
 
 const MEMORY_MIB = 256;
 const SHORT_PATIENCE_MS = 2000;
@@ -50,10 +53,14 @@ async function freeAndReport(guest: Guest, script: string, mebibytes: number): P
 }
 
 async function processesIn({ options }: Berth): Promise<string[]> {
-  const pids = (await readdir('/proc')).filter((name) => /^\d+$/.test(name));
-  const folders = await Promise.all(pids.map((pid) => readlink(`/proc/${pid}/cwd`).catch(() => '')));
-  return pids.filter((_, index) => folders[index] === options.directory);
+  return (await readdir('/proc')).filter((name) => /^\d+$/.test(name) && folderOf(name) === options.directory);
 }
+
+/** Processes and cgroups. */
+const remainsOf = async (berth: Berth): Promise<string[]> => [
+  ...(await processesIn(berth)),
+  ...cgroupsOf(rig, berth).filter(existsSync),
+];
 
 async function handOver(guest: Guest, changes?: Partial<DriverOptions>): Promise<void> {
   guest.machine.detach();
@@ -118,6 +125,8 @@ describe('running', () => {
     await expect.poll(logBytes, EVENTUALLY).toBeLessThan(MAX_LOG_BYTES);
   });
 });
+
+describe('confinement', () => confinementTests(() => ({ rig, template })));
 
 describe('snapshots', () => {
   test('a booted machine gives a capture that stands alone, and a right one after it', async () => {
@@ -260,7 +269,9 @@ describe('snapshots', () => {
     await expect(guest.machine.capture({ statePath, layerId: randomUUID(), previousUncertain: false })).rejects.toThrow(
       'ENOENT',
     );
-    expect((await readdir(guest.options.directory)).filter((name) => name.startsWith('capture'))).toEqual([]);
+    expect(
+      (await readdir(guest.options.directory, { recursive: true })).filter((name) => name.includes('capture')),
+    ).toEqual([]);
     await handOver(guest);
     expect(await (await rig.restore(await rig.snapshot(guest))).sh('cat /ram/note')).toBe('kept');
   });
@@ -313,7 +324,7 @@ describe('adoption', () => {
     const guest = await rig.restore(template);
     await guest.machine.kill();
     await guest.machine.kill();
-    expect(await processesIn(guest)).toEqual([]);
+    expect(await remainsOf(guest)).toEqual([]);
     expect(await rig.driver.adopt(guest.options.directory)).toBeUndefined();
     expect(await rig.driver.adopt(join(rig.directory, 'nowhere'))).toBeUndefined();
   });
@@ -323,7 +334,7 @@ describe('adoption', () => {
     guest.machine.detach();
     await rm(join(guest.options.directory, 'vmm.json'));
     await (await rig.newDriver()).reclaim(guest.options.directory);
-    expect(await processesIn(guest)).toEqual([]);
+    expect(await remainsOf(guest)).toEqual([]);
     expect(await processesIn(neighbour)).toEqual([String(neighbour.machine.pid)]);
   });
 });
@@ -352,6 +363,8 @@ describe('failure', () => {
     endFromInside(guest, 'c');
     expect((await guest.machine.exited).detail).toContain('Kernel panic - not syncing: sysrq');
     expect(await processesIn(guest)).toEqual([]);
+    expect(await rig.driver.adopt(guest.options.directory)).toBeUndefined();
+    expect(await remainsOf(guest)).toEqual([]);
   });
 
   test('a VMM that stops answering gives an error, keeps the order of calls, and can be killed', async () => {
@@ -368,7 +381,7 @@ describe('failure', () => {
     const pausing = expect(machine.pause()).rejects.toThrow();
     await machine.kill();
     await pausing;
-    expect(await processesIn(guest)).toEqual([]);
+    expect(await remainsOf(guest)).toEqual([]);
   });
 
   test('a VMM that waits for its storage is not taken for dead', async () => {
@@ -402,14 +415,14 @@ describe('failure', () => {
     await writeFile(garbage, Buffer.alloc(4096, 7));
     const restoring = rig.driver.restore({ ...(await restoreOptions(berth)), ...change(garbage) });
     await expect(restoring).rejects.toThrow('The machine did not start');
-    expect(await processesIn(berth)).toEqual([]);
+    expect(await remainsOf(berth)).toEqual([]);
   });
 
   test('a boot without a kernel fails with what the VMM said, and leaves no process', async () => {
     const berth = await rig.berth();
     const driver = await rig.newDriver({ kernel: join(rig.directory, 'missing') });
     await expect(driver.boot(berth.options)).rejects.toThrow(/did not start.*kernel/i);
-    expect(await processesIn(berth)).toEqual([]);
+    expect(await remainsOf(berth)).toEqual([]);
   });
 
   test('a start that is given up leaves no process', async () => {
@@ -418,6 +431,6 @@ describe('failure', () => {
     const restoring = rig.driver.restore({ ...(await restoreOptions(berth)), signal: abort.signal });
     abort.abort(new Error('changed my mind'));
     await expect(restoring).rejects.toThrow('changed my mind');
-    expect(await processesIn(berth)).toEqual([]);
+    expect(await remainsOf(berth)).toEqual([]);
   });
 });

@@ -39,7 +39,13 @@ export interface LabResult {
 const drive = (path: string, options: string): string =>
   `if=virtio,format=raw,${options},file=${path.replaceAll(',', ',,')}`;
 
-export async function boot(qemu: string, system: LabSystem, payload: string, signal: AbortSignal): Promise<void> {
+export async function boot(
+  qemu: string,
+  system: LabSystem,
+  payload: string,
+  signal: AbortSignal,
+  devices: string[] = [],
+): Promise<void> {
   const { tscKHz } = await readHostCpu();
   const clock = `tsc=reliable tsc_early_khz=${tscKHz} no_timer_check`;
   const args = [
@@ -51,6 +57,7 @@ export async function boot(qemu: string, system: LabSystem, payload: string, sig
     ['-kernel', system.kernel, '-initrd', system.initramfs],
     ['-append', `console=ttyS0 loglevel=3 panic=-1 mitigations=off init_on_alloc=0 ${clock}`],
     ['-drive', drive(system.disk, 'readonly=on'), '-drive', drive(payload, 'cache=unsafe')],
+    devices,
   ].flat();
   await execa(qemu, args, { stdio: ['ignore', 'inherit', 'inherit'], timeout: TIME_LIMIT_MS, cancelSignal: signal });
 }

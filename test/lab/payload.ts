@@ -15,15 +15,18 @@ export const LAB = '/lab';
 
 export interface Payload {
   toolchain: Toolchain;
-  /** Node's arguments. It runs in the checkout. */
+  /** What the lab runs, in the checkout. @default Node */
+  program?: string;
   args: string[];
+  /** Does work ahead in the checkout's copy, whose files are hard links and must not be changed. */
+  prepare?: (checkout: string) => Promise<unknown>;
   env: Record<string, string>;
 }
 
 /** Puts a file or folder on the disk, and returns its path in the lab. */
 type AddFile = (from: string, name: string) => Promise<string>;
 
-export interface Contents extends Pick<Payload, 'args'> {
+export interface Contents extends Pick<Payload, 'program' | 'args' | 'prepare'> {
   /** Files and folders of the checkout. */
   parts: string[];
   /** Those whose shared libraries are needed. */
@@ -52,14 +55,15 @@ async function sharedLibraries(programs: string[]): Promise<Map<string, string>>
 }
 
 /** Makes the disk that holds the checkout, Node, the toolchain and the command to run, in `folder`. */
-export function buildPayload(folder: string, { toolchain, args, env }: Payload): Promise<string> {
-  const { firecracker } = toolchain;
+export function buildPayload(folder: string, { toolchain, env, ...command }: Payload): Promise<string> {
+  const { firecracker, jailer } = toolchain;
   const furnish = async (add: AddFile): Promise<Record<string, string>> => {
     const inside: Toolchain = {
       temporal: await add(toolchain.temporal, 'bin/temporal'),
       nativeDir: await add(toolchain.nativeDir, 'native'),
       qemu: '/bin/false', // The lab has none.
       firecracker: firecracker && (await add(firecracker, 'bin/firecracker')),
+      jailer: jailer && (await add(jailer, 'bin/jailer')),
       kernel: await add(toolchain.kernel, 'guest/vmlinux'),
       initramfs: await add(toolchain.initramfs, 'guest/initramfs'),
       base: { ...toolchain.base, path: await add(toolchain.base.path, 'guest/base') },
@@ -70,11 +74,12 @@ export function buildPayload(folder: string, { toolchain, args, env }: Payload):
       AENV_LAB_TOOLCHAIN: JSON.stringify(inside),
     };
   };
-  return packDisk(folder, { parts: CHECKOUT_PARTS, programs: firecracker ? [firecracker] : [], furnish, args });
+  return packDisk(folder, { parts: CHECKOUT_PARTS, programs: firecracker ? [firecracker] : [], furnish, ...command });
 }
 
 /** Makes a disk that holds Node and `contents`, in `folder`. */
-export async function packDisk(folder: string, { parts, programs, furnish, args }: Contents): Promise<string> {
+export async function packDisk(folder: string, contents: Contents): Promise<string> {
+  const { parts, programs, furnish, program, args, prepare } = contents;
   const stage = join(folder, 'stage');
   const add: AddFile = async (from, name) => {
     await place(from, join(stage, name));
@@ -89,8 +94,10 @@ export async function packDisk(folder: string, { parts, programs, furnish, args 
   const node = await add(process.execPath, 'bin/node');
 
   const variables = { ...(await furnish(add)), HOME: '/root', PATH: `${LAB}/bin:/usr/sbin:/usr/bin:/sbin:/bin` };
-  const words = [...Object.entries(variables).map(([name, value]) => `${name}=${value}`), node, ...args];
+  const words = [...Object.entries(variables).map(([name, value]) => `${name}=${value}`), program ?? node, ...args];
   await writeFile(join(stage, 'command'), words.map((word) => `${word}\0`).join(''));
+
+  await prepare?.(join(stage, 'checkout'));
 
   const disk = join(folder, 'payload');
   await execa('mke2fs', [

@@ -12,8 +12,8 @@ import { TestS3 } from './s3.ts';
 import { AENV, AenvProcess, eventually, freePort, requireNoRouteOut } from './server.ts';
 import { toolchain } from './toolchain.ts';
 
-const BRIDGE = 'fleet0';
-const addressOf = (number) => `192.168.90.${number}`;
+export const BRIDGE = 'fleet0';
+export const addressOf = (number) => `192.168.90.${number}`;
 const HUB = addressOf(1);
 
 function ip(commands, prefix = []) {

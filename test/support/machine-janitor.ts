@@ -1,14 +1,16 @@
 // VMMs and the block daemon outlive their starter by design, and an interrupted test run skips its hooks. So once its
 // input closes, this program ends all that works in the rig's folder, and removes the folder.
-import { readdir, readlink, rm } from 'node:fs/promises';
+import { readdir, rm } from 'node:fs/promises';
+import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { endProcess, identifyProcess, type ProcessId } from '../../src/host/process.ts';
+import { folderOf, removeCgroupsOfAll } from './machine-processes.ts';
 
 async function processesUnder(folder: string): Promise<ProcessId[]> {
   const found: ProcessId[] = [];
   for (const pid of (await readdir('/proc')).map(Number).filter(Number.isInteger)) {
     const id = identifyProcess(pid);
-    if (id && (await readlink(`/proc/${pid}/cwd`).catch(() => '')).startsWith(`${folder}/`)) found.push(id);
+    if (id && folderOf(pid).startsWith(`${folder}/`)) found.push(id);
   }
   return found;
 }
@@ -20,4 +22,5 @@ await text(process.stdin);
 for (let left = await processesUnder(root); left.length > 0; left = await processesUnder(root)) {
   await Promise.all(left.map((id) => endProcess(id)));
 }
+for (const home of await readdir(root)) await removeCgroupsOfAll(join(root, home));
 await rm(root, { recursive: true, force: true });

@@ -8,12 +8,15 @@ import { join } from 'node:path';
 import { pino } from 'pino';
 import { AGENT_PORT } from '../../src/domain/guest.ts';
 import type { Layer } from '../../src/domain/layer.ts';
+import { FIRST_VMM_UID } from '../../src/domain/machine.ts';
 import type { Toolchain } from '../../src/domain/toolchain.ts';
 import { AgentClient } from '../../src/host/agent/client.ts';
 import type { Stack } from '../../src/host/layers/blocks.ts';
 import { BlockDaemon } from '../../src/host/layers/daemon.ts';
+import { placeCgroups } from '../../src/host/machines/cgroup-parents.ts';
 import type { DriverOptions } from '../../src/host/machines/driver.ts';
 import { createFirecrackerDriver } from '../../src/host/machines/firecracker.ts';
+import type { JailOptions } from '../../src/host/machines/jail.ts';
 import type { CaptureBasis, Machine, MachineDriver, MachineOptions } from '../../src/host/machines/machine.ts';
 import { createQemuDriver } from '../../src/host/machines/qemu.ts';
 import { HostNetwork, type HostNetworkOptions, type Slot } from '../../src/host/network/index.ts';
@@ -58,7 +61,7 @@ export const machineToolchain = async (): Promise<Toolchain> =>
 
 /** Firecracker if AENV_VMM asks for it, else QEMU. */
 function createDriver(tools: Toolchain, blocks: BlockDaemon, changes?: Partial<DriverOptions>): Promise<MachineDriver> {
-  const common = { kernel: tools.kernel, initramfs: tools.initramfs, blocks, logger };
+  const common = { kernel: tools.kernel, initramfs: tools.initramfs, jailer: tools.jailer, blocks, logger };
   if (process.env.AENV_VMM !== 'firecracker') return createQemuDriver({ ...common, program: tools.qemu, ...changes });
   if (!tools.firecracker) throw new Error('AENV_VMM=firecracker needs AENV_FIRECRACKER.');
   return createFirecrackerDriver({ ...common, program: tools.firecracker, ...changes });
@@ -94,6 +97,8 @@ interface Parts {
   blocks: BlockDaemon;
   network: HostNetwork;
   driver: MachineDriver;
+  jail: JailOptions;
+  cgroupProblem?: string;
 }
 
 export class MachineRig {
@@ -103,6 +108,9 @@ export class MachineRig {
   readonly blocks: BlockDaemon;
   readonly network: HostNetwork;
   readonly driver: MachineDriver;
+  readonly jail: JailOptions;
+  /** Why machines here lack some limit, if they do. */
+  readonly cgroupProblem?: string;
   readonly #clear: () => Promise<void>;
   readonly #held = new Map<string, Berth | Guest>();
 
@@ -113,6 +121,8 @@ export class MachineRig {
     this.blocks = parts.blocks;
     this.network = parts.network;
     this.driver = parts.driver;
+    this.jail = parts.jail;
+    this.cgroupProblem = parts.cgroupProblem;
   }
 
   static async start(networkOptions: Partial<HostNetworkOptions> = {}): Promise<MachineRig> {
@@ -131,7 +141,9 @@ export class MachineRig {
       await symlink(tools.base.path, join(layersDirectory, tools.base.layerId));
       const program = join(tools.nativeDir, 'aenv-blockd');
       blocks = await BlockDaemon.start({ program, directory: join(directory, 'blockd'), layersDirectory, logger });
-      const driver = await createDriver(tools, blocks);
+      const { parents: cgroupParents, problem: cgroupProblem } = await placeCgroups(process.env.AENV_CGROUP_PARENT);
+      const jail = { nativeDir: tools.nativeDir, firstUid: FIRST_VMM_UID, cgroupParents };
+      const driver = await createDriver(tools, blocks, { jail });
       const network = await HostNetwork.start({
         directory: join(directory, 'network'),
         nativeDir: tools.nativeDir,
@@ -139,7 +151,7 @@ export class MachineRig {
         logger,
         ...networkOptions,
       });
-      return new MachineRig({ clear, directory, tools, blocks, network, driver });
+      return new MachineRig({ clear, directory, tools, blocks, network, driver, jail, cgroupProblem });
     } catch (error) {
       await blocks?.stop();
       await clear();
@@ -149,7 +161,7 @@ export class MachineRig {
 
   /** Another driver of the same kind, as a new process would make. */
   newDriver(changes?: Partial<DriverOptions>): Promise<MachineDriver> {
-    return createDriver(this.tools, this.blocks, changes);
+    return createDriver(this.tools, this.blocks, { jail: this.jail, ...changes });
   }
 
   /** A folder, a disk and a network slot. By default: one CPU, 512 MiB and `base`. */
@@ -172,11 +184,11 @@ export class MachineRig {
     return this.#greet(berth, await this.driver.boot({ ...berth.options, kernelArguments: QUICK_GUEST }), undefined);
   }
 
-  async restore(snapshot: Snapshot, { spare = false } = {}): Promise<Guest> {
+  async restore(snapshot: Snapshot, { spare = false, driver = this.driver } = {}): Promise<Guest> {
     const berth = await this.berth(snapshot);
     const files = { statePath: snapshot.statePath, memoryPath: await this.openMemory(snapshot) };
     // As a host does it.
-    const vmm = spare ? await this.driver.spawnSpare(berth.options) : this.driver;
+    const vmm = spare ? await driver.spawnSpare(berth.options) : driver;
     const machine = await vmm.restore({ ...berth.options, ...files, paused: true });
     await machine.resume();
     return this.#greet(berth, machine, snapshot.memory);

@@ -1,13 +1,14 @@
 import { equal } from 'node:assert/strict';
 import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { appendFileSync, mkdtempSync, readdirSync, readFileSync, readlinkSync, rmSync } from 'node:fs';
+import { appendFileSync, mkdtempSync, readdirSync, readFileSync, rmSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Sandbox } from 'e2b';
 import { temporalClient } from '../../src/temporal/connection.ts';
+import { folderOf, removeCgroupsOfAll } from './machine-processes.ts';
 import { QUICK_GUEST } from './toolchain.ts';
 
 /** Warm machines that no test waits for would only take the cores. */
@@ -126,7 +127,7 @@ export class AenvProcess {
       .map((pid) => ({
         pid: Number(pid),
         command: readOr(() => readFileSync(`/proc/${pid}/cmdline`, 'utf8').replaceAll('\0', ' '), ''),
-        cwd: readOr(() => readlinkSync(`/proc/${pid}/cwd`), ''),
+        cwd: folderOf(pid),
       }))
       .filter(({ command, cwd }) => cwd.startsWith(this.home) || command.includes(this.home));
   }
@@ -145,6 +146,7 @@ export class AenvProcess {
   async destroy(signal = 'SIGINT') {
     if (this.process) await this.stop(signal);
     for (const { pid } of this.processes()) readOr(() => process.kill(pid, 'SIGKILL'));
+    await removeCgroupsOfAll(join(this.home, 'host/machines'));
     rmSync(this.home, { recursive: true, force: true, maxRetries: 5 });
   }
 }

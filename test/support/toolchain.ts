@@ -17,7 +17,11 @@ const SEAWEEDFS = 'seaweedfs=4.18';
 export const setupOptions = { cacheDir: defaultCacheDir() };
 
 export const toolchain = (): Promise<Toolchain> =>
-  ensureToolchain({ ...setupOptions, firecracker: process.env.AENV_FIRECRACKER || undefined });
+  ensureToolchain({
+    ...setupOptions,
+    firecracker: process.env.AENV_FIRECRACKER || undefined,
+    jailer: process.env.AENV_JAILER || undefined,
+  });
 
 export async function pythonWithVenv(): Promise<string> {
   const check = 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))';

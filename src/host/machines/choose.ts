@@ -5,22 +5,26 @@ import type { VmmName } from '../../domain/machine.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import { createFirecrackerDriver } from './firecracker.ts';
+import type { JailOptions } from './jail.ts';
 import type { MachineDriver } from './machine.ts';
 import { createQemuDriver } from './qemu.ts';
+import type { RateLimits } from './rate-limits.ts';
 
 export interface ChooseOptions {
-  toolchain: Pick<Toolchain, 'qemu' | 'firecracker' | 'kernel' | 'initramfs'>;
+  toolchain: Pick<Toolchain, 'qemu' | 'firecracker' | 'jailer' | 'kernel' | 'initramfs'>;
   preference: 'auto' | VmmName;
+  jail: JailOptions;
+  rateLimits?: RateLimits;
   blocks: Blocks;
   /** Boots a guest until its agent answers, and ends it. Rejects if that fails or takes too long. */
   probe: (driver: MachineDriver) => Promise<void>;
   logger: Logger;
 }
 
-async function provenFirecracker({ toolchain, blocks, probe, logger }: ChooseOptions): Promise<MachineDriver> {
-  const { firecracker: program, kernel, initramfs } = toolchain;
+async function provenFirecracker({ toolchain, probe, ...common }: ChooseOptions): Promise<MachineDriver> {
+  const { firecracker: program, jailer, kernel, initramfs } = toolchain;
   if (!program) throw new Error('the CPU offers no virtualisation, and AENV_FIRECRACKER names no program');
-  const driver = await createFirecrackerDriver({ program, kernel, initramfs, blocks, logger });
+  const driver = await createFirecrackerDriver({ ...common, program, jailer, kernel, initramfs });
   await access('/dev/kvm', constants.R_OK | constants.W_OK).catch((cause: unknown) => {
     throw new Error('/dev/kvm is missing or closed to this user', { cause });
   });
@@ -32,7 +36,7 @@ async function provenFirecracker({ toolchain, blocks, probe, logger }: ChooseOpt
 
 /** Firecracker where a guest really boots on it, because some hosts have a `/dev/kvm` that cannot run one; else QEMU. */
 export async function chooseDriver(options: ChooseOptions): Promise<MachineDriver> {
-  const { toolchain, preference, blocks, logger } = options;
+  const { toolchain, preference, jail, rateLimits = {}, blocks, logger } = options;
   if (preference !== 'qemu') {
     try {
       return await provenFirecracker(options);
@@ -44,6 +48,9 @@ export async function chooseDriver(options: ChooseOptions): Promise<MachineDrive
       logger.warn(`${problem}, so sandboxes use QEMU's software emulation, which is much slower.`);
     }
   }
+  if (rateLimits.diskBandwidth ?? rateLimits.diskIops ?? rateLimits.networkBandwidth) {
+    logger.warn('Only Firecracker applies AENV_DISK_BANDWIDTH, AENV_DISK_IOPS and AENV_NETWORK_BANDWIDTH.');
+  }
   const { qemu: program, kernel, initramfs } = toolchain;
-  return createQemuDriver({ program, kernel, initramfs, blocks, logger });
+  return createQemuDriver({ program, kernel, initramfs, jail, blocks, logger });
 }

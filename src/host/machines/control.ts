@@ -2,9 +2,13 @@ import type { Blocks } from '../layers/blocks.ts';
 import type { ConsoleLog } from './console-log.ts';
 import type { MachineRecord } from './folder.ts';
 import type { CaptureBasis, CaptureOptions, MachineOptions, RestoreOptions } from './machine.ts';
+import type { RateLimits } from './rate-limits.ts';
 
 export interface ControlContext {
+  /** The machine's folder, and the one that its VMM works in. */
   directory: string;
+  workFolder: string;
+  rateLimits: RateLimits;
   pid: number;
   blocks: Blocks;
   log: ConsoleLog;
@@ -17,7 +21,7 @@ export interface ControlContext {
 export interface CaptureRequest extends Pick<CaptureOptions, 'layerId' | 'previousUncertain'> {
   /** The machine as it was before this capture. */
   record: MachineRecord;
-  /** Names in the machine's folder: where the state goes, and one that is free for the memory. */
+  /** Names in the VMM's folder: where the state goes, and one that is free for the memory. */
   stateFile: string;
   scratchFile: string;
 }

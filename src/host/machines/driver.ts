@@ -1,12 +1,13 @@
-import { symlinkSync } from 'node:fs';
-import { join, resolve } from 'node:path';
 import type { Logger } from 'pino';
 import type { Vmm } from '../../domain/machine.ts';
 import type { Blocks } from '../layers/blocks.ts';
-import { endProcess, isAlive, spawnDetached } from '../process.ts';
+import { type DetachedProcess, endProcess, isAlive } from '../process.ts';
 import { FILES, type MachineRecord, readMachineRecord, writeMachineRecord } from './folder.ts';
-import type { Machine, MachineDriver, RestoreOptions, SpawnOptions } from './machine.ts';
+import { type JailOptions, removeCgroups } from './jail.ts';
+import type { Grant, Launching } from './launch.ts';
+import type { Machine, MachineDriver, MachineOptions, RestoreOptions, SpawnOptions } from './machine.ts';
 import { DEFAULT_PATIENCE_MS } from './patience.ts';
+import type { RateLimits } from './rate-limits.ts';
 import { reclaim } from './reclaim.ts';
 import { VmmMachine } from './vmm-machine.ts';
 
@@ -15,6 +16,9 @@ export interface DriverOptions {
   program: string;
   kernel: string;
   initramfs: string;
+  /** Without it VMMs run bare, which only a benchmark's baseline may do. */
+  jail?: JailOptions;
+  rateLimits?: RateLimits;
   blocks: Blocks;
   logger: Logger;
   /** How long a VMM may stay silent, apart from time spent on storage. @default 30_000 */
@@ -23,45 +27,49 @@ export interface DriverOptions {
 
 export type SpawnMode = MachineRecord['origin'] | 'spare';
 
+/** A spare has no disk yet. */
+export type Spawning = SpawnOptions & Partial<Pick<MachineOptions, 'diskPath'>>;
+
 /** What differs between VMMs before their process exists. */
 export interface VmmKind {
   vmm: Vmm;
+  /** With no link in its path. */
+  program: string;
+  launching: Launching;
+  /** Whether it reads a saved state from a file. */
+  opensState: boolean;
   incompatibility: (saved: Vmm) => string | undefined;
-  commandLine: (machine: SpawnOptions, mode: SpawnMode) => string[];
+  commandLine: (machine: Spawning, mode: SpawnMode) => string[];
 }
 
-/** Links files into a machine's folder, by their name there. */
-function link(directory: string, files: Record<string, string>): void {
-  for (const [name, path] of Object.entries(files)) symlinkSync(resolve(path), join(directory, name));
-}
-
-const snapshotFiles = ({ diskPath, memoryPath, statePath }: RestoreOptions): Record<string, string> => ({
-  [FILES.disk]: diskPath,
-  [FILES.memory]: memoryPath,
-  [FILES.state]: statePath,
-});
+const disk = ({ diskPath }: MachineOptions): Grant => ({ name: FILES.disk, path: diskPath, writable: true });
+const readOnly = (name: string, path: string): Grant => ({ name, path, writable: false });
 
 export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriver {
-  const { program, kernel, initramfs, blocks, logger, patienceMs = DEFAULT_PATIENCE_MS } = options;
-  const { vmm } = kind;
+  const { kernel, initramfs, blocks, logger, rateLimits = {}, patienceMs = DEFAULT_PATIENCE_MS } = options;
+  const { vmm, program, launching } = kind;
+  const tools = { blocks, logger, rateLimits, patienceMs };
 
-  async function spawn(wanted: SpawnOptions, mode: SpawnMode): Promise<VmmMachine> {
-    const { directory, namespacePath, memoryMiB } = wanted;
+  const snapshotFiles = (wanted: RestoreOptions): Grant[] => [
+    disk(wanted),
+    readOnly(FILES.memory, wanted.memoryPath),
+    ...(kind.opensState ? [readOnly(FILES.state, wanted.statePath)] : []),
+  ];
+
+  async function spawn(wanted: Spawning, mode: SpawnMode, files: Grant[]): Promise<[VmmMachine, DetachedProcess]> {
+    const { directory, memoryMiB } = wanted;
     const origin = mode === 'boot' ? 'boot' : 'restore';
-    // nsenter becomes the VMM, under the same pid.
-    const command = [`--net=${namespacePath}`, '--', program, ...kind.commandLine(wanted, mode)];
-    const { id, exit } = await spawnDetached('nsenter', command, {
-      cwd: directory,
-      logPath: join(directory, FILES.log),
-    });
-    const record: MachineRecord = { format: 1, vmm, process: id, memoryMiB, origin, started: false };
+    const spawned = await launching.start({ ...wanted, program, args: kind.commandLine(wanted, mode), files });
+    const { jailed } = launching;
+    const record: MachineRecord = { format: 1, vmm, process: spawned.id, jailed, memoryMiB, origin, started: false };
     try {
       writeMachineRecord(directory, record);
     } catch (error) {
-      await endProcess(id);
+      await endProcess(spawned.id);
+      await removeCgroups(directory);
       throw error;
     }
-    return new VmmMachine({ directory, record, exit, blocks, logger, patienceMs });
+    return [new VmmMachine({ directory, record, exit: spawned.exit, ...tools }), spawned];
   }
 
   return {
@@ -69,23 +77,24 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
     incompatibility: kind.incompatibility,
     async boot(wanted) {
       wanted.signal?.throwIfAborted();
-      link(wanted.directory, { [FILES.disk]: wanted.diskPath, [FILES.kernel]: kernel, [FILES.initramfs]: initramfs });
-      const machine = await spawn(wanted, 'boot');
+      const files = [disk(wanted), readOnly(FILES.kernel, kernel), readOnly(FILES.initramfs, initramfs)];
+      const [machine] = await spawn(wanted, 'boot', files);
       await machine.start((control) => control.boot(wanted), wanted.signal);
       return machine;
     },
     async restore(wanted) {
       wanted.signal?.throwIfAborted();
-      link(wanted.directory, snapshotFiles(wanted));
-      const machine = await spawn(wanted, 'restore');
+      const [machine] = await spawn(wanted, 'restore', snapshotFiles(wanted));
       await machine.start((control) => control.restore(wanted), wanted.signal);
       return machine;
     },
     async spawnSpare(options) {
-      const machine = await spawn(options, 'spare');
+      const [machine, spawned] = await spawn(options, 'spare', []);
+      const give = launching.prepareGiving(options.directory, spawned);
       const restore = async (wanted: RestoreOptions): Promise<Machine> => {
         await machine.start(async (control) => {
-          link(wanted.directory, snapshotFiles(wanted));
+          await control.isPaused(); // Once it answers, its jail is whole.
+          await give(snapshotFiles(wanted));
           await control.restore(wanted, true);
         }, wanted.signal);
         return machine;
@@ -95,7 +104,7 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
     async adopt(directory) {
       const record = readMachineRecord(directory);
       if (record?.started && isAlive(record.process)) {
-        return new VmmMachine({ directory, record, blocks, logger, patienceMs });
+        return new VmmMachine({ directory, record, ...tools });
       }
       await reclaim(directory);
       return undefined;

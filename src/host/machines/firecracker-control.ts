@@ -7,6 +7,8 @@ import { FILES } from './folder.ts';
 import { keepsHolesByPage } from './holes.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
 import type { CaptureBasis, MachineOptions, RestoreOptions } from './machine.ts';
+import { diskLimiter, networkLimiters } from './rate-limits.ts';
+import { takeFile } from './vmm-output.ts';
 
 const InstanceInfo = z.object({ state: z.string() });
 
@@ -22,10 +24,11 @@ export class FirecrackerControl implements VmmControl {
 
   constructor(context: ControlContext) {
     this.#context = context;
-    this.#api = new FirecrackerApi(join(context.directory, FILES.controlSocket), context.signal);
+    this.#api = new FirecrackerApi(join(context.workFolder, FILES.controlSocket), context.signal);
   }
 
   async boot({ cpuCount, memoryMiB, kernelArguments = [] }: MachineOptions): Promise<void> {
+    const { rateLimits } = this.#context;
     const configuration = {
       '/serial': CONSOLE_LIMIT,
       '/machine-config': { vcpu_count: cpuCount, mem_size_mib: memoryMiB, track_dirty_pages: true },
@@ -41,23 +44,32 @@ export class FirecrackerControl implements VmmControl {
         is_read_only: false,
         cache_type: 'Writeback', // The default ignores the guest's flushes.
         io_engine: 'Sync', // No request is in flight once a pause has been answered.
+        ...diskLimiter(rateLimits),
       },
-      '/network-interfaces/net': { iface_id: 'net', host_dev_name: GUEST_NETWORK.tap, guest_mac: GUEST_NETWORK.mac },
+      '/network-interfaces/net': {
+        iface_id: 'net',
+        host_dev_name: GUEST_NETWORK.tap,
+        guest_mac: GUEST_NETWORK.mac,
+        ...networkLimiters(rateLimits),
+      },
       '/balloon': { amount_mib: 0, deflate_on_oom: true, free_page_reporting: true },
     };
     for (const [path, body] of Object.entries(configuration)) await this.#call('PUT', path, body);
     await this.#call('PUT', '/actions', { action_type: 'InstanceStart' });
   }
 
-  /** A snapshot carries neither the console's limit nor the tracking of dirty pages. */
+  /** A snapshot lacks the console's limit and the tracking of dirty pages, and has the rate limits of its first host. */
   async restore({ paused }: RestoreOptions): Promise<void> {
     await this.#call('PUT', '/serial', CONSOLE_LIMIT);
     await this.#call('PUT', '/snapshot/load', {
       snapshot_path: FILES.state,
       mem_backend: { backend_type: 'File', backend_path: FILES.memory },
       track_dirty_pages: true,
-      resume_vm: !paused,
     });
+    const { rateLimits } = this.#context;
+    await this.#call('PATCH', '/drives/disk', { drive_id: 'disk', ...diskLimiter(rateLimits) });
+    await this.#call('PATCH', '/network-interfaces/net', { iface_id: 'net', ...networkLimiters(rateLimits) });
+    if (!paused) await this.resume();
   }
 
   async pause(): Promise<void> {
@@ -84,6 +96,7 @@ export class FirecrackerControl implements VmmControl {
       snapshot_path: stateFile,
       mem_file_path: scratchFile, // It must be new: a difference is merged into a file that exists.
     });
+    await takeFile(join(this.#context.workFolder, scratchFile), scratchPath);
     await this.#context.blocks.importFile(scratchPath, layerId);
     if (full) return 'nothing';
     return record.lastCapture ? 'previous-capture' : initialBasis(record);

@@ -1,8 +1,11 @@
+import { realpath } from 'node:fs/promises';
 import { AenvError } from '../../domain/errors.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { createDriver, type DriverOptions } from './driver.ts';
 import { FILES } from './folder.ts';
 import { type HostCpu, isOlder, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import { Jails } from './jail.ts';
+import { BARE, type Launching } from './launch.ts';
 import type { MachineDriver } from './machine.ts';
 
 /** The first release that can limit a guest's console. */
@@ -16,8 +19,21 @@ function cpuMismatch(saved: Vmm, host: HostCpu): string | undefined {
   return missing.length === 0 ? undefined : `its guest saw CPU features that this host lacks: ${missing.join(', ')}`;
 }
 
+export interface FirecrackerOptions extends DriverOptions {
+  jailer?: string;
+}
+
+async function launchingOf({ jail, jailer }: FirecrackerOptions, version: string): Promise<Launching> {
+  if (!jail) return BARE;
+  const remedy = `point AENV_JAILER at that of Firecracker ${version}`;
+  if (!jailer) throw new AenvError('unsupported', `There is no jailer beside Firecracker; ${remedy}.`);
+  const found = await readVersion('jailer', jailer);
+  if (found !== version) throw new AenvError('unsupported', `The jailer is of release ${found}; ${remedy}.`);
+  return new Jails(jail, jailer);
+}
+
 /** Firecracker on KVM. Only a guest that boots proves that it works; see `chooseDriver`. */
-export async function createFirecrackerDriver(options: DriverOptions): Promise<MachineDriver> {
+export async function createFirecrackerDriver(options: FirecrackerOptions): Promise<MachineDriver> {
   const [version, host] = await Promise.all([readVersion('firecracker', options.program), readHostCpu()]);
   if (isOlder(version, OLDEST)) {
     throw new AenvError('unsupported', `Firecracker ${version} is too old; use ${OLDEST} or newer.`);
@@ -26,6 +42,9 @@ export async function createFirecrackerDriver(options: DriverOptions): Promise<M
   return createDriver(
     {
       vmm,
+      program: await realpath(options.program),
+      launching: await launchingOf(options, version),
+      opensState: true,
       incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, host),
       commandLine: () => ['--api-sock', FILES.controlSocket, '--level', 'Error'],
     },

@@ -7,7 +7,7 @@ import { Vmm } from '../../domain/machine.ts';
 import { ProcessId } from '../process.ts';
 
 /**
- * The names in a machine's folder, which is its VMM's working directory. A VMM is given only these relative paths.
+ * The names in a VMM's working folder; only the log is in the machine's own. A VMM is given only these relative paths.
  * Firecracker's snapshots hold the disk's, so it can never change.
  */
 export const FILES = {
@@ -22,10 +22,14 @@ export const FILES = {
   log: 'console.log',
 } as const;
 
+/** In the folder of a jailed machine, the one part that its VMM can see. */
+export const WORK_FOLDER = 'vmm';
+
 export const MachineRecord = z.object({
   format: z.literal(1),
   vmm: Vmm,
   process: ProcessId,
+  jailed: z.boolean().default(false),
   memoryMiB: z.int().positive(),
   origin: z.enum(['boot', 'restore']),
   /** False until the CPUs run. */
@@ -34,6 +38,9 @@ export const MachineRecord = z.object({
   lastCapture: z.object({ layerId: LayerId, finished: z.boolean() }).optional(),
 });
 export type MachineRecord = z.infer<typeof MachineRecord>;
+
+export const workFolderOf = (directory: string, { jailed }: MachineRecord): string =>
+  jailed ? join(directory, WORK_FOLDER) : directory;
 
 const recordPath = (directory: string): string => join(directory, 'vmm.json');
 

@@ -3,7 +3,7 @@ import { execa } from 'execa';
 import { AenvError } from '../../domain/errors.ts';
 import type { Vmm, VmmName } from '../../domain/machine.ts';
 
-const TITLES: Record<VmmName, string> = { qemu: 'QEMU', firecracker: 'Firecracker' };
+const TITLES = { qemu: 'QEMU', firecracker: 'Firecracker', jailer: 'Jailer' };
 
 /**
  * The flags that name instructions and register state, which a running guest may have come to rely on. The others
@@ -34,7 +34,7 @@ export async function readHostCpu(): Promise<HostCpu> {
   };
 }
 
-export async function readVersion(name: VmmName, program: string): Promise<string> {
+export async function readVersion(name: VmmName | 'jailer', program: string): Promise<string> {
   const { stdout } = await execa(program, ['--version'], { reject: false, timeout: 30_000 });
   const version = new RegExp(`^${TITLES[name]}\\D+(\\d+\\.\\d+\\.\\S+)`).exec(stdout)?.[1];
   if (!version) throw new AenvError('unsupported', `${program} does not run as ${TITLES[name]}; install it again.`);

@@ -2,7 +2,7 @@ import { type FSWatcher, watch } from 'node:fs';
 import type { Socket } from 'node:net';
 import { basename, dirname } from 'node:path';
 import { hasCode } from '../../domain/errors.ts';
-import { connectUnix } from '../unix-socket.ts';
+import { connectToVmm } from './vmm-output.ts';
 
 /** Nothing announces the step from `bind` to `listen`, nor room in a full backlog. */
 const RETRY_MS = 1;
@@ -28,7 +28,7 @@ export async function connectWhenListening(path: string, signal: AbortSignal): P
       wake = Promise.withResolvers();
       let timer: NodeJS.Timeout | undefined;
       try {
-        return destroyOnAbort(await connectUnix(path), signal);
+        return destroyOnAbort(await connectToVmm(path), signal);
       } catch (error) {
         if (!hasCode(error, 'ENOENT', 'ECONNREFUSED', 'EAGAIN')) throw error;
         if (!watcher || !hasCode(error, 'ENOENT')) timer = setTimeout(wakeUp, Math.min(delay++, MAX_RETRY_MS));

@@ -5,7 +5,7 @@ import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl
 import { FILES } from './folder.ts';
 import { connectWhenListening } from './listening.ts';
 import type { CaptureBasis, RestoreOptions } from './machine.ts';
-import { DISK, INCOMING, mappedMemory } from './qemu-files.ts';
+import { diskAt, INCOMING, mappedMemory } from './qemu-files.ts';
 import { Qmp } from './qmp.ts';
 
 const Status = z.object({ running: z.boolean() });
@@ -30,8 +30,9 @@ export class QemuControl implements VmmControl {
     await this.#context.answer(this.#run());
   }
 
-  async restore({ statePath, paused, memoryMiB }: RestoreOptions, spare = false): Promise<void> {
-    if (spare) await this.#configure(memoryMiB);
+  async restore(options: RestoreOptions, spare = false): Promise<void> {
+    const { statePath, paused } = options;
+    if (spare) await this.#configure(options);
     const sendState = async (): Promise<void> => {
       const state = await readFile(statePath);
       (await this.#connect(FILES.incomingSocket)).end(state);
@@ -69,8 +70,8 @@ export class QemuControl implements VmmControl {
   }
 
   /** Gives a spare what others have on their command line. */
-  async #configure(memoryMiB: number): Promise<void> {
-    const disk = this.#execute('blockdev-add', DISK);
+  async #configure({ diskPath, memoryMiB }: RestoreOptions): Promise<void> {
+    const disk = this.#execute('blockdev-add', diskAt(diskPath));
     disk.catch(() => undefined);
     for (const object of mappedMemory(memoryMiB)) await this.#execute('object-add', object);
     await disk;
@@ -98,6 +99,6 @@ export class QemuControl implements VmmControl {
   }
 
   #connect(name: string): ReturnType<typeof connectWhenListening> {
-    return connectWhenListening(join(this.#context.directory, name), this.#context.signal);
+    return connectWhenListening(join(this.#context.workFolder, name), this.#context.signal);
   }
 }

@@ -4,12 +4,21 @@ import { FILES } from './folder.ts';
 
 export const INCOMING = `unix:${FILES.incomingSocket}`;
 
-export const DISK = {
+/** The guest has its own cache, so a block device is used without the host's. */
+const BLOCK_DEVICE = { driver: 'host_device', cache: { direct: true } };
+
+/** Goes by the path, since a look at an export could wait for this very process. */
+export const diskAt = (path = ''): object => ({
   'node-name': 'disk',
   driver: 'raw',
   discard: 'unmap',
-  file: { driver: 'file', filename: FILES.disk, locking: 'off', discard: 'unmap' },
-};
+  file: {
+    ...(/^\/dev\/[^/]+$/.test(path) ? BLOCK_DEVICE : { driver: 'file' }),
+    filename: FILES.disk,
+    locking: 'off',
+    discard: 'unmap',
+  },
+});
 
 const ram = (memoryMiB: number): object => ({ id: 'ram', size: memoryMiB * MIB, merge: false, dump: false });
 

@@ -1,11 +1,14 @@
+import { realpath } from 'node:fs/promises';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
 import type { Vmm } from '../../domain/machine.ts';
-import { createDriver, type DriverOptions } from './driver.ts';
+import { createDriver, type DriverOptions, type Spawning } from './driver.ts';
 import { FILES } from './folder.ts';
 import { isOlder, readHostCpu, readVersion, releaseMismatch } from './identity.ts';
+import { Jails } from './jail.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
+import { BARE } from './launch.ts';
 import type { MachineDriver, SpawnOptions } from './machine.ts';
-import { blankMemory, DISK, INCOMING, mappedMemory } from './qemu-files.ts';
+import { blankMemory, diskAt, INCOMING, mappedMemory } from './qemu-files.ts';
 
 /** x86-64-v3, without the features that emulation lacks. */
 const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
@@ -30,7 +33,6 @@ const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
     ['-serial', `unix:${FILES.consoleSocket},server=on,wait=off`],
     // By default a full disk would pause the machine, and nobody would know.
     ['-device', 'virtio-blk-device,drive=disk,werror=report'],
-    ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`],
     ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
     ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
   ].flat();
@@ -41,26 +43,36 @@ const emulation = (version: string, { cpuCount }: SpawnOptions): string[] => [
   `tcg,tb-size=32,thread=${cpuCount > 1 && isOlder(version, '8.1') ? 'single' : 'multi'}`,
 ];
 
-const withFiles = (memory: object[]): string[] =>
+const JAILED = [
+  ['-sandbox', 'on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny'],
+  // `aenv-jail` has opened it.
+  ['-netdev', 'tap,id=net,fd=32'],
+].flat();
+const UNJAILED = ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`];
+
+const withFiles = ({ diskPath }: Spawning, memory: object[]): string[] =>
   [
     ['-machine', 'memory-backend=ram'],
-    ['-blockdev', JSON.stringify(DISK)],
+    ['-blockdev', JSON.stringify(diskAt(diskPath))],
     ...memory.map((object) => ['-object', JSON.stringify(object)]),
   ].flat();
 
-function bootArguments({ memoryMiB, kernelArguments = [] }: SpawnOptions, tscKHz: number): string[] {
+function bootArguments(machine: Spawning, tscKHz: number): string[] {
+  const { memoryMiB, kernelArguments = [] } = machine;
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
   const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
   return [
-    withFiles([blankMemory(memoryMiB)]),
+    withFiles(machine, [blankMemory(memoryMiB)]),
     ['-kernel', FILES.kernel],
     ['-initrd', FILES.initramfs],
     ['-append', [...append, ...kernelArguments].join(' ')],
   ].flat();
 }
 
-const restoreArguments = ({ memoryMiB }: SpawnOptions, spare: boolean): string[] =>
-  spare ? ['-preconfig', '-incoming', 'defer'] : [...withFiles(mappedMemory(memoryMiB)), '-incoming', INCOMING];
+const restoreArguments = (machine: Spawning, spare: boolean): string[] =>
+  spare
+    ? ['-preconfig', '-incoming', 'defer']
+    : [...withFiles(machine, mappedMemory(machine.memoryMiB)), '-incoming', INCOMING];
 
 /** `cpu` is the model, then `@` and the counter's rate in kHz. */
 function cpuMismatch(saved: Vmm, tscKHz: number): string | undefined {
@@ -77,9 +89,13 @@ export async function createQemuDriver(options: DriverOptions): Promise<MachineD
   return createDriver(
     {
       vmm,
+      program: await realpath(options.program),
+      launching: options.jail ? new Jails(options.jail) : BARE,
+      opensState: false,
       incompatibility: (saved) => releaseMismatch(saved, vmm) ?? cpuMismatch(saved, tscKHz),
       commandLine: (machine, mode) => [
         ...hardware(machine),
+        ...(options.jail ? JAILED : UNJAILED),
         ...emulation(version, machine),
         ...(mode === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine, mode === 'spare')),
       ],

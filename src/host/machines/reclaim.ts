@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { unlessMissing } from '../../domain/errors.ts';
 import { endProcess, identifyProcess } from '../process.ts';
 import { FILES, readMachineRecord } from './folder.ts';
+import { removeCgroups } from './jail.ts';
 
 /** A pid can be recorded only after the spawn. But the log exists before it, and is the VMM's standard error. */
 async function endUnrecorded(directory: string): Promise<void> {
@@ -18,4 +19,5 @@ async function endUnrecorded(directory: string): Promise<void> {
 export async function reclaim(directory: string): Promise<void> {
   const record = readMachineRecord(directory);
   await (record ? endProcess(record.process) : endUnrecorded(directory));
+  await removeCgroups(directory);
 }

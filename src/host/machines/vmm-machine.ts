@@ -1,20 +1,23 @@
 import { randomUUID } from 'node:crypto';
 import { existsSync } from 'node:fs';
-import { copyFile, readdir, rename, rm } from 'node:fs/promises';
+import { readdir, unlink } from 'node:fs/promises';
 import { join } from 'node:path';
 import { Mutex } from 'async-mutex';
 import type { Logger } from 'pino';
-import { AenvError, hasCode } from '../../domain/errors.ts';
+import { AenvError } from '../../domain/errors.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import { endProcess, isAlive } from '../process.ts';
 import { ConsoleLog } from './console-log.ts';
 import type { VmmControl } from './control.ts';
 import { FirecrackerControl } from './firecracker-control.ts';
-import { type MachineRecord, writeMachineRecord } from './folder.ts';
+import { type MachineRecord, workFolderOf, writeMachineRecord } from './folder.ts';
+import { removeCgroups } from './jail.ts';
 import type { CaptureBasis, CaptureOptions, Machine, MachineExit } from './machine.ts';
 import { awaitAnswer } from './patience.ts';
 import { QemuControl } from './qemu-control.ts';
+import type { RateLimits } from './rate-limits.ts';
+import { copyState } from './vmm-output.ts';
 
 const CONTROLS = { qemu: QemuControl, firecracker: FirecrackerControl };
 const CAPTURE_PREFIX = 'capture-';
@@ -28,16 +31,8 @@ export interface VmmMachineOptions {
   exit?: Promise<string>;
   blocks: Blocks;
   logger: Logger;
+  rateLimits: RateLimits;
   patienceMs: number;
-}
-
-async function moveFile(from: string, to: string): Promise<void> {
-  try {
-    await rename(from, to);
-  } catch (error) {
-    if (!hasCode(error, 'EXDEV')) throw error;
-    await copyFile(from, to);
-  }
 }
 
 /** What is the same under every VMM: the process, its record, its log, and operations that take turns. */
@@ -46,6 +41,7 @@ export class VmmMachine implements Machine {
   readonly vmm: Vmm;
   readonly exited: Promise<MachineExit>;
   readonly #options: VmmMachineOptions;
+  readonly #workFolder: string;
   readonly #control: VmmControl;
   readonly #turns = new Mutex();
   readonly #attachment = new AbortController();
@@ -54,14 +50,17 @@ export class VmmMachine implements Machine {
 
   /** Does not wait for the VMM, which may itself be waiting for this process to fetch a block. */
   constructor(options: VmmMachineOptions) {
-    const { directory, record, blocks, exit, patienceMs } = options;
+    const { directory, record, blocks, exit, rateLimits, patienceMs } = options;
     this.#options = options;
     this.#record = record;
     this.pid = record.process.pid;
     this.vmm = record.vmm;
+    this.#workFolder = workFolderOf(directory, record);
     const log = new ConsoleLog(directory);
     this.#control = new CONTROLS[record.vmm.name]({
       directory,
+      workFolder: this.#workFolder,
+      rateLimits,
       pid: this.pid,
       blocks,
       log,
@@ -116,7 +115,9 @@ export class VmmMachine implements Machine {
   }
 
   async kill(): Promise<void> {
+    const { directory, logger } = this.#options;
     await endProcess(this.#record.process);
+    await removeCgroups(directory).catch((err: unknown) => logger.warn({ err }, "a machine's cgroup remains"));
   }
 
   detach(): void {
@@ -124,7 +125,7 @@ export class VmmMachine implements Machine {
   }
 
   async #capture({ statePath, layerId, previousUncertain }: CaptureOptions): Promise<CaptureBasis> {
-    const { directory, blocks, logger } = this.#options;
+    const { blocks, logger } = this.#options;
     const record = this.#record;
     // The daemon would keep the old layer and report success, and the new state would not match it.
     if (record.lastCapture?.layerId === layerId || existsSync(blocks.layerPath(layerId))) {
@@ -138,7 +139,7 @@ export class VmmMachine implements Machine {
     this.#save({ lastCapture: { layerId, finished: false } });
     try {
       const basis = await this.#control.capture({ record, layerId, previousUncertain, ...files });
-      await moveFile(join(directory, files.stateFile), statePath);
+      await copyState(join(this.#workFolder, files.stateFile), statePath);
       this.#save({ lastCapture: { layerId, finished: true } });
       return basis;
     } finally {
@@ -147,10 +148,11 @@ export class VmmMachine implements Machine {
   }
 
   async #removeCaptureFiles(keep: string): Promise<void> {
-    const { directory } = this.#options;
-    for (const name of await readdir(directory)) {
-      const ours = new RegExp(`^${CAPTURE_PREFIX}[0-9a-f-]{36}\\.(state|memory)$`).test(name);
-      if (ours && join(directory, name) !== keep) await rm(join(directory, name), { force: true });
+    for (const folder of new Set([this.#workFolder, this.#options.directory])) {
+      for (const name of await readdir(folder)) {
+        const ours = new RegExp(`^${CAPTURE_PREFIX}[0-9a-f-]{36}\\.(state|memory)$`).test(name);
+        if (ours && join(folder, name) !== keep) await unlink(join(folder, name));
+      }
     }
   }
 
