@@ -66,7 +66,9 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     if (args.length > 0) return command([process.execPath, 'test/lab/run.ts', ...args]);
     const checks = [vitest(['test/integration/blocks-exports.test.ts'])];
     if (!process.env.AENV_FIRECRACKER) {
-      console.log("Skipped the lab's production host: set AENV_FIRECRACKER to the path of a static Firecracker program.");
+      console.log(
+        "Skipped the lab's production host: set AENV_FIRECRACKER to the path of a static Firecracker program.",
+      );
       return conclude(sum([await runChecks(checks), { ...NOTHING, skipped: 1 }]));
     }
     await s3Program();

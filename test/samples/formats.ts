@@ -16,7 +16,7 @@ export const SAMPLE_DISK = {
   bytes: MIB,
   layerId: '5a3b1e00-0000-4000-8000-000000000001',
   sealed: { offset: 512, text: 'in a sealed layer. '.repeat(100) },
-  unsealed: { offset: 1024, text: 'in the writable layer' },
+  unsealed: { offset: 8192, text: 'in the writable layer' },
 };
 
 const RECORDS = ['*.json', 'store/**', 'host/*.json', 'host/{ledger,machines,network,snapshots}/**/*.json'];

@@ -4,8 +4,9 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import type { Logger } from 'pino';
 import { unlessMissing } from '../../domain/errors.ts';
+import { KeyedMutex } from '../../domain/keyed-mutex.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
-import { type Manifest, MIB } from '../../domain/manifest.ts';
+import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { LocalSnapshots } from './local.ts';
@@ -40,6 +41,7 @@ export class Merger {
   readonly #byFirstInput = new Map<LayerId, Merge[]>();
   /** The newest chains of each sandbox that is waiting for its turn, or having it. */
   readonly #waiting = new Map<string, { manifest: Manifest; width: number }>();
+  readonly #turns = new KeyedMutex();
   readonly #running = new SingleFlight<void>();
   readonly #limit = pLimit(PARALLEL_MERGES);
 
@@ -105,11 +107,16 @@ export class Merger {
     const waiting = this.#waiting.get(owner);
     if (waiting && width > waiting.width) return;
     this.#waiting.set(owner, { manifest, width });
-    if (!waiting) this.#enqueue(owner);
+    // The sandbox may end before its turn comes, and its layers would be collected under the merge.
+    void this.#options.snapshots.usage.during((use) => {
+      use(layersOf(manifest).map(({ id }) => id));
+      return this.#turns.run(owner, () => this.#mergeNewest(owner));
+    });
   }
 
-  #enqueue(owner: string): void {
-    void this.#limit(async () => {
+  async #mergeNewest(owner: string): Promise<void> {
+    if (!this.#waiting.has(owner)) return;
+    await this.#limit(async () => {
       await nextTurn();
       const job = this.#waiting.get(owner);
       if (!job) return;
@@ -121,7 +128,6 @@ export class Merger {
         this.#options.logger.warn({ err: error, snapshot: id }, 'a merge failed; the next snapshot tries again');
       }
       if (this.#waiting.get(owner) === job) this.#waiting.delete(owner);
-      else this.#enqueue(owner);
     });
   }
 
