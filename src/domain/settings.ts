@@ -72,7 +72,7 @@ const MACHINES = {
   kernel: Path.optional().describe("The guests' kernel, as an uncompressed `vmlinux`. By default Debian's cloud kernel"),
   kernelArguments: KernelArguments.default([]).describe('More arguments for guests that boot from now on'),
   diskExport: z.enum(['auto', 'ublk', 'fuse']).default('auto').describe('`auto`, `ublk` or `fuse`; see [disk exports](layers.md#disk-exports)'),
-  cgroupParent: CgroupPath.optional().describe("The cgroup that [machines' cgroups](machines.md#cgroups) go beneath, such as `/aenv`. By default the server's own"),
+  cgroupParent: CgroupPath.optional().describe("The cgroup that [machines' cgroups](machines.md#cgroups) go beneath. By default `/aenv` for Firecracker; QEMU's machines then get none"),
   firstVmmUid: Count.max(2 ** 31 - 2 ** 22 - 1, 'must leave room for every pid below 2^31').default(FIRST_VMM_UID).describe("A VMM's user and group are this plus its pid"),
   diskBandwidth: Bytes.optional().describe("Bytes a second for each machine's disk, on Firecracker. By default no limit"),
   diskIops: Count.optional().describe("Requests a second for each machine's disk, on Firecracker. By default no limit"),

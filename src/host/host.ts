@@ -149,13 +149,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     const guest = await launcher.launch(manifest, signal);
     await launcher.run(guest, 'probe', signal).finally(() => launcher.destroy(guest));
   };
-  const { parents: cgroupParents, problem } = await placeCgroups(settings.cgroupParent);
-  if (problem) logger.warn(problem);
-  const jail = { nativeDir: toolchain.nativeDir, firstUid: settings.firstVmmUid, cgroupParents };
   const driver = await chooseDriver({
     toolchain,
     preference: settings.vmm,
-    jail,
+    async jailFor(candidate) {
+      const { parents: cgroupParents, problem } = await placeCgroups(candidate, settings.cgroupParent);
+      if (problem) logger.warn(problem);
+      return { nativeDir: toolchain.nativeDir, firstUid: settings.firstVmmUid, cgroupParents };
+    },
     rateLimits: settings,
     blocks,
     probe,

@@ -26,7 +26,7 @@ async function choose(preference: ChooseOptions['preference'], firecracker?: str
   const driver = await chooseDriver({
     toolchain: { ...rig.tools, firecracker, jailer: firecracker && join(dirname(firecracker), 'jailer') },
     preference,
-    jail: rig.jail,
+    jailFor: async () => rig.jail,
     blocks: rig.blocks,
     probe: async (candidate) => void (await candidate.boot((await rig.berth()).options)),
     logger: pino({ level: 'warn' }, { write: (line) => warnings.push(line) }),

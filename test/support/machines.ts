@@ -90,6 +90,8 @@ function startJanitor(root: string): () => Promise<void> {
   };
 }
 
+const NO_CGROUPS = "This machine's cgroups are left alone: run the suite in the lab, or set AENV_CGROUP_PARENT.";
+
 interface Parts {
   clear: () => Promise<void>;
   directory: string;
@@ -141,7 +143,9 @@ export class MachineRig {
       await symlink(tools.base.path, join(layersDirectory, tools.base.layerId));
       const program = join(tools.nativeDir, 'aenv-blockd');
       blocks = await BlockDaemon.start({ program, directory: join(directory, 'blockd'), layersDirectory, logger });
-      const { parents: cgroupParents, problem: cgroupProblem } = await placeCgroups(process.env.AENV_CGROUP_PARENT);
+      const vmm = process.env.AENV_VMM === 'firecracker' ? 'firecracker' : 'qemu';
+      const { parents: cgroupParents, problem } = await placeCgroups(vmm, process.env.AENV_CGROUP_PARENT);
+      const cgroupProblem = problem ?? (cgroupParents.length === 0 ? NO_CGROUPS : undefined);
       const jail = { nativeDir: tools.nativeDir, firstUid: FIRST_VMM_UID, cgroupParents };
       const driver = await createDriver(tools, blocks, { jail });
       const network = await HostNetwork.start({

@@ -12,7 +12,6 @@ test('cgroup v2 has every controller in one hierarchy', () => {
   expect(hierarchiesOf(mount('/', '/sys/fs/cgroup', 'cgroup2', 'rw'), '0::/system.slice/aenv.service\n')).toEqual([
     {
       mountPoint: '/sys/fs/cgroup',
-      own: 'system.slice/aenv.service',
       version: 2,
       controllers: ['cpu', 'memory', 'pids'],
     },
@@ -28,9 +27,9 @@ test("v1 hierarchies are found by controller, also where a container sees only i
     mount('/', '/c/unified', 'cgroup2', 'rw'),
   ];
   expect(hierarchiesOf(mounts.join(''), '0::/u\n4:memory:/docker/a\n3:cpuset:/\n2:cpu,cpuacct:/x\n')).toEqual([
-    { mountPoint: '/c/cpu,cpuacct', own: 'x', version: 1, controllers: ['cpu'] },
-    { mountPoint: '/c/memory', own: '', version: 1, controllers: ['memory'] },
-    { mountPoint: '/c/unified', own: 'u', version: 2, controllers: ['pids'] },
+    { mountPoint: '/c/cpu,cpuacct', version: 1, controllers: ['cpu'] },
+    { mountPoint: '/c/memory', version: 1, controllers: ['memory'] },
+    { mountPoint: '/c/unified', version: 2, controllers: ['pids'] },
   ]);
   expect(hierarchiesOf('', '0::/\n')).toEqual([]);
 });

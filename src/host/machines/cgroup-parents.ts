@@ -2,13 +2,13 @@ import { mkdir, readFile, writeFile } from 'node:fs/promises';
 import { join, relative } from 'node:path';
 import { AenvError, hasCode, messageOf } from '../../domain/errors.ts';
 import { randomId } from '../../domain/ids.ts';
-import { SMALLEST_MACHINE } from '../../domain/machine.ts';
+import { SMALLEST_MACHINE, type VmmName } from '../../domain/machine.ts';
 import { type CgroupParent, cgroupIn, type Controller, CONTROLLERS, tryOut } from './cgroups.ts';
+
+const FIRECRACKER_PARENT = '/aenv';
 
 export interface Hierarchy extends Omit<CgroupParent, 'path'> {
   mountPoint: string;
-  /** This process's cgroup, as a path from the mount point. */
-  own: string;
 }
 
 /** From the texts of a process's `mountinfo` and `cgroup`. A controller that no v1 hierarchy has is in v2. */
@@ -24,13 +24,13 @@ export function hierarchiesOf(mountInfo: string, membership: string): Hierarchy[
     if (!first) continue;
     const version = names === '' ? 2 : 1;
     // A container may see only a part of the hierarchy.
-    const [, root, mountPoint] =
+    const [, , mountPoint] =
       mounts.find(
         ([, top = '', , type, options = '']) =>
           (version === 2 ? type === 'cgroup2' : options.split(',').includes(first)) &&
           !relative(top, path).startsWith('..'),
       ) ?? [];
-    if (root && mountPoint) found.push({ mountPoint, own: relative(root, path), version, controllers });
+    if (mountPoint) found.push({ mountPoint, version, controllers });
   }
   return found;
 }
@@ -46,9 +46,9 @@ async function handDown(path: string, controllers: Controller[]): Promise<void> 
   });
 }
 
-async function prepare({ mountPoint, own, version, controllers }: Hierarchy, named?: string): Promise<CgroupParent> {
-  let path = named === undefined ? join(mountPoint, own) : mountPoint;
-  for (const step of named?.split('/').filter(Boolean) ?? []) {
+async function prepare({ mountPoint, version, controllers }: Hierarchy, name: string): Promise<CgroupParent> {
+  let path = mountPoint;
+  for (const step of name.split('/').filter(Boolean)) {
     if (version === 2) await handDown(path, controllers);
     await mkdir((path = join(path, step)), { recursive: true });
   }
@@ -64,14 +64,18 @@ export interface CgroupPlacement {
   problem?: string;
 }
 
-/** Beneath the cgroup that is `named`, which is made if need be and must work, or else beneath this process's own. */
-export async function placeCgroups(named?: string): Promise<CgroupPlacement> {
+/**
+ * Beneath the cgroup that is `named`, which is made if need be and must work. Never beneath this process's own, which
+ * belongs to whatever started it. QEMU serves development machines, whose cgroups it leaves alone unless one is named.
+ */
+export async function placeCgroups(vmm: VmmName, named?: string): Promise<CgroupPlacement> {
+  if (vmm === 'qemu' && named === undefined) return { parents: [] };
   const read = (name: string): Promise<string> => readFile(`/proc/self/${name}`, 'utf8').catch(() => '');
   const parents: CgroupParent[] = [];
   let reason = 'no such cgroup hierarchy is mounted';
   for (const hierarchy of hierarchiesOf(await read('mountinfo'), await read('cgroup'))) {
     try {
-      parents.push(await prepare(hierarchy, named));
+      parents.push(await prepare(hierarchy, named ?? FIRECRACKER_PARENT));
     } catch (error) {
       reason = messageOf(error);
     }
@@ -80,5 +84,5 @@ export async function placeCgroups(named?: string): Promise<CgroupPlacement> {
   if (lacking.length === 0) return { parents };
   const problem = `Machines can have no limit on ${lacking.join(', ')} (${reason})`;
   if (named !== undefined) throw new AenvError('invalid', `AENV_CGROUP_PARENT: ${problem}; name another cgroup.`);
-  return { parents, problem: `${problem}; set AENV_CGROUP_PARENT to a cgroup for them alone, such as /aenv.` };
+  return { parents, problem: `${problem}; set AENV_CGROUP_PARENT to a cgroup for them alone.` };
 }

@@ -13,7 +13,7 @@ import type { RateLimits } from './rate-limits.ts';
 export interface ChooseOptions {
   toolchain: Pick<Toolchain, 'qemu' | 'firecracker' | 'jailer' | 'kernel' | 'initramfs'>;
   preference: 'auto' | VmmName;
-  jail: JailOptions;
+  jailFor: (vmm: VmmName) => Promise<JailOptions>;
   rateLimits?: RateLimits;
   blocks: Blocks;
   /** Boots a guest until its agent answers, and ends it. Rejects if that fails or takes too long. */
@@ -21,10 +21,11 @@ export interface ChooseOptions {
   logger: Logger;
 }
 
-async function provenFirecracker({ toolchain, probe, ...common }: ChooseOptions): Promise<MachineDriver> {
+async function provenFirecracker({ toolchain, probe, jailFor, ...common }: ChooseOptions): Promise<MachineDriver> {
   const { firecracker: program, jailer, kernel, initramfs } = toolchain;
   if (!program) throw new Error('the CPU offers no virtualisation, and AENV_FIRECRACKER names no program');
-  const driver = await createFirecrackerDriver({ ...common, program, jailer, kernel, initramfs });
+  const jail = await jailFor('firecracker');
+  const driver = await createFirecrackerDriver({ ...common, program, jailer, jail, kernel, initramfs });
   await access('/dev/kvm', constants.R_OK | constants.W_OK).catch((cause: unknown) => {
     throw new Error('/dev/kvm is missing or closed to this user', { cause });
   });
@@ -36,7 +37,7 @@ async function provenFirecracker({ toolchain, probe, ...common }: ChooseOptions)
 
 /** Firecracker where a guest really boots on it, because some hosts have a `/dev/kvm` that cannot run one; else QEMU. */
 export async function chooseDriver(options: ChooseOptions): Promise<MachineDriver> {
-  const { toolchain, preference, jail, rateLimits = {}, blocks, logger } = options;
+  const { toolchain, preference, jailFor, rateLimits = {}, blocks, logger } = options;
   if (preference !== 'qemu') {
     try {
       return await provenFirecracker(options);
@@ -52,5 +53,5 @@ export async function chooseDriver(options: ChooseOptions): Promise<MachineDrive
     logger.warn('Only Firecracker applies AENV_DISK_BANDWIDTH, AENV_DISK_IOPS and AENV_NETWORK_BANDWIDTH.');
   }
   const { qemu: program, kernel, initramfs } = toolchain;
-  return createQemuDriver({ program, kernel, initramfs, jail, blocks, logger });
+  return createQemuDriver({ program, kernel, initramfs, jail: await jailFor('qemu'), blocks, logger });
 }
