@@ -7,7 +7,7 @@ import { SnapshotId } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
-import { getRecord, updateRecord } from './records.ts';
+import { getRecord, putRecord, updateRecord } from './records.ts';
 
 const MAX_REMOTE_SOURCES = 4;
 
@@ -69,7 +69,7 @@ export class BuildCache {
       bytes: bytes ?? (await this.#store.size(keys.layer(id))),
     });
     const record = { format: FORMAT, disk: await Promise.all(disk.map(sized)), diskMiB, guest };
-    await this.#store.put(keys.cachedStep(key), JSON.stringify(record));
+    await putRecord(this.#store, keys.cachedStep(key), record);
   }
 
   async snapshot(key: string): Promise<Manifest | undefined> {
@@ -80,7 +80,7 @@ export class BuildCache {
   }
 
   async saveSnapshot(key: string, snapshotId: string): Promise<void> {
-    await this.#store.put(keys.cachedSnapshot(key), JSON.stringify({ format: FORMAT, snapshotId }));
+    await putRecord(this.#store, keys.cachedSnapshot(key), { format: FORMAT, snapshotId });
   }
 
   remoteLayer(id: LayerId): Promise<RemoteLayer | undefined> {
@@ -100,7 +100,7 @@ export class BuildCache {
   }
 
   async saveDigest(image: string, digest: Digest): Promise<void> {
-    await this.#store.put(keys.knownImage(derivedId(image)), JSON.stringify({ format: FORMAT, digest }));
+    await putRecord(this.#store, keys.knownImage(derivedId(image)), { format: FORMAT, digest });
   }
 
   async #hasAll(layers: Layer[]): Promise<boolean> {

@@ -3,7 +3,7 @@ import { LogEntry } from '../domain/build.ts';
 import { FORMAT, Format } from '../domain/record.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
-import { getRecord } from './records.ts';
+import { getRecord, putRecord } from './records.ts';
 
 const Chunk = z.object({ format: Format, entries: z.array(LogEntry) });
 
@@ -31,7 +31,7 @@ export class BuildLogs {
 
   /** `length` is the number of entries before these. */
   async append(buildId: string, length: number, entries: LogEntry[]): Promise<void> {
-    await this.#store.put(keyOf(buildId, length + entries.length), JSON.stringify({ format: FORMAT, entries }), null);
+    await putRecord(this.#store, keyOf(buildId, length + entries.length), { format: FORMAT, entries }, null);
   }
 
   async read(buildId: string, offset = 0, limit = Infinity): Promise<LogEntry[]> {

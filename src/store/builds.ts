@@ -6,7 +6,7 @@ import { FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
-import { getRecord, updateRecord } from './records.ts';
+import { getRecord, putRecord, updateRecord } from './records.ts';
 
 /** `uploads` gives the upload of each files hash. It is not sealed, so that a collector can read it. */
 export const StoredPlan = z.object({ format: Format, sealedPlan: z.string(), uploads: z.record(z.string(), z.uuid()) });
@@ -34,7 +34,7 @@ export class Builds {
   }
 
   async create(record: BuildRecord): Promise<void> {
-    await this.#store.put(keys.build(record.id), JSON.stringify(record), null);
+    await putRecord(this.#store, keys.build(record.id), record, null);
     await Promise.all([
       this.#store.put(keys.templateBuilds(record.templateId) + positionOf(record), '', null),
       this.#store.put(keys.indexEntry(keys.builtIndex, record.templateId), '', null),
@@ -76,7 +76,7 @@ export class Builds {
   /** The first plan stands. Returns whether this is that plan. */
   async savePlan(id: string, { uploads, ...plan }: OpenPlan): Promise<boolean> {
     const stored = { format: FORMAT, sealedPlan: this.#secret.seal(plan), uploads };
-    if (await this.#store.put(keys.buildPlan(id), JSON.stringify(stored), null)) return true;
+    if (await putRecord(this.#store, keys.buildPlan(id), stored, null)) return true;
     const { uploads: _first, ...first } = await this.plan(id);
     return JSON.stringify(first) === JSON.stringify(BuildPlan.parse(plan));
   }

@@ -1,14 +1,43 @@
+import { crc32 } from 'node:zlib';
 import type { z } from 'zod';
+import { AenvError } from '../domain/errors.ts';
 import { parseRecord } from '../domain/record.ts';
-import type { ObjectStore } from './object-store.ts';
+import type { ExpectedVersion, ObjectStore } from './object-store.ts';
+
+/** A record's last field covers the bytes before it. A flipped bit could otherwise leave valid JSON that lies. */
+const CHECKSUM_FIELD = Buffer.from(',"crc32":"');
+
+const withChecksum = (head: Buffer): Buffer =>
+  Buffer.concat([head, CHECKSUM_FIELD, Buffer.from(`${crc32(head).toString(16).padStart(8, '0')}"}`)]);
+
+const CHECKSUM_BYTES = withChecksum(Buffer.alloc(0)).length;
+
+/** One without a checksum is taken as it is, so that a person can mend a record. */
+export function decodeRecord<T>(schema: z.ZodType<T>, body: Buffer, key: string): T {
+  const name = `The store's ${key}`;
+  const hasChecksum = body.subarray(-CHECKSUM_BYTES).indexOf(CHECKSUM_FIELD) === 0;
+  if (hasChecksum && !withChecksum(body.subarray(0, -CHECKSUM_BYTES)).equals(body)) {
+    throw new AenvError('failed', `${name} is damaged: its checksum is wrong.`);
+  }
+  return parseRecord(schema, body.toString(), name);
+}
+
+export function putRecord(
+  store: ObjectStore,
+  key: string,
+  record: { format: number } & Record<string, unknown>,
+  expected?: ExpectedVersion,
+): Promise<boolean> {
+  return store.put(key, withChecksum(Buffer.from(JSON.stringify(record).slice(0, -1))), expected);
+}
 
 export async function getRecord<T>(store: ObjectStore, key: string, schema: z.ZodType<T>): Promise<T | undefined> {
   const object = await store.get(key);
-  return object && parseRecord(schema, object.body.toString(), `The store's ${key}`);
+  return object && decodeRecord(schema, object.body, key);
 }
 
 /** Applies `change` to the newest version of a record, again if another writer got in between. Undefined writes nothing. */
-export async function updateRecord<T>(
+export async function updateRecord<T extends { format: number }>(
   store: ObjectStore,
   key: string,
   schema: z.ZodType<T>,
@@ -16,7 +45,7 @@ export async function updateRecord<T>(
 ): Promise<T | undefined> {
   for (;;) {
     const object = await store.get(key);
-    const next = change(object && parseRecord(schema, object.body.toString(), `The store's ${key}`));
-    if (next === undefined || (await store.put(key, JSON.stringify(next), object?.version ?? null))) return next;
+    const next = change(object && decodeRecord(schema, object.body, key));
+    if (next === undefined || (await putRecord(store, key, next, object?.version ?? null))) return next;
   }
 }

@@ -4,7 +4,7 @@ import { z } from 'zod';
 import { FORMAT, Format } from '../domain/record.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
-import { updateRecord } from './records.ts';
+import { putRecord, updateRecord } from './records.ts';
 
 const CHUNK_BYTES = 4 << 20;
 
@@ -26,7 +26,7 @@ export class Uploads {
     const uploadId = randomUUID();
     await this.#store.upload(keys.upload(uploadId), Readable.from(content, { objectMode: false }));
     const usedAt = new Date().toISOString();
-    await this.#store.put(keys.uploadName(filesHash), JSON.stringify({ format: FORMAT, uploadId, usedAt }));
+    await putRecord(this.#store, keys.uploadName(filesHash), { format: FORMAT, uploadId, usedAt });
   }
 
   /** The id of the latest upload with this hash, if it is still there. */

@@ -1,6 +1,6 @@
 import { randomBytes, randomUUID } from 'node:crypto';
 import { existsSync } from 'node:fs';
-import { mkdir, readdir, readFile, rm, stat, truncate, writeFile } from 'node:fs/promises';
+import { mkdir, readdir, readFile, rm, stat, statfs, truncate, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { execa } from 'execa';
 import { describe, expect, it, onTestFinished } from 'vitest';
@@ -110,7 +110,7 @@ describe('a disk', () => {
     await execa('mount', ['-t', 'tmpfs', '-o', 'size=4m', 'aenv-test', home]);
     onTestFinished(async () => void (await execa('umount', ['--lazy', home])));
     const { blocks } = await startBlocks({ home });
-    const [disk, id] = [await blocks.openDisk('a', EMPTY), randomUUID()];
+    const [disk, id] = [await blocks.openDisk('a', EMPTY, { asFile: true }), randomUUID()];
     await writeFile(join(home, 'ballast'), Buffer.alloc(2 * MIB));
     await writeAt(disk, 0, 'kept');
 
@@ -126,6 +126,22 @@ describe('a disk', () => {
 
     const clone = await blocks.openDisk('b', { ...EMPTY, layers: [{ id }] });
     expect([await textAt(clone, 0, 4), await textAt(clone, 10 * MIB, 4)]).toEqual(['kept', 'more']);
+  });
+
+  it("holds a guest's write while the host disk is full", async () => {
+    const home = await temporaryHome();
+    await execa('mount', ['-t', 'tmpfs', '-o', 'size=4m', 'aenv-test', home]);
+    onTestFinished(async () => void (await execa('umount', ['--lazy', home])));
+    const { blocks } = await startBlocks({ home });
+    const disk = await blocks.openDisk('a', EMPTY);
+    await writeFile(join(home, 'ballast'), Buffer.alloc(2 * MIB));
+
+    const written = writeAt(disk, 0, Buffer.alloc(3 * MIB, 'x'));
+    await expect.poll(async () => (await statfs(home)).bavail).toBe(0);
+    await killServer(blocks);
+    await rm(join(home, 'ballast'));
+    await written;
+    expect(await textAt(disk, 3 * MIB - 1, 1)).toBe('x');
   });
 
   it('fails a read of damaged compressed data, and only that read', async () => {

@@ -20,7 +20,8 @@ export interface Blocks {
   layerPath(id: LayerId): string;
   /**
    * Exports `stack` under a new writable layer, and returns the export's path: a FUSE file or a block device, which
-   * `isUblkPath` tells apart. `asFile` makes it a file on any host.
+   * `isUblkPath` tells apart. Its writes wait while the host's disk is full. `asFile` is for tools: a file on any
+   * host, whose writes then fail.
    */
   openDisk(name: string, stack: Stack, options?: { asFile?: boolean }): Promise<string>;
   /** Turns all that was written since the last seal, flushed or not, into a layer. It copies none. The disk stays open. */

@@ -65,7 +65,7 @@ export class BlockDaemon implements Blocks {
 
   async openDisk(name: string, stack: Stack, { asFile = false } = {}): Promise<string> {
     const via = asFile ? 'fuse' : this.#disksVia;
-    return z.string().parse(await this.#call({ op: 'open', kind: 'disk', name, stack, via }));
+    return z.string().parse(await this.#call({ op: 'open', kind: 'disk', name, stack, via, impatient: asFile }));
   }
 
   async sealDisk(name: string, layerId: LayerId): Promise<void> {

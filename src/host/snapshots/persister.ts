@@ -9,6 +9,7 @@ import { layersOf, type Manifest, mapChains } from '../../domain/manifest.ts';
 import { SingleFlight } from '../../domain/single-flight.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
+import { putRecord } from '../../store/records.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { LocalSnapshots } from './local.ts';
 
@@ -83,7 +84,7 @@ export class Persister {
       const missing = layersOf(manifest).find(({ bytes }) => bytes === undefined);
       if (missing) throw notStored(missing.id);
       if (manifest.memory) await store.put(keys.vmmState(snapshotId), await readFile(snapshots.statePath(snapshotId)));
-      await store.put(keys.manifest(snapshotId), JSON.stringify(manifest), null);
+      await putRecord(store, keys.manifest(snapshotId), manifest, null);
       await snapshots.markDurable(snapshotId);
     });
   }

@@ -7,7 +7,7 @@ import { AenvError } from '../../domain/errors.ts';
 import { LayerId } from '../../domain/layer.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import type { ObjectStore } from '../object-store.ts';
-import { getRecord } from '../records.ts';
+import { getRecord, putRecord } from '../records.ts';
 import { idOf } from './folders.ts';
 import { inParallel } from './streams.ts';
 
@@ -29,7 +29,7 @@ export function requireTimeToDelete(until: number): void {
 }
 
 export async function putHold(store: ObjectStore, name: string, references: References): Promise<void> {
-  await store.put(`${HOLDS}${name}.${randomUUID()}.json`, JSON.stringify({ format: FORMAT, ...references }), null);
+  await putRecord(store, `${HOLDS}${name}.${randomUUID()}.json`, { format: FORMAT, ...references }, null);
 }
 
 /**
@@ -52,7 +52,7 @@ export async function deleteUnheld(store: ObjectStore, layerKeys: string[]): Pro
   if (layerKeys.length === 0) return 0;
   const [notice, until] = [`${NOTICES}${randomUUID()}.json`, Date.now() + DELETION_MS];
   const layers = layerKeys.map(idOf).filter((id) => LayerId.safeParse(id).success);
-  await store.put(notice, JSON.stringify({ format: FORMAT, layers, until }), null);
+  await putRecord(store, notice, { format: FORMAT, layers, until }, null);
   const held = new Set<string>();
   for await (const key of store.list(HOLDS)) held.add(idOf(key));
   const free = layerKeys.filter((key) => !held.has(idOf(key)));
@@ -85,6 +85,6 @@ export async function reviewHolds(
     await keep(hold);
     const builds = hold.builds?.filter((id) => open.has(id)) ?? [...open];
     if (builds.length === 0) await store.delete(key);
-    else if (!hold.builds) await store.put(key, JSON.stringify({ ...hold, builds }));
+    else if (!hold.builds) await putRecord(store, key, { ...hold, builds });
   });
 }

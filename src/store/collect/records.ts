@@ -9,7 +9,7 @@ import { Template } from '../../domain/template.ts';
 import { indexesOf } from '../catalog.ts';
 import { keys } from '../keys.ts';
 import type { ObjectStore } from '../object-store.ts';
-import { getRecord } from '../records.ts';
+import { decodeRecord, getRecord } from '../records.ts';
 import { UploadName } from '../uploads.ts';
 import { buildIdOfEntry } from './folders.ts';
 import type { Marks } from './marks.ts';
@@ -68,9 +68,9 @@ export async function markListedBuilds({ store, marks, signal }: Marking): Promi
 
 /** A record that cannot be read refers to nothing, since no build can use it either. */
 async function cacheRecord<T>(store: ObjectStore, key: string, schema: z.ZodType<T>): Promise<T | undefined> {
-  const text = (await store.get(key))?.body.toString() ?? '';
+  const object = await store.get(key);
   try {
-    return schema.parse(JSON.parse(text));
+    return object && decodeRecord(schema, object.body, key);
   } catch {
     return undefined;
   }

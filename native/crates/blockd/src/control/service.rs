@@ -46,6 +46,8 @@ pub enum Request {
         stack: StackSpec,
         #[serde(default)]
         via: Via,
+        #[serde(default)]
+        impatient: bool,
     },
     Close {
         kind: Kind,
@@ -102,8 +104,8 @@ impl Service {
     pub fn handle(&self, request: Request) -> io::Result<Value> {
         match request {
             Request::Hello { cache_bytes } => return self.hello(cache_bytes),
-            Request::Open { kind, name, stack, via } => {
-                let path = self.open(kind, &name, &stack, via);
+            Request::Open { kind, name, stack, via, impatient } => {
+                let path = self.open(kind, &name, &stack, via, impatient);
                 return Ok(json!(path.context(format_args!("cannot open {} {name}", kind.as_str()))?));
             }
             Request::List => {
@@ -165,7 +167,7 @@ impl Service {
         if export.record.device.is_some() { &self.ublk } else { &self.fuse }
     }
 
-    fn open(&self, kind: Kind, name: &str, stack: &StackSpec, via: Via) -> io::Result<PathBuf> {
+    fn open(&self, kind: Kind, name: &str, stack: &StackSpec, via: Via, impatient: bool) -> io::Result<PathBuf> {
         let (mut device, mut refusal) = (None, None);
         if kind == Kind::Disk && via != Via::Fuse && self.exports.by_name(kind, name).is_none() {
             stack.check()?;
@@ -175,7 +177,7 @@ impl Service {
                 Err(error) => return Err(error),
             }
         }
-        let export = self.exports.open(kind, name, stack, device);
+        let export = self.exports.open(kind, name, stack, device, impatient);
         if let Some(id) = device
             && !export.as_ref().is_ok_and(|export| export.record.device == device)
         {

@@ -1,8 +1,7 @@
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::{fs, io, thread};
 
 use aenv_layers::{Disk, Stack, Uuid};
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -10,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::pins::{PINS_FOLDER, Pins};
 use crate::catalog::{Catalog, LayerSpec, StackSpec, not_on_host};
-use crate::errors::{log, not_found, unless_missing};
+use crate::errors::{is_out_of_space, log, not_found, unless_missing};
 use crate::memo::Lazy;
+use crate::patience::{self, CHECK_INTERVAL};
 
 const RECORD_FILE: &str = "export.json";
 
@@ -43,6 +43,9 @@ pub struct Record {
     pub stack: StackSpec,
     /// The id of its ublk device. Without one it is a FUSE file.
     pub device: Option<u32>,
+    /// Its writer handles a full host disk. A guest cannot: its kernel would drop data that it has already taken.
+    #[serde(default)]
+    pub impatient: bool,
 }
 
 enum Device {
@@ -62,6 +65,7 @@ pub struct Export {
     sealed: Mutex<Vec<Uuid>>,
     closed: AtomicBool,
     failures: AtomicU32,
+    refusals: AtomicU64,
 }
 
 impl Export {
@@ -90,8 +94,8 @@ impl Export {
 
     fn assemble(folder: PathBuf, record: Record, sealed: Vec<Uuid>, catalog: Arc<Catalog>, pins: Arc<Pins>) -> Self {
         record.stack.layers.iter().map(|layer| layer.id).chain(sealed.iter().copied()).for_each(|id| pins.hold(id));
-        let (device, closed, failures) = Default::default();
-        Self { record, folder, catalog, pins, device, sealed: Mutex::new(sealed), closed, failures }
+        let (device, closed, failures, refusals) = Default::default();
+        Self { record, folder, catalog, pins, device, sealed: Mutex::new(sealed), closed, failures, refusals }
     }
 
     fn write_files(&self, stack: Arc<Stack>) -> io::Result<Device> {
@@ -135,6 +139,27 @@ impl Export {
             Device::Disk(disk) => Ok(disk),
             Device::Memory(_) => Err(io::Error::new(io::ErrorKind::ReadOnlyFilesystem, "it cannot be written")),
         }
+    }
+
+    /// Waits for room if the host's disk is full. A closed disk has discarded its writes, so it needs no more.
+    pub fn change(&self, change: impl Fn(&Disk) -> io::Result<()>) -> io::Result<()> {
+        while !self.is_closed() {
+            match self.disk().and_then(&change) {
+                Err(error) if is_out_of_space(&error) && !self.record.impatient => self.log_failure(&error),
+                outcome => return outcome,
+            }
+            self.refusals.fetch_add(1, Ordering::Relaxed);
+            thread::sleep(CHECK_INTERVAL);
+            if !self.is_closed() {
+                patience::check()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How often a write has found the host's disk full.
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Ordering::Relaxed)
     }
 
     pub fn seal(&self, id: Uuid) -> io::Result<()> {

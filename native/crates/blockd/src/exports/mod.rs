@@ -72,14 +72,21 @@ impl Exports {
     }
 
     /// An export that is open already keeps the device that it has.
-    pub fn open(&self, kind: Kind, name: &str, stack: &StackSpec, device: Option<u32>) -> io::Result<Arc<Export>> {
+    pub fn open(
+        &self,
+        kind: Kind,
+        name: &str,
+        stack: &StackSpec,
+        device: Option<u32>,
+        impatient: bool,
+    ) -> io::Result<Arc<Export>> {
         if name.is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(invalid(format!("a name must have 1 to {MAX_NAME_BYTES} bytes")));
         }
         stack.check()?;
         let export = match self.by_name(kind, name) {
             Some(export) => export,
-            None => self.create(kind, name, stack, device)?,
+            None => self.create(kind, name, stack, device, impatient)?,
         };
         if !export.stands_on(stack) {
             let message = "it is already open on other layers; close it first";
@@ -122,7 +129,14 @@ impl Exports {
         self.pins.held()
     }
 
-    fn create(&self, kind: Kind, name: &str, spec: &StackSpec, device: Option<u32>) -> io::Result<Arc<Export>> {
+    fn create(
+        &self,
+        kind: Kind,
+        name: &str,
+        spec: &StackSpec,
+        device: Option<u32>,
+        impatient: bool,
+    ) -> io::Result<Arc<Export>> {
         // This may wait for the store, so it comes before the lock.
         let stack = self.catalog.open(&spec.layers, None)?;
         let mut names = self.names.lock().unwrap();
@@ -130,7 +144,8 @@ impl Exports {
             return Ok(export.clone());
         }
         names.next_number += 1;
-        let record = Record { number: names.next_number, kind, name: name.to_owned(), stack: spec.clone(), device };
+        let record =
+            Record { number: names.next_number, kind, name: name.to_owned(), stack: spec.clone(), device, impatient };
         let folder = Path::new(EXPORTS_FOLDER).join(record.number.to_string());
         let export = Export::create(folder, record, stack, self.catalog.clone(), self.pins.clone())?;
         Ok(self.insert(&mut names, export))

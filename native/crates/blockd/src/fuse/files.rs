@@ -175,7 +175,7 @@ impl FileSystem for Files {
             return Err(Errno::ENOSPC.into());
         }
         request.read_exact(&mut data)?;
-        perform(context, &export, || export.disk()?.write_at(&data, offset))?;
+        perform(context, &export, || export.change(|disk| disk.write_at(&data, offset)))?;
         Ok(data.len())
     }
 
@@ -190,7 +190,7 @@ impl FileSystem for Files {
         if export.record.kind == Kind::Memory || !zeroes || inside == 0 {
             return Ok(());
         }
-        perform(context, &export, || export.disk()?.zero(offset, inside))
+        perform(context, &export, || export.change(|disk| disk.zero(offset, inside)))
     }
 
     fn release(&self, _: &Context, _: u64, _: u32, _: u64, _: bool, _: bool, _: Option<u64>) -> io::Result<()> {

@@ -8,16 +8,15 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{io, thread};
 
-use aenv_layers::{Disk, SECTOR};
+use aenv_layers::SECTOR;
 use nix::errno::Errno;
 use nix::libc;
 
 use super::abi::{self, IoDescriptor};
-use crate::errors::{Context, invalid, is_out_of_space};
+use crate::errors::{Context, invalid};
 use crate::exports::Export;
 use crate::patience::{self, CHECK_INTERVAL};
 
@@ -31,8 +30,6 @@ struct Binding {
 pub struct Target {
     /// Set once, so a device never shows two disks.
     binding: OnceLock<Binding>,
-    /// Counts the times that a write found the host's disk full.
-    refusals: AtomicU64,
 }
 
 impl Target {
@@ -56,9 +53,9 @@ impl Target {
             abi::OP_WRITE => {
                 let mut data = vec![0; length as usize];
                 channel.read_exact_at(&mut data, position)?;
-                self.change(export, |disk| disk.write_at(&data, offset)).map(|()| length)
+                export.change(|disk| disk.write_at(&data, offset)).map(|()| length)
             }
-            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => self.change(export, |disk| disk.zero(offset, length)).map(|()| 0),
+            abi::OP_DISCARD | abi::OP_WRITE_ZEROES => export.change(|disk| disk.zero(offset, length)).map(|()| 0),
             // A write that was answered is already in the writable layer.
             abi::OP_FLUSH => Ok(0),
             _ => Err(invalid(format!("ublk operation {operation} is not known"))),
@@ -71,19 +68,6 @@ impl Target {
             }
             -libc::EIO
         })
-    }
-
-    /// Waits for room if the host's disk is full. A closed disk has discarded its writes, so it needs no more.
-    fn change(&self, export: &Export, change: impl Fn(&Disk) -> io::Result<()>) -> io::Result<()> {
-        while !export.is_closed() {
-            match export.disk().and_then(&change) {
-                Err(error) if is_out_of_space(&error) => export.log_failure(&error),
-                outcome => return outcome,
-            }
-            self.refusals.fetch_add(1, Ordering::Relaxed);
-            thread::sleep(CHECK_INTERVAL);
-        }
-        Ok(())
     }
 
     /// Returns once every write that has returned on `node` is in the writable layer.
@@ -100,7 +84,7 @@ impl Target {
                 break status.context("cannot start a process to flush it")?;
             }
             patience::check()?;
-            let refusals = self.refusals.load(Ordering::Relaxed);
+            let refusals = self.binding.get().map_or(0, |binding| binding.export.refusals());
             if *refusals_before.get_or_insert(refusals) < refusals {
                 return Err(Errno::ENOSPC.into());
             }
