@@ -20,6 +20,8 @@ export const SAMPLE_DISK = {
 };
 
 const RECORDS = ['*.json', 'store/**', 'host/*.json', 'host/{ledger,machines,network,snapshots}/**/*.json'];
+/** Its paths are this machine's, and a later release reads only the cgroups in it. */
+const JAIL = /jail\.json$/;
 /** Only their names are kept. */
 const LARGE = /^store\/(layers|uploads)\/|\.state$/;
 const NO_BOOT = '00000000-0000-0000-0000-000000000000';
@@ -31,12 +33,13 @@ export function readRecords(home) {
     const path = join(entry.parentPath, entry.name);
     const name = relative(home, path);
     try {
-      if (entry.isFile()) records[name] = LARGE.test(name) ? '' : readFileSync(path, 'utf8');
+      if (entry.isFile() && !JAIL.test(name)) records[name] = LARGE.test(name) ? '' : readFileSync(path, 'utf8');
     } catch (error) {
       if (error.code !== 'ENOENT') throw error;
     }
   }
-  return JSON.parse(JSON.stringify(records).replaceAll(currentBootId(), NO_BOOT));
+  const text = JSON.stringify(records).replaceAll(currentBootId(), NO_BOOT);
+  return JSON.parse(text.replaceAll(home, '/var/lib/aenv'));
 }
 
 export function restoreRecords(folder, home) {

@@ -66,7 +66,8 @@ async function perform(server, context) {
 function refusePrivateText(server, { records, conversation, histories }) {
   const text = [JSON.stringify([records, conversation]), ...Object.values(histories).map(textOf)].join();
   for (const word of [root, server.home, setupOptions.cacheDir, server.env.E2B_API_KEY, SAMPLE_SECRET]) {
-    if (text.includes(word)) throw new Error(`The recording holds ${word}, so it is not kept.`);
+    const at = text.indexOf(word);
+    if (at >= 0) throw new Error(`The recording holds ${word}, so it is not kept: ${text.slice(at - 200, at + 200)}`);
   }
 }
 
