@@ -89,6 +89,12 @@ const TASKS: Record<string, (args: string[]) => Promise<number>> = {
     return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
   },
 
+  async chaos(args) {
+    await toolchain();
+    await s3Program();
+    return command(['unshare', '--mount', process.execPath, 'test/chaos/main.ts', ...args], { isolated: true });
+  },
+
   async record() {
     await toolchain();
     await registryProgram();

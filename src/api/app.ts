@@ -1,6 +1,7 @@
 import express, { type ErrorRequestHandler, type Express, type RequestHandler } from 'express';
 import { AenvError } from '../domain/errors.ts';
 import { VERSION, VERSION_HEADER } from '../domain/version.ts';
+import { readBody } from './body.ts';
 import { sendError } from './errors.ts';
 import { isLackOfRoom } from './lack-of-room.ts';
 import { observeCalls } from './metrics.ts';
@@ -9,8 +10,6 @@ import { routerOf } from './route.ts';
 import { allRoutes } from './routes/index.ts';
 import { refuseUnsupportedRoutes } from './routes/unsupported.ts';
 import type { Services } from './services.ts';
-
-const MAX_BODY = '1mb';
 
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
@@ -33,8 +32,7 @@ export function createApp(services: Services): Express {
       .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
       .use(requireKey(services.keyring))
       .use(tellVersion)
-      // Whatever its type: a body that went unread would be an option that was ignored.
-      .use(express.json({ limit: MAX_BODY, type: () => true }))
+      .use(readBody())
       .use(routerOf(routes.filter(({ open }) => !open)))
       .use((req) => {
         throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);

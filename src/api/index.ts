@@ -3,6 +3,7 @@ import { AenvError } from '../domain/errors.ts';
 import type { Relayed } from '../domain/relay.ts';
 import { createApp } from './app.ts';
 import { AutoResume } from './auto-resume.ts';
+import { explainUnreadable, limitConnections } from './connections.ts';
 import { sendError } from './errors.ts';
 import { createListener, listenAt } from './listener.ts';
 import { addFleetMetrics, countTraffic } from './metrics.ts';
@@ -33,6 +34,8 @@ export async function startFrontDoor(options: ServiceOptions): Promise<FrontDoor
 
   const serve = (relayed: Relayed): void => {
     const { req, res } = relayed;
+    const crowded = refusalOf(req.socket);
+    if (crowded) return sendError(res.setHeader('connection', 'close'), crowded, logger);
     if (refusal !== undefined) return sendError(res, new AenvError('unavailable', refusal), logger);
     // Sandbox traffic comes before Express, whose body parser and key check are not for it.
     const target = targetOf(req);
@@ -42,7 +45,8 @@ export async function startFrontDoor(options: ServiceOptions): Promise<FrontDoor
       .handle(relayed, target)
       .catch((error: unknown) => sendError(res, error, logger.child({ sandbox: target.id?.slice(0, 64) })));
   };
-  const server = createListener(tls, (req, res) => serve({ req, res }));
+  const server = createListener(tls, (req, res) => serve({ req, res })).on('clientError', explainUnreadable);
+  const refusalOf = limitConnections(server, settings.maxConnections, tls.identity !== undefined);
   const cutTunnels = acceptUpgrades(server, serve);
   await listenAt(server, settings);
 

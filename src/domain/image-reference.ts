@@ -29,10 +29,13 @@ function splitAt(text: string, at: number): [string, string | undefined] {
   return at < 0 ? [text, undefined] : [text.slice(0, at), text.slice(at + 1)];
 }
 
+const namesHost = (part: string): boolean => /[.:A-Z]/.test(part) || part === 'localhost';
+
 function splitRegistry(name: string): [registry: string, repository: string] {
   const [first, rest] = splitAt(name, name.indexOf('/'));
-  const namesHost = rest !== undefined && (/[.:A-Z]/.test(first) || first === 'localhost');
-  const [registry, repository] = namesHost ? [first.toLowerCase(), rest] : [DOCKER_HUB, name];
+  // A name of one label is a host only for its capitals, so it keeps them.
+  const host = namesHost(first.toLowerCase()) ? first.toLowerCase() : first.toUpperCase();
+  const [registry, repository] = rest !== undefined && namesHost(first) ? [host, rest] : [DOCKER_HUB, name];
   if (registry !== DOCKER_HUB && registry !== 'index.docker.io') return [registry, repository];
   return [DOCKER_HUB, repository.includes('/') ? repository : `library/${repository}`];
 }

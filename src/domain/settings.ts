@@ -58,6 +58,7 @@ const OPERATIONS = {
 const FRONT_DOOR = {
   bind: Address.default('127.0.0.1').describe('The address that it listens on'),
   port: Port.default(8000).describe('The port of the API and of the sandboxes'),
+  maxConnections: Count.default(50_000).describe('Connections at once, to the API and to sandboxes. One more gets a 503'),
   allowPlainHttp: Switch.default(false).describe('Lets it listen beyond loopback without TLS'),
   apiKey: ApiKey.optional().describe('The root [key](operations.md#api-keys). Older SDKs want `e2b_` and hexadecimal digits. By default from `secrets/api-key` in the home'),
   domain: Domain.optional().describe("What follows `<port>-<id>.` in a sandbox's host names. By default `localhost:<port>`"),

@@ -204,7 +204,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
 
   const space = { baseLayerId: toolchain.base.layerId, blocks, snapshots, merger, launcher };
   const folders = { layersDirectory: folder('layers'), linksDirectory: join(folder('blockd'), 'pins') };
-  const holdings = new Holdings({ ...space, ...folders, ledger });
+  const holdings = new Holdings({ ...space, ...folders, ledger, pool });
   const evictor = new Evictor({ ...space, holdings, cacheBytes: settings.cacheSize, logger });
   void evictor.run();
   cleanup.add(() => evictor.stop());

@@ -8,7 +8,7 @@ import type { Logger } from 'pino';
 import { AenvError, hasCode, messageOf } from '../domain/errors.ts';
 import { ENVD_PORT } from '../domain/guest.ts';
 import { HOST_HEADERS, notRunningBody } from '../domain/host.ts';
-import { sendJson, SERVER_OPTIONS } from '../domain/http.ts';
+import { MAX_HEADER_BYTES, sendJson, SERVER_OPTIONS } from '../domain/http.ts';
 import type { Relayed } from '../domain/relay.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Tls } from '../domain/tls.ts';
@@ -48,7 +48,8 @@ export async function addressTowards(address: string): Promise<string> {
 
 /** The host's own server, which only holders of the cluster secret can connect to. */
 export async function listen(name: string, { secret, tls, address, port }: ListenOptions): Promise<Listening> {
-  const server = createHostServer({ ...SERVER_OPTIONS, noDelay: true }, channelKey(secret, name), tls);
+  // A front door adds headers of its own.
+  const server = createHostServer({ ...SERVER_OPTIONS, maxHeaderSize: 2 * MAX_HEADER_BYTES, noDelay: true }, channelKey(secret, name), tls);
   await once(server.listen({ host: address, port, backlog: 4096 }), 'listening').catch((error: unknown) => {
     const remedy = hasCode(error, 'EADDRINUSE')
       ? 'AENV_WORKER_PORT'

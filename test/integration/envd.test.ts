@@ -3,6 +3,7 @@ import { afterAll, afterEach, beforeAll, describe, expect } from 'vitest';
 import { bareImageTests } from './envd/bare-image.ts';
 import { commandTests } from './envd/commands.ts';
 import { fileTests } from './envd/files.ts';
+import { fuzzTests } from './envd/fuzz.ts';
 import { abuseTests, guestTests } from './envd/guest.ts';
 import { protocolTests } from './envd/protocol.ts';
 import { EnvdRig } from './envd/rig.ts';
@@ -25,6 +26,7 @@ describe.each([
   ['protocol', protocolTests],
   ['guest', guestTests],
   ['streams', streamTests],
+  ['fuzzing', fuzzTests],
   ['abuse', abuseTests],
   ['bare image', bareImageTests],
 ])('%s', (_name, tests) => {

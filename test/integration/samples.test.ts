@@ -1,5 +1,5 @@
 // What releases have left with their users, opened by today's code. `npm run record` makes the samples.
-import { cpSync, globSync, mkdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { cpSync, globSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { historyFromJSON } from '@temporalio/common/lib/proto-utils';
 import { DefaultLogger, Runtime, Worker } from '@temporalio/worker';
@@ -27,7 +27,7 @@ import * as workflows from '../../src/workflows/index.ts';
 import { playConversation } from '../samples/agent.ts';
 import { FORMATS, restoreRecords, SAMPLE_DISK, SAMPLE_SECRET } from '../samples/formats.ts';
 import { readHistories, startOf } from '../samples/histories.ts';
-import { startBlocks, temporaryHome, textAt } from '../support/blocks.ts';
+import { killServer, startBlocks, temporaryHome, textAt } from '../support/blocks.ts';
 import { AENV, freePort } from '../support/server.ts';
 import { setupOptions } from '../support/toolchain.ts';
 
@@ -119,10 +119,11 @@ describe.for(upTo(FORMAT))('format %i', (format) => {
   test.for(['sealed.layer', 'stored.layer'])('%s and the writable layer above it read as written', async (file) => {
     const { name, bytes, layerId, sealed, unsealed } = SAMPLE_DISK;
     const home = await temporaryHome();
-    cpSync(join(folder, 'exports'), join(home, 'blockd/exports'), { recursive: true });
-    mkdirSync(join(home, 'layers'));
-    cpSync(join(folder, file), join(home, 'layers', layerId));
     const { blocks } = await startBlocks({ home });
+    // An export outlives only the serving process, so the next of those is to find it.
+    cpSync(join(folder, 'exports'), join(home, 'blockd/exports'), { recursive: true });
+    for (const place of ['layers', 'blockd/pins']) cpSync(join(folder, file), join(home, place, layerId));
+    await killServer(blocks);
     const layerAlone = await blocks.openDisk('alone', { layers: [{ id: layerId }], bytes });
     expect(await textAt(layerAlone, sealed.offset, sealed.text.length)).toBe(sealed.text);
     const adopted = await blocks.openDisk(name, { layers: [], bytes });

@@ -22,8 +22,9 @@ function ip(commands, prefix = []) {
 }
 
 class FrontDoor extends AenvProcess {
-  async start(settings) {
-    const port = await freePort();
+  /** Without `settings`, it starts again as it was. */
+  async start(settings = this.settings) {
+    const port = settings.AENV_PORT ?? (await freePort());
     this.url = `http://127.0.0.1:${port}`;
     this.settings = { ...settings, AENV_HOME: this.home, AENV_PORT: port };
     this.env = { E2B_API_URL: this.url, E2B_SANDBOX_URL: this.url, E2B_API_KEY: settings.AENV_API_KEY };
@@ -88,7 +89,7 @@ export class TestFleet {
       `link set ${BRIDGE} up`,
     ]);
     try {
-      [fleet.s3] = await Promise.all([TestS3.start({ ip: HUB }), fleet.#startTemporal()]);
+      [fleet.s3] = await Promise.all([TestS3.start({ ip: HUB }), fleet.startTemporal()]);
       fleet.settings = {
         ...fleet.s3.env,
         TEMPORAL_ADDRESS: fleet.address,
@@ -115,8 +116,9 @@ export class TestFleet {
     await door.start(this.settings);
   }
 
-  async addHost(settings = {}) {
-    const host = new Host();
+  /** Its home is made in `parent`. */
+  async addHost(settings = {}, parent) {
+    const host = new Host(parent);
     await host.plugIn(this.hosts.push(host) + 1, { ...this.settings, ...settings });
     await host.start();
     return host;
@@ -144,15 +146,19 @@ export class TestFleet {
     await this.temporal?.connection.close();
     await Promise.all([...this.doors.map((door) => door.destroy()), ...this.hosts.map((host) => host.destroy())]);
     await this.s3?.destroy();
-    this.server?.kill('SIGKILL');
-    await this.server;
+    await this.killTemporal();
     ip([`link delete ${BRIDGE}`]);
     rmSync(this.folder, { recursive: true, force: true });
   }
 
-  /** With no namespace and no search attributes for aenv, which must register its own. */
-  async #startTemporal() {
-    const [port, uiPort] = [await freePort(), await freePort()];
+  async killTemporal() {
+    this.server?.kill('SIGKILL');
+    await this.server;
+  }
+
+  /** At first with no namespace and no search attributes for aenv, which must register its own. */
+  async startTemporal() {
+    const [port, uiPort] = (this.ports ??= [await freePort(), await freePort()]);
     const config = Object.entries(DYNAMIC_CONFIG).map(
       ([key, value]) => `--dynamic-config-value=${key}=${JSON.stringify(value)}`,
     );
@@ -163,6 +169,8 @@ export class TestFleet {
       '--ip=0.0.0.0',
       `--port=${port}`,
       `--ui-port=${uiPort}`,
+      `--db-filename=${join(this.folder, 'temporal.db')}`,
+      '--sqlite-pragma=journal_mode=WAL',
       ...config,
     ];
     const program = ['--pdeathsig', 'KILL', (await toolchain()).temporal];
@@ -173,7 +181,7 @@ export class TestFleet {
     });
     this.address = `${HUB}:${port}`;
     this.uiUrl = `http://${HUB}:${uiPort}`;
-    this.temporal = temporalClient({ address: this.address, namespace: 'fleet' });
+    this.temporal ??= temporalClient({ address: this.address, namespace: 'fleet' });
     await eventually(() =>
       this.temporal.workflowService.describeNamespace({ namespace: 'default' }).catch(() => undefined),
     );

@@ -54,11 +54,14 @@ const readOr = (read, fallback) => {
 
 /** One of aenv's servers in a home of its own, started as a user would. */
 export class AenvProcess {
-  home = mkdtempSync(join(tmpdir(), 'aenv-home-'));
   log = '';
   owners = new Map();
   /** Which `aenv` runs, and in which folder. */
   launch = { program: AENV };
+
+  constructor(parent = tmpdir()) {
+    this.home = mkdtempSync(join(parent, 'aenv-home-'));
+  }
 
   /** `prefix` is a program that becomes the server, such as `nsenter`. */
   spawn(command, prefix = []) {

@@ -76,7 +76,7 @@ test('frames come out the same however their bytes are cut', () => {
     const bytes = Buffer.concat([GREETING, ...frames.map((one) => frame(one.kind, one.payload, one.channel))]);
     expect(parseInPieces(bytes, size)).toEqual(frames.map((one) => ({ ...one, call: 1 })));
   });
-  fc.assert(property, SEEDED);
+  return fc.assert(property, SEEDED);
 });
 
 test('any bytes give frames or a protocol error, however they are cut', () => {
@@ -91,7 +91,7 @@ test('any bytes give frames or a protocol error, however they are cut', () => {
   const property = fc.property(nonsense, fc.integer({ min: 1, max: 64 }), (bytes, size) => {
     expect(outcome(bytes, size)).toEqual(outcome(bytes, bytes.length));
   });
-  fc.assert(property, SEEDED);
+  return fc.assert(property, SEEDED);
 });
 
 test.each([

@@ -305,5 +305,5 @@ test('any text is parsed, or refused with its line', () => {
       expect([error.kind, error.message]).toEqual(['invalid', expect.stringMatching(/^Dockerfile:\d+: /)]);
     }
   };
-  fc.assert(fc.property(texts, check), { seed: 1, numRuns: 2_000 });
+  return fc.assert(fc.property(texts, check), { seed: 1, numRuns: 2_000 });
 });

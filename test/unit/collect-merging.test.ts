@@ -29,7 +29,7 @@ test('depth and the work for each byte written grow only with the logarithm of a
     expect(deepest).toBeLessThanOrEqual(tiers + MERGE_WIDTH);
     expect(rewritten).toBeLessThanOrEqual(2 * tiers * sum(sizes));
   });
-  fc.assert(property, { seed: 1, numRuns: 100 });
+  return fc.assert(property, { seed: 1, numRuns: 100 });
 });
 
 test('1,000 turns that overwrite the same data never rewrite a large layer, and keep little', () => {
@@ -52,5 +52,5 @@ test("no part holds a build's layer or the top one, or mixes a sandbox's own wit
     const aboveBuilds = [...chain.keys()].filter((at) => chain.slice(at).every(({ owner }) => owner));
     expect(covered.sort((a, b) => a - b)).toEqual(aboveBuilds.slice(0, -1));
   });
-  fc.assert(property, { seed: 1, numRuns: 500 });
+  return fc.assert(property, { seed: 1, numRuns: 500 });
 });

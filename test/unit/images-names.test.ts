@@ -1,7 +1,9 @@
+import * as fc from 'fast-check';
 import { describe, expect, test } from 'vitest';
 import { formatImageReference, parseImageReference } from '../../src/domain/image-reference.ts';
 import { parseChallenges } from '../../src/host/images/challenge.ts';
 import { endpointOf, followLink, parseMirror } from '../../src/host/images/endpoint.ts';
+import { hostileText, SEED } from '../support/hostile.ts';
 
 const DIGEST = `sha256:${'a'.repeat(64)}`;
 
@@ -17,7 +19,7 @@ describe('a reference', () => {
     ['example.test', 'docker.io/library/example.test:latest'],
     ['localhost/app', 'localhost/app:latest'],
     ['host:5000/app', 'host:5000/app:latest'],
-    ['Host/app', 'host/app:latest'],
+    ['Host/app', 'HOST/app:latest'],
     ['[::1]:5000/a/b/c:1', '[::1]:5000/a/b/c:1'],
     ['example.test/a__b.c---d', 'example.test/a__b.c---d:latest'],
     [`ubuntu@${DIGEST}`, `docker.io/library/ubuntu@${DIGEST}`],
@@ -43,6 +45,21 @@ describe('a reference', () => {
     [`host:1/${'a'.repeat(256)}`, 'at most 255'],
   ])('%j is refused', (text, remedy) => {
     expect(() => parseImageReference(text)).toThrow(remedy);
+  });
+
+  test('is read or refused whatever its text, and its full form reads as the same', () => {
+    const parts = ['a', 'B', '0', '.', '-', '__', '/', ':', '@', '[::1]', 'localhost', 'docker.io', `sha256:${'0'.repeat(64)}`];
+    const pieces = fc.oneof({ weight: 20, arbitrary: fc.constantFrom(...parts) }, hostileText);
+    const property = fc.property(fc.array(pieces), (chosen) => {
+      let reference;
+      try {
+        reference = parseImageReference(chosen.join(''));
+      } catch (error) {
+        return void expect(error).toMatchObject({ kind: 'invalid', message: expect.not.stringMatching(/\p{Cc}/u) });
+      }
+      expect(parseImageReference(formatImageReference(reference))).toEqual(reference);
+    });
+    return fc.assert(property, { seed: SEED, numRuns: 5000 });
   });
 
   test('with a password in it is refused without showing it', () => {

@@ -82,7 +82,7 @@ test('a damaged ClientHello throws nothing', async () => {
     for (const [at, value] of changes) bytes[at] = value;
     expect(() => tlsServerName(bytes)).not.toThrow();
   });
-  fc.assert(survives, { seed: 6, numRuns: 500 });
+  return fc.assert(survives, { seed: 6, numRuns: 500 });
 });
 
 test('demand is the largest burst of the last ten minutes', () => {

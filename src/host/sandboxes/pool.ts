@@ -80,6 +80,11 @@ export class Pool {
     return warm ?? this.#make(wish);
   }
 
+  /** For a snapshot that is garbage. Its warm machines end within seconds. */
+  forget(snapshotId: string): void {
+    this.#demand.forget(snapshotId);
+  }
+
   async close(): Promise<void> {
     this.#surroundings = undefined;
     clearTimeout(this.#timer);

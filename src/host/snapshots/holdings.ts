@@ -6,6 +6,7 @@ import { SnapshotId } from '../../domain/names.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { Launcher } from '../sandboxes/launcher.ts';
 import type { Ledger } from '../sandboxes/ledger.ts';
+import type { Pool } from '../sandboxes/pool.ts';
 import type { LocalSnapshots } from './local.ts';
 import type { Merger } from './merger.ts';
 
@@ -21,6 +22,7 @@ export interface HoldingsOptions {
   merger: Merger;
   ledger: Ledger;
   launcher: Pick<Launcher, 'closeIdleImage'>;
+  pool: Pick<Pool, 'forget'>;
 }
 
 const isLayerId = (name: string): boolean => LayerId.safeParse(name).success;
@@ -67,10 +69,11 @@ export class Holdings {
 
   /** Deletes what the collector has found to be garbage, but nothing that is in use here. Returns how much went. */
   async discard(garbage: References): Promise<number> {
-    const { blocks, snapshots, merger, launcher } = this.#options;
+    const { blocks, snapshots, merger, launcher, pool } = this.#options;
     const { usage } = snapshots;
     const unused = garbage.snapshots.filter((id) => !usage.isBusy(id));
     for (const id of unused) {
+      pool.forget(id);
       await launcher.closeIdleImage(id);
       await snapshots.remove(id);
     }

@@ -1,0 +1,147 @@
+// Each fault returns once it is mended, or false if it found nothing to act on.
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { damageCache, damageStore } from './damage.ts';
+import { Violation } from './model.ts';
+import { HOUR_MS } from './rig.ts';
+
+const QUICK_REFUSAL_MS = 10_000;
+
+const linger = ({ random }, mostMs) => sleep(random.between(0, mostMs));
+
+function signal(pid, name) {
+  try {
+    return process.kill(pid, name);
+  } catch {
+    return false;
+  }
+}
+
+async function restart(client, server) {
+  await server.stop('SIGKILL');
+  await linger(client, 1000);
+  await server.start();
+}
+
+const untilNodeIs = ({ rig, checker }, { name }, state) =>
+  checker.until(`${name} being ${state}`, async () => (await rig.get(`/nodes/${name}`)).state === state);
+
+/** Its sandboxes have all been told once its workflow has ended. */
+async function untilLost(client, host) {
+  await untilNodeIs(client, host, 'lost');
+  await client.checker.until('The news', () => client.rig.fleet.temporal.workflow.getHandle(`host/${host.name}`).result());
+}
+
+async function killTemporal(client) {
+  const { rig, model, checker, random } = client;
+  const claimed = model.claim(random, ['running']);
+  const sandbox = claimed && (await checker.settle(claimed)) && claimed;
+  await rig.fleet.killTemporal();
+  if (sandbox) {
+    const begunAt = Date.now();
+    const refusal = await rig.call('POST', `/sandboxes/${sandbox.id}/timeout`, { timeout: HOUR_MS / 1000 }).catch(String);
+    const took = Date.now() - begunAt;
+    if (!refusal?.includes('503') || took > QUICK_REFUSAL_MS) {
+      throw new Violation(`Without Temporal, a lifecycle call took ${took} ms and gave ${refusal}.`);
+    }
+    await sandbox.sdk.commands.run('true').catch((error) => {
+      throw new Violation(`Without Temporal, a command failed in ${sandbox.id}: ${error.message}`);
+    });
+    sandbox.busy = false;
+  }
+  await linger(client, 6000);
+  await rig.fleet.startTemporal();
+}
+
+function killVmm({ rig, model, random }, host) {
+  const { pid, cwd } = random.pick(host.processes().filter(({ command }) => /^\S*qemu-system/.test(command))) ?? {};
+  // Stopped first, so that it cannot be given to a sandbox between the look and the kill.
+  if (!pid || !signal(pid, 'SIGSTOP')) return false;
+  return model.harming(async () => {
+    try {
+      model.machineKilled(readFileSync(join(cwd, 'sandbox'), 'utf8'));
+    } catch {
+      rig.note('that VMM was of no sandbox yet');
+    }
+    signal(pid, 'SIGKILL');
+  });
+}
+
+async function crash(client) {
+  const { rig, model, crashes, checker, random, wish } = client;
+  if (!(await crashes.provoke(random, () => model.builds === 0 && wish('build')))) return false;
+  const host = await checker.until('The crash', () => rig.hosts.find(({ running }) => !running));
+  rig.note(`${host.name} died at ${crashes.record()}`);
+  await host.start();
+}
+
+export const FAULTS = {
+  'kill-door': { weight: 4, run: (client) => restart(client, client.random.pick(client.rig.fleet.doors)) },
+  'kill-worker': { weight: 2, run: restart },
+  crash: { weight: 12, run: crash },
+  'kill-daemon': {
+    weight: 4,
+    run(_client, host) {
+      const server = host.processes().find(({ command }) => /aenv-blockd serve/.test(command));
+      return server !== undefined && signal(server.pid, 'SIGKILL');
+    },
+  },
+  'kill-vmm': { weight: 3, run: killVmm },
+  'kill-temporal': { weight: 3, run: killTemporal },
+  'kill-store': {
+    weight: 1,
+    run: ({ rig: { fleet }, model }) => model.harming(() => fleet.s3.stop().then(() => fleet.s3.start())),
+  },
+  'slow-store': {
+    weight: 2,
+    async run({ rig, random }) {
+      for (let stalls = random.between(2, 6); stalls > 0; stalls--) {
+        rig.fleet.s3.process.kill('SIGSTOP');
+        await sleep(1000);
+        rig.fleet.s3.process.kill('SIGCONT');
+        await sleep(30);
+      }
+    },
+  },
+  'cut-off': {
+    weight: 2,
+    async run(client, host) {
+      host.cutOff();
+      await linger(client, 6000);
+      host.heal();
+      await untilNodeIs(client, host, 'ready');
+    },
+  },
+  'lose-host': {
+    weight: 1,
+    run: (client, host) =>
+      client.model.losing(host.name, async () => {
+        const { rig, model, checker, random } = client;
+        const isForGood = random.between(0, 1) === 1;
+        await (isForGood ? host.destroy() : host.cutOff());
+        await Promise.all([untilLost(client, host), isForGood && rig.addHost()]);
+        if (isForGood) return;
+        const stale = [...model.sandboxes.keys()].filter((id) => host.vmmOf(id));
+        host.heal();
+        await checker.until(`The return of ${host.name}`, async () => {
+          for (const id of stale) {
+            if ((await rig.hostsServing(id)).includes(host.name) && (await rig.get(`/sandboxes/${id}/events`)).endReason)
+              throw new Violation(`${id} was lost, and can be reached again on ${host.name}.`);
+          }
+          return (await rig.get(`/nodes/${host.name}`)).state === 'ready';
+        });
+      }),
+  },
+  'full-disk': {
+    weight: 3,
+    run: ({ rig, model, random }, host) =>
+      model.harming(async () => {
+        rig.leaveRoom(host, random.pick([0, 0, 2 ** 16, 2 ** 21]));
+        await sleep(random.between(2000, 5000));
+        rig.leaveRoom(host);
+      }),
+  },
+  'flip-cache': { weight: 2, run: damageCache },
+  'flip-store': { weight: 2, run: damageStore },
+};

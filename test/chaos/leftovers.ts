@@ -1,0 +1,94 @@
+// The end of a run: all that was made is checked once more and deleted, and then nothing may be left of it.
+import { execFileSync } from 'node:child_process';
+import { globSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { paginateListObjectsV2 } from '@aws-sdk/client-s3';
+import { Sandbox } from 'e2b';
+import { S3_BUCKET } from '../support/s3.ts';
+import { Violation } from './model.ts';
+import { createFrom, kill } from './operations.ts';
+
+/** The collector's memory, and the record of how `base` starts. */
+const KEPT_KEYS = /^store\/(gc|cache\/starts)\//;
+const HOST_FILES = ['scratch/*', 'layers/*', 'layers/.*', 'snapshots/*', 'snapshots/.*'];
+
+export async function storedKeys({ fleet }) {
+  const found = [];
+  for await (const { Contents = [] } of paginateListObjectsV2({ client: fleet.s3.client }, { Bucket: S3_BUCKET })) {
+    found.push(...Contents.map(({ Key }) => Key).filter((key) => !KEPT_KEYS.test(key)));
+  }
+  return found;
+}
+
+async function openWorkflows({ fleet, hosts }) {
+  const ids = [];
+  for await (const each of fleet.temporal.workflow.list({ query: "ExecutionStatus = 'Running'" })) {
+    const isStanding = each.type === 'collectGarbage' || hosts.some(({ name }) => each.workflowId === `host/${name}`);
+    if (!isStanding) ids.push(each.workflowId);
+  }
+  return ids;
+}
+
+function onStoppedHost(host) {
+  const inside = (...words) => String(execFileSync(host.enter[0], [...host.enter.slice(1), ...words]));
+  return [
+    ...host.processes().map(({ command }) => `process ${command}`),
+    ...readFileSync('/proc/mounts', 'utf8')
+      .split('\n')
+      .filter((line) => line.includes(host.home)),
+    // A namespace that is left keeps its link.
+    ...JSON.parse(inside('ip', '-json', 'link')).flatMap(({ ifname }) => (/^(lo|eth0)$/.test(ifname) ? [] : ifname)),
+    ...inside('nft', 'list', 'tables').split('\n').filter(Boolean),
+    ...globSync(join(host.home, 'host/{machines,blockd/exports,blockd/pins}/*')),
+  ];
+}
+
+async function checkAndDeleteAll(client) {
+  const { rig, model, checker, random } = client;
+  for (const snapshot of model.snapshots.filter((each) => !model.mayBeLost(each))) {
+    await checker.until(`A start from ${snapshot.id}`, async () => (await createFrom(client, snapshot)).born[0]);
+  }
+  const finish = async (sandbox) => {
+    if (sandbox.state === 'expiring') await checker.until(`The expiry of ${sandbox.id}`, () => checker.hasEnded(sandbox));
+    if (sandbox.state !== 'ended' && (await checker.settle(sandbox))) await kill(client, sandbox);
+    await checker.checkMachines(sandbox);
+  };
+  await Promise.all([...model.sandboxes.values()].map(finish));
+
+  await checker.until('The end of all that no client was told of', async () => {
+    const options = rig.sdkOptions(random);
+    const listed = await Sandbox.list(options).nextItems();
+    for (const { sandboxId } of listed) {
+      if (model.sandboxes.has(sandboxId)) throw new Violation(`${sandboxId} has returned after its end.`);
+      await Sandbox.kill(sandboxId, options);
+    }
+    const snapshots = await rig.get('/snapshots');
+    const templates = (await rig.get('/templates')).filter(({ aliases }) => !aliases.includes('base'));
+    for (const { snapshotID } of snapshots) await Sandbox.deleteSnapshot(snapshotID, options);
+    for (const { templateID } of templates) await rig.call('DELETE', `/templates/${templateID}`);
+    return listed.length + snapshots.length + templates.length === 0;
+  });
+}
+
+/** `atStart` has the store's keys from before the first operation. */
+export async function checkLeftovers(client, atStart) {
+  const { rig, checker } = client;
+  const untilNone = (what, find) =>
+    checker.until(`The end of ${what}`, async () => {
+      const left = await find();
+      if (left.length > 0) throw new Error(`${left.length} are left, such as ${left.slice(0, 8).join(', ')}`);
+      return true;
+    });
+  await checkAndDeleteAll(client);
+  await untilNone('the open workflows', () => openWorkflows(rig));
+  await untilNone('the stored objects', async () => (await storedKeys(rig)).filter((key) => !atStart.includes(key)));
+
+  const isOfBase = (path) => atStart.some((key) => key.includes(path.split('/').at(-1).split('.')[0] || path));
+  await untilNone("the hosts' files", () =>
+    rig.hosts
+      .flatMap(({ home }) => globSync(HOST_FILES.map((pattern) => join(home, 'host', pattern))))
+      .filter((path) => !isOfBase(path)),
+  );
+  await Promise.all(rig.hosts.map((host) => host.stop('SIGTERM')));
+  await untilNone('all that the workers ran', () => rig.hosts.flatMap(onStoppedHost));
+}

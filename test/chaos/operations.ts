@@ -1,0 +1,278 @@
+// What the clients do. An operation with `on` gets a sandbox in one of those states to itself.
+import { Sandbox, Template } from 'e2b';
+import { Contents, DISK, MEMORY, textOf } from './contents.ts';
+import { Violation } from './model.ts';
+import { HOUR_MS } from './rig.ts';
+
+const POPULATION = { least: 6, most: 12 };
+const MAX_SNAPSHOTS = 4;
+const [RUNNING, PAUSED, EITHER] = [['running'], ['paused'], ['running', 'paused']];
+
+const hasRoom = ({ model }) => model.living().length + model.births.size < POPULATION.most;
+const hasSnapshots = ({ model }) => model.snapshots.length > 0;
+
+/** After a failure that is not final, the call may have happened or may yet. `perhaps` is what it then holds. */
+async function afterFailure({ checker }, sandbox, { isFinal }, ...perhaps) {
+  if (!isFinal) Object.assign(sandbox, { state: 'unsure', contents: [...sandbox.contents, ...perhaps] });
+  await checker.settle(sandbox);
+}
+
+/** `make` gives up to `count` new sandboxes, which must hold `contents`. They are checked, and stay the caller's. */
+export async function bear({ model, checker }, what, { make, contents, count = 1, mayFail }) {
+  const birth = checker.attempt(what, make, { mayFail }).then(({ value, ...failure }) => {
+    const made = [value].flat().filter((sdk) => sdk instanceof Sandbox);
+    model.unclaimed += count - made.length;
+    return { born: made.map((sdk) => model.add(sdk, contents)), ...failure };
+  });
+  model.births.add(birth);
+  const result = await birth.finally(() => model.births.delete(birth));
+  await Promise.all(result.born.map((sandbox) => checker.settle(sandbox)));
+  return result;
+}
+
+function release({ born }) {
+  for (const sandbox of born) sandbox.busy = false;
+}
+
+async function withSnapshot({ model, random }, work) {
+  const snapshot = random.pick(model.snapshots);
+  snapshot.users++;
+  await work(snapshot).finally(() => snapshot.users--);
+}
+
+export function createFrom(client, snapshot) {
+  const { id = 'base', contents = new Contents() } = snapshot ?? {};
+  const make = (options) => Sandbox.create(id, { ...options, timeoutMs: HOUR_MS });
+  return bear(client, `create from ${id}`, { make, contents, mayFail: snapshot && client.model.mayBeLost(snapshot) });
+}
+
+async function keepSnapshot({ rig, model, checker }, snapshot) {
+  model.snapshots.push({ ...snapshot, users: 0 });
+  const oldest = model.snapshots.findIndex(({ users }) => users === 0);
+  if (model.snapshots.length > MAX_SNAPSHOTS) {
+    const [{ id }] = model.snapshots.splice(oldest, 1);
+    await checker.attempt(`delete ${id}`, (options) => Sandbox.deleteSnapshot(id, options));
+  }
+  for (const kept of model.snapshots.filter(({ durableAt }) => !durableAt)) {
+    const report = await rig.get(`/snapshots/${kept.id}`).catch(() => undefined);
+    if (report?.durability === 'durable') kept.durableAt = Date.now();
+  }
+}
+
+/** Says whether it was acknowledged. */
+async function write({ rig, checker, random }, sandbox) {
+  const path = `${random.pick([DISK, DISK, MEMORY])}/w${rig.serial++}`;
+  const { error } = await checker.attempt(`write ${sandbox.id} ${path}`, () =>
+    sandbox.sdk.files.write(path, textOf(path)),
+  );
+  sandbox.contents = sandbox.contents.map((contents) => (error ? contents.perhapsWith(path) : contents.with(path)));
+  return !error;
+}
+
+async function pause(client, sandbox, keepMemory = true) {
+  const { rig, checker } = client;
+  const after = keepMemory ? sandbox.contents[0] : sandbox.contents[0].withoutMemory();
+  const result = await checker.attempt(`pause ${sandbox.id}${keepMemory ? '' : ' without memory'}`, (options) =>
+    Sandbox.pause(sandbox.id, { ...options, mode: keepMemory ? 'full' : 'filesystem' }),
+  );
+  if (result.error) return afterFailure(client, sandbox, result, after);
+  Object.assign(sandbox, { state: 'paused', contents: [after] });
+  await checker.checkMachines(sandbox);
+  const detail = await rig.get(`/sandboxes/${sandbox.id}`).catch(() => undefined);
+  if (detail?.state === 'running') throw new Violation(`${sandbox.id} is shown as running after its pause.`);
+}
+
+export async function kill({ checker }, sandbox) {
+  Object.assign(sandbox, { mayBeKilled: true, isDurable: false });
+  await checker.until(`The kill of ${sandbox.id}`, async () => {
+    const { error } = await checker.attempt(`kill ${sandbox.id}`, (options) => Sandbox.kill(sandbox.id, options));
+    return !error;
+  });
+  const isClosed = await checker.until('Its history', async () => [await checker.hasEnded(sandbox)]);
+  if (!isClosed[0]) throw new Violation(`${sandbox.id} has not ended after its kill.`);
+  await checker.checkMachines(sandbox);
+}
+
+const setTimeoutOf = ({ checker }, { id }, milliseconds) =>
+  checker.attempt(`timeout ${id} ${milliseconds}`, (options) => Sandbox.setTimeout(id, milliseconds, options));
+
+async function list({ rig, model, checker }) {
+  const begunAt = Date.now();
+  const before = model.living().map((sandbox) => ({ ...sandbox }));
+  const { value: listed } = await checker.attempt('list', (options) => Sandbox.list(options).nextItems());
+  if (!listed) return;
+  await Promise.allSettled(model.births);
+  for (const { id, state, busy, uses } of before) {
+    const sandbox = model.sandboxes.get(id);
+    const shown = listed.find(({ sandboxId }) => sandboxId === id)?.state;
+    if (busy || sandbox.busy || sandbox.uses !== uses || shown === state) continue;
+    sandbox.busy = true;
+    const isGone = await checker.until(`The history of ${id}`, async () => [await checker.hasEnded(sandbox)]);
+    if (!isGone[0]) throw new Violation(`${id} is ${state}, but a listing shows it as ${shown ?? 'gone'}.`);
+  }
+  for (const { sandboxId: id } of listed) {
+    const known = model.sandboxes.get(id);
+    if (known?.endedAt < begunAt && known.mayBeKilled) throw new Violation(`${id} is listed after its kill.`);
+    if (known) continue;
+    if (model.unclaimed-- === 0) throw new Violation(`${id} exists, and no call explains that.`);
+    rig.note(`${id} was made by a call that got no answer`);
+    await kill({ checker }, model.add({ sandboxId: id }, new Contents()));
+  }
+}
+
+async function build(client) {
+  const { rig, model, checker } = client;
+  const [begunAt, path] = [Date.now(), `${DISK}/w${rig.serial++}`];
+  const id = `built-${rig.serial}`;
+  const recipe = Template().fromTemplate('base').runCmd(`touch ${path}`);
+  const { value: started } = await checker.attempt(`build ${id}`, (options) =>
+    Template.buildInBackground(recipe, id, { ...options, cpuCount: 1, memoryMB: 512 }),
+  );
+  if (!started) return;
+  const { status, reason } = await checker.until(`The end of ${id}`, async () => {
+    const progress = await Template.getBuildStatus(started, rig.sdkOptions(client.random));
+    return ['ready', 'error'].includes(progress.status) && progress;
+  });
+  rig.note(`${id} is ${status} ${reason?.message ?? ''}`);
+  if (status === 'ready') await keepSnapshot(client, { id, contents: new Contents([], [path]), begunAt });
+  else if (!model.harmedSince(begunAt)) throw new Violation(`${id} failed, and no fault explains that.`);
+}
+
+/** Two lifecycle calls and a write at once, through any front doors. */
+async function race(client, sandbox) {
+  const { id } = sandbox;
+  const calls = {
+    pause: (options) => Sandbox.pause(id, options),
+    connect: (options) => Sandbox.connect(id, { ...options, timeoutMs: HOUR_MS }),
+    timeout: (options) => Sandbox.setTimeout(id, HOUR_MS, options),
+    kill: (options) => Sandbox.kill(id, options),
+  };
+  const names = ['pause', client.random.pick(['pause', 'connect', 'connect', 'timeout', 'kill'])];
+  Object.assign(sandbox, { state: 'unsure', mayBeKilled: names.includes('kill') });
+  const attempts = names.map((name) => client.checker.attempt(`${name} ${id}, racing`, calls[name]));
+  await Promise.all([...attempts, write(client, sandbox)]);
+  await (sandbox.mayBeKilled ? kill(client, sandbox) : client.checker.settle(sandbox));
+}
+
+export const OPERATIONS = {
+  create: { weight: 12, when: hasRoom, run: (client) => createFrom(client).then(release) },
+  restore: {
+    weight: 8,
+    when: (client) => hasRoom(client) && hasSnapshots(client),
+    run: (client) => withSnapshot(client, (snapshot) => createFrom(client, snapshot).then(release)),
+  },
+  write: {
+    weight: 70,
+    on: RUNNING,
+    run: async (client, sandbox) => (await write(client, sandbox)) || client.checker.settle(sandbox),
+  },
+  run: {
+    weight: 20,
+    on: RUNNING,
+    async run({ checker, random }, sandbox) {
+      // Past the guest's cache, from the layers themselves.
+      const path = random.pick(sandbox.contents[0].withoutMemory().must);
+      const command = path ? `sync && dd if=${path} iflag=direct bs=1M status=none` : 'sync';
+      const { value, error } = await checker.attempt(`run ${sandbox.id}`, () => sandbox.sdk.commands.run(command));
+      if (error?.exitCode > 0) throw new Violation(`\`${command}\` failed in ${sandbox.id}: ${error.stderr}`);
+      if (error) await checker.settle(sandbox);
+      else if (path) checker.expectText(sandbox, path, value.stdout);
+    },
+  },
+  pause: { weight: 28, on: RUNNING, run: pause },
+  'pause-disk': { weight: 1, on: RUNNING, run: (client, sandbox) => pause(client, sandbox, false) },
+  'ask-durability': {
+    weight: 12,
+    on: PAUSED,
+    async run({ rig }, sandbox) {
+      const detail = await rig.get(`/sandboxes/${sandbox.id}`).catch(() => undefined);
+      sandbox.isDurable ||= detail?.durability === 'durable';
+    },
+  },
+  connect: { weight: 34, on: PAUSED, run: ({ checker }, sandbox) => checker.settle(sandbox) },
+  snapshot: {
+    weight: 8,
+    on: RUNNING,
+    async run(client, sandbox) {
+      const [begunAt, [contents]] = [Date.now(), sandbox.contents];
+      const result = await client.checker.attempt(`snapshot ${sandbox.id}`, (options) =>
+        Sandbox.createSnapshot(sandbox.id, options),
+      );
+      if (result.error) await afterFailure(client, sandbox, result);
+      else await keepSnapshot(client, { id: result.value.snapshotId, contents, begunAt });
+    },
+  },
+  fork: {
+    weight: 5,
+    on: RUNNING,
+    when: hasRoom,
+    async run(client, sandbox) {
+      const count = client.random.between(1, 3);
+      const make = (options) => Sandbox.fork(sandbox.id, { ...options, count, timeoutMs: HOUR_MS });
+      const result = await bear(client, `fork ${sandbox.id}`, { make, count, contents: sandbox.contents[0] });
+      release(result);
+      if (result.error) await afterFailure(client, sandbox, result);
+    },
+  },
+  rollback: {
+    weight: 6,
+    on: EITHER,
+    when: hasSnapshots,
+    run: (client, sandbox) =>
+      withSnapshot(client, async (snapshot) => {
+        const { rig, model, checker } = client;
+        const body = { snapshotID: snapshot.id, timeout: HOUR_MS / 1000 };
+        sandbox.isDurable = false;
+        const call = () => rig.call('POST', `/sandboxes/${sandbox.id}/rollback`, body);
+        const mayFail = model.mayBeLost(snapshot);
+        const result = await checker.attempt(`rollback ${sandbox.id} ${snapshot.id}`, call, { mayFail });
+        if (result.error) return afterFailure(client, sandbox, result, snapshot.contents);
+        Object.assign(sandbox, { state: 'running', contents: [snapshot.contents] });
+        await checker.settle(sandbox);
+      }),
+  },
+  expire: {
+    weight: 4,
+    on: RUNNING,
+    async run(client, sandbox) {
+      sandbox.mayExpire = true;
+      const result = await setTimeoutOf(client, sandbox, 1000 * client.random.between(1, 8));
+      if (result.error) await afterFailure(client, sandbox, {});
+      else sandbox.state = 'expiring';
+    },
+  },
+  extend: {
+    weight: 10,
+    on: RUNNING,
+    async run(client, sandbox) {
+      sandbox.mayExpire = true;
+      const short = await setTimeoutOf(client, sandbox, 1000 * client.random.between(1, 3));
+      if (short.error || (await setTimeoutOf(client, sandbox, HOUR_MS)).error) await afterFailure(client, sandbox, {});
+      else sandbox.mayExpire = false;
+    },
+  },
+  kill: { weight: 20, on: EITHER, when: ({ model }) => model.living().length > POPULATION.least, run: kill },
+  race: { weight: 8, on: RUNNING, run: race },
+  list: { weight: 6, run: list },
+  build: {
+    weight: 1,
+    when: ({ model }) => model.builds === 0,
+    async run(client) {
+      client.model.builds++;
+      await build(client);
+      client.model.builds--;
+    },
+  },
+};
+
+/** Says whether the operation could be done now. */
+export async function perform(client, name) {
+  const { on, when = () => true, run } = OPERATIONS[name];
+  if (!when(client)) return false;
+  const sandbox = on && client.model.claim(client.random, on);
+  if (on && !sandbox) return false;
+  await run(client, sandbox);
+  if (sandbox) Object.assign(sandbox, { busy: false, uses: (sandbox.uses ?? 0) + 1 });
+  client.rig.count('operations', name);
+  return true;
+}

@@ -1,0 +1,112 @@
+// The fleet that is put to the test, and the run's own records.
+import { execFileSync } from 'node:child_process';
+import { appendFileSync, mkdtempSync, statfsSync } from 'node:fs';
+import { dirname, join } from 'node:path';
+import { z } from 'zod';
+import { ClusterSecret } from '../../src/domain/secrets.ts';
+import { Channel } from '../../src/fleet/channel.ts';
+import { TestFleet } from '../support/fleet.ts';
+import { WITH_POOL } from '../support/server.ts';
+
+export const HOUR_MS = 3_600_000;
+const HOST_DISK_BYTES = 4 * 2 ** 30;
+const CALL_TIMEOUT_MS = 150_000;
+
+/** Every slow clock runs fast, and the cache is small, so that a short run sees losses, evictions and collections. */
+const SETTINGS = {
+  ...WITH_POOL,
+  AENV_HOST_LOST_SECONDS: 21,
+  AENV_GC_INTERVAL_SECONDS: 8,
+  AENV_GC_GRACE_SECONDS: 15,
+  AENV_CACHE_SIZE: '96MiB',
+};
+
+export class Rig {
+  /** Numbers files and builds. */
+  serial = 0;
+  counts = { operations: {}, failures: {}, faults: {}, ends: {}, damage: {} };
+  stopped = new AbortController();
+  #turn = 0;
+
+  /** `folder` gets the logs and the hosts' disks. */
+  constructor(folder) {
+    this.folder = folder;
+  }
+
+  async start() {
+    this.fleet = await TestFleet.start({ doors: 2, hosts: 0, settings: SETTINGS });
+    this.channel = new Channel(new ClusterSecret(this.fleet.settings.AENV_CLUSTER_SECRET));
+    await Promise.all([this.addHost(), this.addHost()]);
+  }
+
+  /** Each has a file system of its own, which can be made full. */
+  addHost() {
+    const disk = mkdtempSync(join(this.folder, 'disk-'));
+    execFileSync('mount', ['-t', 'tmpfs', '-o', `size=${HOST_DISK_BYTES}`, 'host', disk]);
+    const crashPoints = `--import=${import.meta.resolve('./crash-points.ts')}`;
+    return this.fleet.addHost({ NODE_OPTIONS: crashPoints, CHAOS_FOLDER: this.folder }, disk);
+  }
+
+  /** Those that have not been destroyed. */
+  get hosts() {
+    return this.fleet.hosts.filter(({ namespace, name }) => namespace && name);
+  }
+
+  /** Leaves the host that much room, or all of it again. */
+  leaveRoom({ home }, bytes) {
+    for (let tries = 1; ; tries++) {
+      const { blocks, bfree, bsize } = statfsSync(home);
+      const size = bytes === undefined ? HOST_DISK_BYTES : (blocks - bfree) * bsize + bytes;
+      try {
+        return execFileSync('mount', ['-o', `remount,size=${size}`, dirname(home)], { stdio: 'pipe' });
+      } catch (error) {
+        // It has grown meanwhile.
+        if (tries === 100) throw error;
+      }
+    }
+  }
+
+  sdkOptions(random) {
+    return { ...random.pick(this.fleet.doors).options, requestTimeoutMs: CALL_TIMEOUT_MS };
+  }
+
+  /** For what the SDK has no call. It fails as the SDK does. */
+  async call(method, path, body) {
+    const door = this.fleet.doors[this.#turn++ % this.fleet.doors.length];
+    const answer = await door.api(method, path, body);
+    if (answer.status >= 400) throw new Error(`${answer.status}: ${answer.body?.message}`);
+    return answer.body;
+  }
+
+  get(path) {
+    return this.call('GET', path);
+  }
+
+  /** The hosts that would take a request for that sandbox, even from a front door with an old route. */
+  async hostsServing(id) {
+    const answers = this.hosts.map(async ({ name, address }) => {
+      const host = { name, url: `https://${address}:8001` };
+      const asked = this.channel.ask(host, `/sandboxes/${id}`, z.unknown(), { timeoutMs: 1000 });
+      return (await asked.catch(() => undefined)) ? [name] : [];
+    });
+    return (await Promise.all(answers)).flat();
+  }
+
+  note(line) {
+    appendFileSync(join(this.folder, 'calls.log'), `${new Date().toISOString()} ${line}\n`);
+  }
+
+  count(table, name) {
+    this.counts[table][name] = (this.counts[table][name] ?? 0) + 1;
+  }
+
+  total(table) {
+    return Object.values(this.counts[table]).reduce((sum, count) => sum + count, 0);
+  }
+
+  async stop() {
+    this.stopped.abort();
+    this.channel?.close();
+    await this.fleet?.destroy();
+  }
+}

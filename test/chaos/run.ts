@@ -1,0 +1,72 @@
+// One run: clients and faults side by side, and then the search for leftovers.
+import { setTimeout as sleep } from 'node:timers/promises';
+import { Checker } from './checker.ts';
+import { Crashes } from './crashes.ts';
+import { FAULTS } from './faults.ts';
+import { checkLeftovers, storedKeys } from './leftovers.ts';
+import { Model, Violation } from './model.ts';
+import { OPERATIONS, perform } from './operations.ts';
+import { Random } from './random.ts';
+
+const CLIENTS = 5;
+const CALM_MS = 1500;
+/** With crashes alone, a run ends once the points that are left are no longer passed. */
+const MISSES_AT_THE_END = 3;
+
+/** Deals each name in proportion to its weight, so that a short run has its share of the rare ones. */
+function* deal(random, table) {
+  for (;;) yield* random.deck(table);
+}
+
+/** Resolves once both counts are reached and nothing is left over. Rejects with the first violation. */
+export async function run(rig, { seed, operations, faults, only, often = [] }) {
+  const model = new Model();
+  await rig.start();
+  const wishes = new Set();
+  const crashes = new Crashes(rig.folder);
+  const clientOf = (name) => {
+    const random = new Random(`${seed} ${name}`);
+    const checker = new Checker(rig, model, random);
+    return { rig, model, crashes, random, checker, wish: (operation) => wishes.add(operation) };
+  };
+  const last = clientOf('the end');
+  await last.checker.until('A durable base', async () => (await storedKeys(rig)).some((key) => /snapshots.*json/.test(key)));
+  const atStart = await storedKeys(rig);
+
+  let isInjecting = true;
+  const hasEnough = () => rig.total('operations') >= operations;
+  const mix = { ...OPERATIONS, ...Object.fromEntries(often.map((name) => [name, { weight: 30 }])) };
+  const turns = deal(new Random(`${seed} operations`), mix);
+
+  async function operate(client) {
+    while (isInjecting || !hasEnough()) {
+      rig.stopped.signal.throwIfAborted();
+      const [wished] = wishes;
+      wishes.delete(wished);
+      if (!(await perform(client, wished ?? turns.next().value))) await sleep(5);
+    }
+  }
+
+  async function inject(client) {
+    const table = only ? Object.fromEntries(only.map((name) => [name, { weight: 1 }])) : FAULTS;
+    const deck = deal(new Random(`${seed} faults`), table);
+    await client.checker.until('A start', () => rig.total('operations') >= Math.min(operations, 30));
+    while (rig.total('faults') < faults || (faults > 0 && !hasEnough())) {
+      await sleep(client.random.between(0, CALM_MS), undefined, { signal: rig.stopped.signal });
+      const [name, host] = [deck.next().value, client.random.pick(rig.hosts)];
+      if (only?.join() === 'crash' && crashes.misses === MISSES_AT_THE_END) break;
+      rig.note(`FAULT ${name} (${host.name})`);
+      if ((await FAULTS[name].run(client, host)) === false) continue;
+      rig.note(`MENDED ${name}`);
+      rig.count('faults', name);
+      const dead = [...rig.hosts, ...rig.fleet.doors].find(({ running }) => !running);
+      if (dead) throw new Violation(`A server ended by itself:\n${dead.log.slice(-2000)}`);
+      console.log(`${rig.total('operations')} operations, ${rig.total('faults')} faults; the last was ${name}`);
+    }
+    isInjecting = false;
+  }
+
+  await Promise.all([inject(clientOf('faults')), ...Array.from({ length: CLIENTS }, (_, at) => operate(clientOf(at)))]);
+  await checkLeftovers(last, atStart);
+  return { crashPoints: { seen: crashes.seen, fired: [...crashes.fired].sort() } };
+}
