@@ -40,8 +40,18 @@ function inputsOf({ server }, registry) {
         await killAll([sandbox, ...(await time(() => sandbox.fork({ count, requestTimeoutMs: 0 })))]);
       },
     ],
-    layers: [12, (time, count) => pull(time, times(count, () => layer([file(crypto.randomUUID())])))],
-    entries: [10_000, (time, count) => pull(time, [layer(times(count, (at) => file(`${at % 100}/${at}`, crypto.randomUUID())))])],
+    layers: [
+      12,
+      (time, count) =>
+        pull(
+          time,
+          times(count, () => layer([file(crypto.randomUUID())])),
+        ),
+    ],
+    entries: [
+      10_000,
+      (time, count) => pull(time, [layer(times(count, (at) => file(`${at % 100}/${at}`, crypto.randomUUID())))]),
+    ],
     connections: [
       1000,
       async (time, count) => {

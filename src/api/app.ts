@@ -24,19 +24,17 @@ export function createApp(services: Services): Express {
     if (res.locals.unsafeToRetry && !isLackOfRoom(error) && !res.headersSent) res.set('Should-Retry', 'false');
     sendError(res, error, logger);
   };
-  return (
-    express()
-      .disable('x-powered-by')
-      .disable('etag')
-      .use(observeCalls(services))
-      .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
-      .use(requireKey(services.keyring))
-      .use(tellVersion)
-      .use(readBody())
-      .use(routerOf(routes.filter(({ open }) => !open)))
-      .use((req) => {
-        throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
-      })
-      .use(onError)
-  );
+  return express()
+    .disable('x-powered-by')
+    .disable('etag')
+    .use(observeCalls(services))
+    .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
+    .use(requireKey(services.keyring))
+    .use(tellVersion)
+    .use(readBody())
+    .use(routerOf(routes.filter(({ open }) => !open)))
+    .use((req) => {
+      throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
+    })
+    .use(onError);
 }

@@ -9,7 +9,11 @@ const TOLD_AT_ONCE = 256;
 const TIME_TO_ASK_MS = 5_000;
 
 /** Returns what gives the refusal for a connection that is one too many. */
-export function limitConnections(server: Server, most: number, secure: boolean): (socket: Socket) => AenvError | undefined {
+export function limitConnections(
+  server: Server,
+  most: number,
+  secure: boolean,
+): (socket: Socket) => AenvError | undefined {
   const admitted = new Set<Socket>();
   server.maxConnections = most + TOLD_AT_ONCE;
   server.on(secure ? 'secureConnection' : 'connection', (socket: Socket) => {

@@ -49,7 +49,11 @@ export async function addressTowards(address: string): Promise<string> {
 /** The host's own server, which only holders of the cluster secret can connect to. */
 export async function listen(name: string, { secret, tls, address, port }: ListenOptions): Promise<Listening> {
   // A front door adds headers of its own.
-  const server = createHostServer({ ...SERVER_OPTIONS, maxHeaderSize: 2 * MAX_HEADER_BYTES, noDelay: true }, channelKey(secret, name), tls);
+  const server = createHostServer(
+    { ...SERVER_OPTIONS, maxHeaderSize: 2 * MAX_HEADER_BYTES, noDelay: true },
+    channelKey(secret, name),
+    tls,
+  );
   await once(server.listen({ host: address, port, backlog: 4096 }), 'listening').catch((error: unknown) => {
     const remedy = hasCode(error, 'EADDRINUSE')
       ? 'AENV_WORKER_PORT'

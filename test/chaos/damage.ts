@@ -37,7 +37,8 @@ export function damageCache({ random }, { home }) {
 function bucketOf({ fleet: { s3 } }) {
   const at = (key) => ({ Bucket: S3_BUCKET, Key: `store/${key}` });
   return {
-    get: async (key) => Buffer.from(await (await s3.client.send(new GetObjectCommand(at(key)))).Body.transformToByteArray()),
+    get: async (key) =>
+      Buffer.from(await (await s3.client.send(new GetObjectCommand(at(key)))).Body.transformToByteArray()),
     put: (key, Body) => s3.client.send(new PutObjectCommand({ ...at(key), Body })),
   };
 }

@@ -30,7 +30,9 @@ const untilNodeIs = ({ rig, checker }, { name }, state) =>
 /** Its sandboxes have all been told once its workflow has ended. */
 async function untilLost(client, host) {
   await untilNodeIs(client, host, 'lost');
-  await client.checker.until('The news', () => client.rig.fleet.temporal.workflow.getHandle(`host/${host.name}`).result());
+  await client.checker.until('The news', () =>
+    client.rig.fleet.temporal.workflow.getHandle(`host/${host.name}`).result(),
+  );
 }
 
 async function killTemporal(client) {
@@ -40,7 +42,9 @@ async function killTemporal(client) {
   await rig.fleet.killTemporal();
   if (sandbox) {
     const begunAt = Date.now();
-    const refusal = await rig.call('POST', `/sandboxes/${sandbox.id}/timeout`, { timeout: HOUR_MS / 1000 }).catch(String);
+    const refusal = await rig
+      .call('POST', `/sandboxes/${sandbox.id}/timeout`, { timeout: HOUR_MS / 1000 })
+      .catch(String);
     const took = Date.now() - begunAt;
     if (!refusal?.includes('503') || took > QUICK_REFUSAL_MS) {
       throw new Violation(`Without Temporal, a lifecycle call took ${took} ms and gave ${refusal}.`);
@@ -126,7 +130,10 @@ export const FAULTS = {
         host.heal();
         await checker.until(`The return of ${host.name}`, async () => {
           for (const id of stale) {
-            if ((await rig.hostsServing(id)).includes(host.name) && (await rig.get(`/sandboxes/${id}/events`)).endReason)
+            if (
+              (await rig.hostsServing(id)).includes(host.name) &&
+              (await rig.get(`/sandboxes/${id}/events`)).endReason
+            )
               throw new Violation(`${id} was lost, and can be reached again on ${host.name}.`);
           }
           return (await rig.get(`/nodes/${host.name}`)).state === 'ready';

@@ -14,7 +14,10 @@ const HOST_FILES = ['scratch/*', 'layers/*', 'layers/.*', 'snapshots/*', 'snapsh
 
 export async function storedKeys({ fleet }) {
   const found = [];
-  for await (const { Contents = [] } of paginateListObjectsV2({ client: fleet.s3.client }, { Bucket: S3_BUCKET })) {
+  for await (const { Contents = [] } of paginateListObjectsV2(
+    { client: fleet.s3.client },
+    { Bucket: S3_BUCKET, Prefix: 'store/' },
+  )) {
     found.push(...Contents.map(({ Key }) => Key).filter((key) => !KEPT_KEYS.test(key)));
   }
   return found;
@@ -49,7 +52,8 @@ async function checkAndDeleteAll(client) {
     await checker.until(`A start from ${snapshot.id}`, async () => (await createFrom(client, snapshot)).born[0]);
   }
   const finish = async (sandbox) => {
-    if (sandbox.state === 'expiring') await checker.until(`The expiry of ${sandbox.id}`, () => checker.hasEnded(sandbox));
+    if (sandbox.state === 'expiring')
+      await checker.until(`The expiry of ${sandbox.id}`, () => checker.hasEnded(sandbox));
     if (sandbox.state !== 'ended' && (await checker.settle(sandbox))) await kill(client, sandbox);
     await checker.checkMachines(sandbox);
   };

@@ -60,7 +60,9 @@ async function runHere() {
     return error instanceof Violation ? 1 : 2;
   }
   console.log(`Crashed at ${crashPoints.fired.length} of the ${crashPoints.seen.length} points that were passed.`);
-  console.log(`No violation in ${rig.total('operations')} operations and ${rig.total('faults')} faults (${seconds} s).`);
+  console.log(
+    `No violation in ${rig.total('operations')} operations and ${rig.total('faults')} faults (${seconds} s).`,
+  );
   rmSync(folder, { recursive: true });
   return 0;
 }

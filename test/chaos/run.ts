@@ -9,7 +9,8 @@ import { OPERATIONS, perform } from './operations.ts';
 import { Random } from './random.ts';
 
 const CLIENTS = 5;
-const CALM_MS = 1500;
+const WARM_UP = 20;
+const CALM_MS = 1000;
 /** With crashes alone, a run ends once the points that are left are no longer passed. */
 const MISSES_AT_THE_END = 3;
 
@@ -30,7 +31,9 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
     return { rig, model, crashes, random, checker, wish: (operation) => wishes.add(operation) };
   };
   const last = clientOf('the end');
-  await last.checker.until('A durable base', async () => (await storedKeys(rig)).some((key) => /snapshots.*json/.test(key)));
+  await last.checker.until('A durable base', async () =>
+    (await storedKeys(rig)).some((key) => /snapshots.*json/.test(key)),
+  );
   const atStart = await storedKeys(rig);
 
   let isInjecting = true;
@@ -50,8 +53,10 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
   async function inject(client) {
     const table = only ? Object.fromEntries(only.map((name) => [name, { weight: 1 }])) : FAULTS;
     const deck = deal(new Random(`${seed} faults`), table);
-    await client.checker.until('A start', () => rig.total('operations') >= Math.min(operations, 30));
-    while (rig.total('faults') < faults || (faults > 0 && !hasEnough())) {
+    while (rig.total('faults') < faults) {
+      // Faults hold the clients up, so they are spread over the operations, and not over the time.
+      const due = Math.max(WARM_UP, (operations * (rig.total('faults') + 1)) / faults);
+      await client.checker.until('Progress', () => rig.total('operations') >= due);
       await sleep(client.random.between(0, CALM_MS), undefined, { signal: rig.stopped.signal });
       const [name, host] = [deck.next().value, client.random.pick(rig.hosts)];
       if (only?.join() === 'crash' && crashes.misses === MISSES_AT_THE_END) break;

@@ -35,7 +35,10 @@ export const SAFEGUARDS = {
   },
   'the-later-deadline': {
     file: 'src/workflows/sandbox/life.ts',
-    change: ['this.#publish({ endAt: fromNow(seconds) });', 'this.#publish({ endAt: [this.status.endAt, fromNow(seconds)].sort()[0] });'],
+    change: [
+      'this.#publish({ endAt: fromNow(seconds) });',
+      'this.#publish({ endAt: [this.status.endAt, fromNow(seconds)].sort()[0] });',
+    ],
     faults: ['kill-temporal'],
     operations: ['extend'],
   },

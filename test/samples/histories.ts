@@ -14,7 +14,9 @@ export const startOf = (history) => history.events[0].workflowExecutionStartedEv
 
 /** All that a history says, with its payloads decoded. */
 export const textOf = (history) =>
-  JSON.stringify(history, (key, value) => (key === 'data' && typeof value === 'string' ? Buffer.from(value, 'base64').toString() : value));
+  JSON.stringify(history, (key, value) =>
+    key === 'data' && typeof value === 'string' ? Buffer.from(value, 'base64').toString() : value,
+  );
 
 /** Replaces those of this release, and leaves the others'. */
 export function writeHistories(release, histories) {

@@ -26,7 +26,19 @@ export const hostileText = fc.oneof(
   fc.stringMatching(/^[a-z0-9:_-]{1,24}$/),
 );
 
-export const hostileNumber = fc.constantFrom(0, 1, -1, 0.5, 255, 2 ** 16, 2 ** 31, 2 ** 32, 2 ** 53 - 1, 2 ** 64, 1e300);
+export const hostileNumber = fc.constantFrom(
+  0,
+  1,
+  -1,
+  0.5,
+  255,
+  2 ** 16,
+  2 ** 31,
+  2 ** 32,
+  2 ** 53 - 1,
+  2 ** 64,
+  1e300,
+);
 
 export const hostileValue = fc.oneof(hostileText, hostileNumber, fc.jsonValue({ maxDepth: 2 }));
 

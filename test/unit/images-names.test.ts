@@ -48,7 +48,21 @@ describe('a reference', () => {
   });
 
   test('is read or refused whatever its text, and its full form reads as the same', () => {
-    const parts = ['a', 'B', '0', '.', '-', '__', '/', ':', '@', '[::1]', 'localhost', 'docker.io', `sha256:${'0'.repeat(64)}`];
+    const parts = [
+      'a',
+      'B',
+      '0',
+      '.',
+      '-',
+      '__',
+      '/',
+      ':',
+      '@',
+      '[::1]',
+      'localhost',
+      'docker.io',
+      `sha256:${'0'.repeat(64)}`,
+    ];
     const pieces = fc.oneof({ weight: 20, arbitrary: fc.constantFrom(...parts) }, hostileText);
     const property = fc.property(fc.array(pieces), (chosen) => {
       let reference;

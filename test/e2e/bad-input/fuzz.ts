@@ -28,27 +28,37 @@ export function fuzzTests(world) {
     if ((await api('POST', `/sandboxes/${subject.id}/connect`, { timeout: 3600 })).status === 404) {
       subject.id = (await Sandbox.create({ timeoutMs: 3_600_000 })).sandboxId;
     }
-    if ((await api('GET', '/snapshots/saved')).status === 404) await Sandbox.createSnapshot(subject.id, { name: 'saved' });
+    if ((await api('GET', '/snapshots/saved')).status === 404)
+      await Sandbox.createSnapshot(subject.id, { name: 'saved' });
     const { templateID, buildID } = (await api('POST', '/v3/templates', { name: 'unbuilt' })).body;
     const [{ teamID }] = (await api('GET', '/teams')).body;
     return [subject.id, subject.id, 'saved', 'saved:default', templateID, buildID, teamID, '0'.repeat(64)];
   }
 
-  test('no request that is made from the OpenAPI document gets a 5xx or hangs', { timeout: sized(240_000, 1_800_000) }, async () => {
-    const [subject, failures, statuses] = [{ id: 'none' }, [], {}];
-    for (const route of world.routes) {
-      const requests = requestsFor(route, world.components, await furnish(subject));
-      for (const request of await fc.sample(requests, { seed: SEED, numRuns: REQUESTS_PER_ROUTE })) {
-        const { status, text } = await ask(route.method, request).catch((error) => ({ status: 599, text: error.message }));
-        statuses[status] = (statuses[status] ?? 0) + 1;
-        const isExplained = status < 400 || text.startsWith(`{"code":${status},"message":"`);
-        if (status >= 500 || !isExplained) {
-          failures.push(`${route.method} ${request.url.slice(0, 200)} ${request.body?.slice(0, 400)}: ${status} ${text}`);
+  test(
+    'no request that is made from the OpenAPI document gets a 5xx or hangs',
+    { timeout: sized(240_000, 1_800_000) },
+    async () => {
+      const [subject, failures, statuses] = [{ id: 'none' }, [], {}];
+      for (const route of world.routes) {
+        const requests = requestsFor(route, world.components, await furnish(subject));
+        for (const request of await fc.sample(requests, { seed: SEED, numRuns: REQUESTS_PER_ROUTE })) {
+          const { status, text } = await ask(route.method, request).catch((error) => ({
+            status: 599,
+            text: error.message,
+          }));
+          statuses[status] = (statuses[status] ?? 0) + 1;
+          const isExplained = status < 400 || text.startsWith(`{"code":${status},"message":"`);
+          if (status >= 500 || !isExplained) {
+            failures.push(
+              `${route.method} ${request.url.slice(0, 200)} ${request.body?.slice(0, 400)}: ${status} ${text}`,
+            );
+          }
         }
       }
-    }
-    expect(failures).toEqual([]);
-    console.log(`${world.routes.length} routes answered ${JSON.stringify(statuses)}`);
-    expect(statuses[201]).toBeGreaterThan(10);
-  });
+      expect(failures).toEqual([]);
+      console.log(`${world.routes.length} routes answered ${JSON.stringify(statuses)}`);
+      expect(statuses[201]).toBeGreaterThan(10);
+    },
+  );
 }

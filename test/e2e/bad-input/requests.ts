@@ -47,7 +47,9 @@ export function requestsFor({ path, parameters = [], requestBody }, { schemas },
     })
     .map(({ inPath, query, headers, body }) => ({
       // An empty or dotted part would make it another route.
-      url: `${path.replace(/\{(\w+)\}/g, (_, name) => escaped(inPath[name]).replace(/^\.*$/, '%20'))}?${Object.entries(query)
+      url: `${path.replace(/\{(\w+)\}/g, (_, name) => escaped(inPath[name]).replace(/^\.*$/, '%20'))}?${Object.entries(
+        query,
+      )
         .map((pair) => pair.map(escaped).join('='))
         .join('&')}`,
       headers: Object.fromEntries(Object.entries(headers).map(([name, value]) => [name, escaped(value)])),

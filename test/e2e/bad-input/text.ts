@@ -31,7 +31,12 @@ export function textTests(world) {
   test('as a variable, a folder and a file it reaches the guest as it was, and adds no header', async () => {
     const envs = Object.fromEntries(LOADED_TEXTS.map((text, at) => [`V${at}`, text]));
     const sandbox = await Sandbox.create({ envs });
-    const printed = await output(sandbox, `printf '%s\\0' ${Object.keys(envs).map((name) => `"$${name}"`).join(' ')}`);
+    const printed = await output(
+      sandbox,
+      `printf '%s\\0' ${Object.keys(envs)
+        .map((name) => `"$${name}"`)
+        .join(' ')}`,
+    );
     expect(printed.split('\0').slice(0, -1)).toEqual(LOADED_TEXTS);
     for (const name of LOADED_TEXTS.map((text) => text.replaceAll('/', '|'))) {
       const path = `/tmp/${name}/${name}`;

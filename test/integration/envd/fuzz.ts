@@ -53,7 +53,10 @@ const frame = (kind, call, payload) => Buffer.concat([encodeHeader(kind, call, p
 const request = fc.oneof(...Object.entries(OPERATIONS).map(([name, options]) => fc.record({ [name]: options })));
 const call = fc.integer({ min: 1, max: 3 });
 const anyFrame = fc.oneof(
-  { weight: 6, arbitrary: fc.tuple(call, request).map(([id, json]) => frame(Kind.open, id, Buffer.from(JSON.stringify(json)))) },
+  {
+    weight: 6,
+    arbitrary: fc.tuple(call, request).map(([id, json]) => frame(Kind.open, id, Buffer.from(JSON.stringify(json)))),
+  },
   { weight: 3, arbitrary: fc.tuple(fc.nat(9), call, fc.uint8Array({ maxLength: 5 })).map((parts) => frame(...parts)) },
   { weight: 1, arbitrary: fc.uint8Array({ minLength: 10 }).map((bytes) => Buffer.from(bytes).fill(255, 6, 7)) },
 );
@@ -79,14 +82,21 @@ export function fuzzTests(rig) {
     // An agent that had started again would not know it.
     const witness = await rig.sdk.commands.run('sleep 9999', { background: true, timeoutMs: 0 });
     const outcomes = [];
-    for (const frames of await fc.sample(fc.array(anyFrame, { maxLength: 4 }), RUNS)) outcomes.push(await converse(frames));
+    for (const frames of await fc.sample(fc.array(anyFrame, { maxLength: 4 }), RUNS))
+      outcomes.push(await converse(frames));
     expect(new Set(outcomes)).toEqual(new Set(['answered', 'hung up']));
     expect(await witness.kill()).toBe(true);
   });
 
   test("no message to E2B's file services is a fault of the host", async () => {
     const methods = fc.constantFrom('Stat', 'MakeDir', 'Move', 'ListDir', 'GetWatcherEvents', 'RemoveWatcher');
-    const message = fc.record({ path, source: path, destination: path, depth: spoiled(hostileNumber), watcherId: spoiled(hostileText) });
+    const message = fc.record({
+      path,
+      source: path,
+      destination: path,
+      depth: spoiled(hostileNumber),
+      watcherId: spoiled(hostileText),
+    });
     const body = fc.oneof({ weight: 5, arbitrary: message.map(JSON.stringify) }, fc.json(), fc.uint8Array());
     for (const [method, content] of await fc.sample(fc.tuple(methods, body), RUNS)) {
       const headers = { 'Content-Type': 'application/json' };

@@ -1,0 +1,19 @@
+import { join } from 'node:path';
+import { execa } from 'execa';
+import { expect, test } from 'vitest';
+import { S3_MISSING } from '../support/s3.ts';
+
+const MAIN = join(import.meta.dirname, '../chaos/main.ts');
+/** The slow faults are left to `npm run chaos` and to the fleet's tests. */
+const FAULTS = ['kill-door', 'crash', 'kill-daemon', 'kill-vmm', 'kill-temporal', 'full-disk', 'cut-off', 'flip-cache'];
+
+test('a short seeded run of random calls and faults breaks no promise', { timeout: 900_000 }, async ({ skip }) => {
+  if (S3_MISSING) skip(S3_MISSING);
+  const args = ['--seed', '1', '--operations', '160', '--faults', String(FAULTS.length), '--only', ...FAULTS];
+  const { all, exitCode } = await execa('unshare', ['--mount', process.execPath, MAIN, ...args], {
+    all: true,
+    reject: false,
+  });
+  expect(exitCode, all).toBe(0);
+  expect(all).toMatch(/^No violation in \d{3} operations and 8 faults/m);
+});
