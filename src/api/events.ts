@@ -6,7 +6,7 @@ import { hostOfQueue, isId, sandboxWorkflowId } from '../domain/names.ts';
 import { Sandbox, type SandboxEnd, SandboxStatus } from '../domain/sandbox.ts';
 import { GRPC_STATUS, grpcStatusOf } from '../temporal/connection.ts';
 import { within } from '../temporal/deadline.ts';
-import { sandboxNotFound } from './sandboxes.ts';
+import { sandboxNotFound } from './sandbox-reads.ts';
 
 const TIMEOUT_MS = 30_000;
 /** A run holds about 100 operations. */

@@ -15,15 +15,16 @@ import type { Toolchain } from '../domain/toolchain.ts';
 import { holdLayer } from '../store/collect/holds.ts';
 import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
 import type { ObjectStore } from '../store/object-store.ts';
-import { layerReader } from './builds/layer-reader.ts';
 import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
 import { BlockDaemon } from './layers/daemon.ts';
 import { placeCgroups } from './machines/cgroup-parents.ts';
 import { chooseDriver } from './machines/choose.ts';
+import { readMachineRecord } from './machines/folder.ts';
 import type { MachineDriver } from './machines/machine.ts';
 import { HostNetwork } from './network/index.ts';
+import { isAlive } from './process.ts';
 import { Admission } from './sandboxes/admission.ts';
 import { Capacity } from './sandboxes/capacity.ts';
 import { Launcher } from './sandboxes/launcher.ts';
@@ -33,6 +34,7 @@ import { Supervisor } from './sandboxes/supervisor.ts';
 import { saveBaseDisk } from './snapshots/base.ts';
 import { Evictor } from './snapshots/evictor.ts';
 import { Holdings } from './snapshots/holdings.ts';
+import { layerReader } from './snapshots/layer-reader.ts';
 import { LocalSnapshots } from './snapshots/local.ts';
 import { Merger } from './snapshots/merger.ts';
 import { Persister } from './snapshots/persister.ts';
@@ -142,6 +144,11 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
       logger,
     });
   const probe = async (candidate: MachineDriver): Promise<void> => {
+    // A machine that still runs is proof enough, and a full disk must not keep it from being adopted.
+    const records = ledger
+      .all()
+      .map(({ machine }) => machine && readMachineRecord(join(folder('machines'), machine.name)));
+    if (records.some((record) => record?.vmm.name === candidate.vmm.name && isAlive(record.process))) return;
     await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
     const launcher = launcherOf(candidate);
     const manifest = await snapshots.load('probe');

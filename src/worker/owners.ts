@@ -170,7 +170,7 @@ export class Owners {
         await this.#rest(ORPHAN_CHECK_PACE_MS);
       }
       await this.#supervisor
-        .forgetIdle()
+        .tidyLedger()
         .catch((err: unknown) => this.#logger.warn({ err }, 'could not tidy the ledger'));
       await this.#rest(ORPHAN_CHECK_MS);
     }

@@ -85,6 +85,11 @@ export class Checker {
     }
   }
 
+  async expectGone(id) {
+    const detail = await this.rig.get(`/sandboxes/${id}`).catch(() => undefined);
+    if (detail) throw new Violation(`${id} has returned after its end.`);
+  }
+
   expectText(sandbox, path, text) {
     if (text !== textOf(path)) throw new Violation(`${path} in ${sandbox.id} is not what was written.`);
   }

@@ -12,6 +12,8 @@ const EFFECTS = {
   'host/sandboxes/launcher.ts': { Launcher: ['launch', 'run', 'destroy'] },
   'host/machines/vmm-machine.ts': { VmmMachine: ['pause', 'resume', 'capture', 'kill'] },
   'host/layers/daemon.ts': { BlockDaemon: ['openDisk', 'sealDisk', 'closeDisk', 'compress', 'merge'] },
+  'host/network/index.ts': { HostNetwork: ['acquire'] },
+  'host/network/slot.ts': { Slot: ['enforce'] },
   'host/snapshots/local.ts': { LocalSnapshots: ['save', 'sync', 'saveSizes', 'markDurable', 'remove'] },
   'store/s3-store.ts': { S3Store: ['put', 'upload', 'delete'] },
 };

@@ -1,7 +1,9 @@
 // Each fault returns once it is mended, or false if it found nothing to act on.
 import { readFileSync } from 'node:fs';
+import { release } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { isOlder } from '../../src/host/machines/identity.ts';
 import { damageCache, damageStore } from './damage.ts';
 import { Violation } from './model.ts';
 import { HOUR_MS } from './rig.ts';
@@ -87,6 +89,8 @@ export const FAULTS = {
   'kill-daemon': {
     weight: 4,
     run(_client, host) {
+      // An older kernel fails the requests that are in flight.
+      if (isOlder(release(), '6.9')) return false;
       const server = host.processes().find(({ command }) => /aenv-blockd serve/.test(command));
       return server !== undefined && signal(server.pid, 'SIGKILL');
     },
@@ -142,10 +146,14 @@ export const FAULTS = {
   },
   'full-disk': {
     weight: 3,
-    run: ({ rig, model, random }, host) =>
-      model.harming(async () => {
+    run: (client, host) =>
+      client.model.harming(async () => {
+        const { rig, random } = client;
         rig.leaveRoom(host, random.pick([0, 0, 2 ** 16, 2 ** 21]));
         await sleep(random.between(2000, 5000));
+        // Neither a death nor a restart may need room.
+        const also = random.pick([killVmm, restart, undefined]);
+        await also?.(client, host);
         rig.leaveRoom(host);
       }),
   },

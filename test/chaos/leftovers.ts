@@ -5,7 +5,6 @@ import { join } from 'node:path';
 import { paginateListObjectsV2 } from '@aws-sdk/client-s3';
 import { Sandbox } from 'e2b';
 import { S3_BUCKET } from '../support/s3.ts';
-import { Violation } from './model.ts';
 import { createFrom, kill } from './operations.ts';
 
 /** The collector's memory, and the record of how `base` starts. */
@@ -63,7 +62,7 @@ async function checkAndDeleteAll(client) {
     const options = rig.sdkOptions(random);
     const listed = await Sandbox.list(options).nextItems();
     for (const { sandboxId } of listed) {
-      if (model.sandboxes.has(sandboxId)) throw new Violation(`${sandboxId} has returned after its end.`);
+      if (model.sandboxes.has(sandboxId)) await checker.expectGone(sandboxId);
       await Sandbox.kill(sandboxId, options);
     }
     const snapshots = await rig.get('/snapshots');

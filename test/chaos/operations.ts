@@ -107,12 +107,16 @@ async function list({ rig, model, checker }) {
     const shown = listed.find(({ sandboxId }) => sandboxId === id)?.state;
     if (busy || sandbox.busy || sandbox.uses !== uses || shown === state) continue;
     sandbox.busy = true;
-    const isGone = await checker.until(`The history of ${id}`, async () => [await checker.hasEnded(sandbox)]);
-    if (!isGone[0]) throw new Violation(`${id} is ${state}, but a listing shows it as ${shown ?? 'gone'}.`);
+    // It can be behind for a moment after a worker's crash.
+    await checker.until(`A listing of ${id} as ${state}`, async () => {
+      const again = await rig.get('/v2/sandboxes');
+      return again.some((each) => each.sandboxID === id && each.state === state) || checker.hasEnded(sandbox);
+    });
+    sandbox.busy = false;
   }
   for (const { sandboxId: id } of listed) {
     const known = model.sandboxes.get(id);
-    if (known?.endedAt < begunAt && known.mayBeKilled) throw new Violation(`${id} is listed after its kill.`);
+    if (known?.endedAt < begunAt) await checker.expectGone(id);
     if (known) continue;
     if (model.unclaimed-- === 0) throw new Violation(`${id} exists, and no call explains that.`);
     rig.note(`${id} was made by a call that got no answer`);
@@ -162,7 +166,7 @@ export const OPERATIONS = {
     run: (client) => withSnapshot(client, (snapshot) => createFrom(client, snapshot).then(release)),
   },
   write: {
-    weight: 70,
+    weight: 160,
     on: RUNNING,
     run: async (client, sandbox) => (await write(client, sandbox)) || client.checker.settle(sandbox),
   },
@@ -249,6 +253,15 @@ export const OPERATIONS = {
       const short = await setTimeoutOf(client, sandbox, 1000 * client.random.between(1, 3));
       if (short.error || (await setTimeoutOf(client, sandbox, HOUR_MS)).error) await afterFailure(client, sandbox, {});
       else sandbox.mayExpire = false;
+    },
+  },
+  policy: {
+    weight: 4,
+    on: RUNNING,
+    async run(client, sandbox) {
+      const policy = { denyOut: [`192.0.2.${client.random.between(1, 254)}`] };
+      const result = await client.checker.attempt(`policy ${sandbox.id}`, () => sandbox.sdk.updateNetwork(policy));
+      if (result.error) await afterFailure(client, sandbox, result);
     },
   },
   kill: { weight: 20, on: EITHER, when: ({ model }) => model.living().length > POPULATION.least, run: kill },

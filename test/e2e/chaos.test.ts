@@ -15,5 +15,5 @@ test('a short seeded run of random calls and faults breaks no promise', { timeou
     reject: false,
   });
   expect(exitCode, all).toBe(0);
-  expect(all).toMatch(/^No violation in \d{3} operations and 8 faults/m);
+  expect(all).toMatch(/^No violation in \d{3,} operations and 8 faults/m);
 });

@@ -1,4 +1,4 @@
-"""The README's example with the Python SDK. The test that runs it points the SDK at its own server."""
+"""The main job with the Python SDK. The test that runs it points the SDK at its own server."""
 
 import os
 

@@ -13,7 +13,6 @@ import { filesystemService } from './filesystem-service.ts';
 import { processService } from './process-service.ts';
 import { compose, upload } from './upload.ts';
 
-export { signatureMatches } from '../../domain/signed-url.ts';
 export type { EnvdSandbox };
 
 export type Envd = (req: IncomingMessage, res: ServerResponse, sandbox: EnvdSandbox) => void;

@@ -1,6 +1,6 @@
 import { access, constants } from 'node:fs/promises';
 import type { Logger } from 'pino';
-import { AenvError, messageOf } from '../../domain/errors.ts';
+import { AenvError, hasCode, messageOf } from '../../domain/errors.ts';
 import type { VmmName } from '../../domain/machine.ts';
 import type { Toolchain } from '../../domain/toolchain.ts';
 import type { Blocks } from '../layers/blocks.ts';
@@ -21,6 +21,8 @@ export interface ChooseOptions {
   logger: Logger;
 }
 
+const isExhausted = (error: unknown): boolean => error instanceof AenvError && error.kind === 'exhausted';
+
 async function provenFirecracker({ toolchain, probe, jailFor, ...common }: ChooseOptions): Promise<MachineDriver> {
   const { firecracker: program, jailer, kernel, initramfs } = toolchain;
   if (!program) throw new Error('the CPU offers no virtualisation, and AENV_FIRECRACKER names no program');
@@ -30,6 +32,9 @@ async function provenFirecracker({ toolchain, probe, jailFor, ...common }: Choos
     throw new Error('/dev/kvm is missing or closed to this user', { cause });
   });
   await probe(driver).catch((cause: unknown) => {
+    if (hasCode(cause, 'ENOSPC') || isExhausted(cause)) {
+      throw new AenvError('exhausted', `A probe guest needs room on this host's disk: ${messageOf(cause)}`, { cause });
+    }
     throw new Error(`a probe guest did not boot on KVM: ${messageOf(cause)}`, { cause });
   });
   return driver;
@@ -42,6 +47,8 @@ export async function chooseDriver(options: ChooseOptions): Promise<MachineDrive
     try {
       return await provenFirecracker(options);
     } catch (cause) {
+      // That says nothing about KVM.
+      if (isExhausted(cause)) throw cause;
       const problem = `Firecracker cannot run here (${messageOf(cause).replace(/\.$/, '')})`;
       if (preference === 'firecracker') {
         throw new AenvError('unsupported', `${problem}; use a host with KVM, or set AENV_VMM to auto.`, { cause });

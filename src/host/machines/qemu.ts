@@ -57,7 +57,13 @@ const withFiles = ({ diskPath }: Spawning, memory: object[]): string[] =>
     ...memory.map((object) => ['-object', JSON.stringify(object)]),
   ].flat();
 
-function bootArguments(machine: Spawning, tscKHz: number): string[] {
+/**
+ * Before 8.0, `cmpxchg16b` can leave stray bits in the flags, and an interrupt just then ends in a double fault. The
+ * kernel's allocator uses it all the time, and does without if it is told that the CPU lacks it.
+ */
+const workarounds = (version: string): string[] => (isOlder(version, '8.0') ? ['clearcpuid=cx16'] : []);
+
+function bootArguments(machine: Spawning, version: string, tscKHz: number): string[] {
   const { memoryMiB, kernelArguments = [] } = machine;
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
   const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
@@ -65,7 +71,7 @@ function bootArguments(machine: Spawning, tscKHz: number): string[] {
     withFiles(machine, [blankMemory(memoryMiB)]),
     ['-kernel', FILES.kernel],
     ['-initrd', FILES.initramfs],
-    ['-append', [...append, ...kernelArguments].join(' ')],
+    ['-append', [...append, ...workarounds(version), ...kernelArguments].join(' ')],
   ].flat();
 }
 
@@ -97,7 +103,7 @@ export async function createQemuDriver(options: DriverOptions): Promise<MachineD
         ...hardware(machine),
         ...(options.jail ? JAILED : UNJAILED),
         ...emulation(version, machine),
-        ...(mode === 'boot' ? bootArguments(machine, tscKHz) : restoreArguments(machine, mode === 'spare')),
+        ...(mode === 'boot' ? bootArguments(machine, version, tscKHz) : restoreArguments(machine, mode === 'spare')),
       ],
     },
     options,

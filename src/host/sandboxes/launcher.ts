@@ -143,12 +143,14 @@ export class Launcher {
     return { name, slot, machine, memoryImage, agent: agentAt(slot) };
   }
 
+  /** Ends the VMM, and leaves the rest to `destroy`. */
+  kill({ name, agent, machine }: Guest): Promise<void> {
+    agent.close();
+    return this.#hasten(name, machine.kill());
+  }
+
   async destroy(guest: Guest): Promise<void> {
-    guest.agent.close();
-    // On a block device, a VMM cannot end while a request waits for the store or for room. Closing the disk fails it.
-    const closeDisk = (): void => void this.#options.blocks.closeDisk(guest.name).catch(() => undefined);
-    const impatience = setTimeout(closeDisk, KILL_PATIENCE_MS);
-    await guest.machine.kill().finally(() => clearTimeout(impatience));
+    await this.kill(guest);
     await this.#release(guest);
   }
 
@@ -164,7 +166,7 @@ export class Launcher {
     const { disks, memories } = await blocks.list();
     for (const name of new Set([...(await readdir(await privateFolder(directory))), ...disks])) {
       if (owned.has(name)) continue;
-      await driver.reclaim(this.#directoryOf(name));
+      await this.#hasten(name, driver.reclaim(this.#directoryOf(name)));
       await this.#release({ name });
     }
     for (const name of memories) await this.#memory.closeIfUnused(name);
@@ -183,6 +185,13 @@ export class Launcher {
       await this.#release(held);
       throw error;
     }
+  }
+
+  /** On a block device, a VMM cannot end while a request waits for the store or for room. Closing the disk fails it. */
+  #hasten(name: string, ending: Promise<void>): Promise<void> {
+    const closeDisk = (): void => void this.#options.blocks.closeDisk(name).catch(() => undefined);
+    const impatience = setTimeout(closeDisk, KILL_PATIENCE_MS);
+    return ending.finally(() => clearTimeout(impatience));
   }
 
   /** Never fails: what is left here, the next start reclaims. */

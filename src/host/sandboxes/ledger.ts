@@ -82,14 +82,18 @@ export class Ledger {
   readonly #open: string;
   readonly #ended: string;
   readonly #entries = new Map<string, Entry>();
+  /** The ids whose files are behind. */
+  readonly #unsaved = new Set<string>();
+  readonly #logger: Logger;
 
-  private constructor(open: string, ended: string) {
+  private constructor(open: string, ended: string, logger: Logger) {
+    this.#logger = logger;
     this.#open = open;
     this.#ended = ended;
   }
 
   static async open(directory: string, logger: Logger): Promise<Ledger> {
-    const ledger = new Ledger(await privateFolder(directory, 'open'), await privateFolder(directory, 'ended'));
+    const ledger = new Ledger(await privateFolder(directory, 'open'), await privateFolder(directory, 'ended'), logger);
     for (const name of await readdir(ledger.#open)) {
       const path = join(ledger.#open, name);
       // Only a power cut leaves an empty file, and that has ended the machine too.
@@ -115,6 +119,16 @@ export class Ledger {
   async put(entry: Entry): Promise<void> {
     await replaceFile(this.#pathOf(entry.id), JSON.stringify(entry));
     this.#entries.set(entry.id, entry);
+    this.#unsaved.delete(entry.id);
+  }
+
+  /** For what has already happened, and so must hold even if the disk is full. `tidy` then writes it later. */
+  async note(entry: Entry): Promise<void> {
+    this.#entries.set(entry.id, entry);
+    await this.put(entry).catch((err: unknown) => {
+      if (!this.#unsaved.has(entry.id)) this.#logger.warn({ err, sandbox: entry.id }, 'the ledger is behind');
+      this.#unsaved.add(entry.id);
+    });
   }
 
   hasEnded(id: string): boolean {
@@ -126,8 +140,10 @@ export class Ledger {
     await this.#forget(id);
   }
 
-  async forgetIfIdle(id: string): Promise<void> {
+  /** Writes an entry that is behind, and forgets one that has been idle for long. */
+  async tidy(id: string): Promise<void> {
     const entry = this.#entries.get(id);
+    if (entry && this.#unsaved.has(id)) return this.note(entry);
     if (!entry || (entry.machine ?? entry.death ?? entry.wakeAtStart)) return;
     const retention = entry.suspended ? SUSPENDED_RETENTION_MS : IDLE_RETENTION_MS;
     if ((await stat(this.#pathOf(id))).mtimeMs < Date.now() - retention) await this.#forget(id);
@@ -143,6 +159,7 @@ export class Ledger {
   async #forget(id: string): Promise<void> {
     await rm(this.#pathOf(id), { force: true });
     this.#entries.delete(id);
+    this.#unsaved.delete(id);
   }
 
   #pathOf(id: string): string {

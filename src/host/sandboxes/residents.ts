@@ -80,7 +80,8 @@ export class Residents {
     if (!record) return;
     const { launcher, snapshots, logger } = this.#tools;
     const { capturing } = record;
-    if (capturing?.stop && (await snapshots.find(capturing.snapshotId))) return this.retire(id);
+    const saved = capturing?.stop ? await snapshots.find(capturing.snapshotId) : undefined;
+    if (saved) return this.retire(id, { pausedAs: saved.memory && saved.id });
     let guest: Guest | undefined;
     try {
       guest = await launcher.adopt(record);
@@ -100,8 +101,7 @@ export class Residents {
   async interrupt(id: string): Promise<void> {
     const resident = this.get(id);
     resident?.gone.abort();
-    resident?.guest.agent.close();
-    await resident?.guest.machine.kill();
+    if (resident) await this.#tools.launcher.kill(resident.guest);
   }
 
   /** Ends the sandbox's current machine, and its epoch with it. The sandbox leaves at once, before the VMM has gone. */
@@ -113,7 +113,7 @@ export class Residents {
     await this.destroy(id);
     const entry = ledger.get(id);
     if (!entry?.machine) return;
-    await ledger.put({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs, suspended });
+    await ledger.note({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs, suspended });
     if (death) this.#onDeath();
   }
 

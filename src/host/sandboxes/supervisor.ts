@@ -139,7 +139,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
         const failure = final('start the machine', error);
         const { kind, message } = failure;
         this.#logger[kind === 'exhausted' ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a machine did not start');
-        await this.#rememberFailure({ ...entry, endedEpoch: epoch, startFailure: { kind, message } });
+        await ledger.note({ ...entry, endedEpoch: epoch, startFailure: { kind, message } });
         this.#outcomes.emit(id, undefined);
         throw failure;
       }
@@ -164,7 +164,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
         } catch (error) {
           live.leaving = false;
           this.#logger[request.idleAt ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a capture failed');
-          await this.#rememberFailure({ ...(ledger.get(id) ?? entry), failedOperation: operation });
+          await ledger.note({ ...(ledger.get(id) ?? entry), failedOperation: operation });
           throw final('take the snapshot', error);
         }
       }
@@ -213,7 +213,7 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
   }
 
   reported({ id, epoch }: MachineDeath): Promise<void> {
-    return this.#amend(id, (entry) => (entry.endedEpoch === epoch ? { ...entry, death: undefined } : entry));
+    return this.#amend(id, (entry) => (entry.endedEpoch === epoch ? { ...entry, death: undefined } : entry), 'note');
   }
 
   setWakeAtStart(id: string, wakeAtStart: boolean): Promise<void> {
@@ -233,10 +233,10 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     return ids.length;
   }
 
-  /** Forgets the sandboxes that have had no machine here for so long that no call for one can still be on its way. */
-  async forgetIdle(): Promise<void> {
+  /** Also forgets the sandboxes that have had no machine here for so long that no call for one can still be on its way. */
+  async tidyLedger(): Promise<void> {
     const { ledger } = this.#options;
-    for (const { id } of ledger.all()) await this.#turns.run(id, () => ledger.forgetIfIdle(id));
+    for (const { id } of ledger.all()) await this.#turns.run(id, () => ledger.tidy(id));
   }
 
   /** Leaves new starts to the next process, and waits for what is under way. */
@@ -305,18 +305,11 @@ export class Supervisor extends EventEmitter<{ death: []; created: [] }> {
     return this.entries().some((entry) => entry.owner === owner && this.hasMachine(entry.id));
   }
 
-  #amend(id: string, change: (entry: Entry) => Entry): Promise<void> {
+  #amend(id: string, change: (entry: Entry) => Entry, write: 'put' | 'note' = 'put'): Promise<void> {
     const { ledger } = this.#options;
     return this.#turns.run(id, async () => {
       const entry = ledger.get(id);
-      if (entry) await ledger.put(change(entry));
-    });
-  }
-
-  async #rememberFailure(entry: Entry): Promise<void> {
-    // A full disk is the likely cause of both failures, and the first is the one to report.
-    await this.#options.ledger.put(entry).catch((error: unknown) => {
-      this.#logger.warn({ err: error, sandbox: entry.id }, 'could not record a failure');
+      if (entry) await ledger[write](change(entry));
     });
   }
 }

@@ -11,6 +11,7 @@ const SERVICES = {
 };
 const SANDBOX_ROUTES = [
   ...['GET /files?path=/etc/passwd', 'POST /files?path=/tmp/a', 'GET /envs', 'GET /metrics'],
+  ...['GET /files/archive?path=/etc/apt', 'POST /files/archive?path=/tmp', 'POST /files/compose'],
   ...Object.entries(SERVICES).flatMap(([service, methods]) => methods.map((method) => `POST /${service}/${method}`)),
 ];
 
