@@ -9,7 +9,7 @@ import { quiet } from './timing.ts';
 
 export const NO_POOL = { AENV_POOL_MEMORY: '0' };
 /** Undoes what the tests change. */
-export const AS_SHIPPED = { AENV_KERNEL_ARGUMENTS: '', AENV_POOL_MEMORY: '' };
+export const AS_SHIPPED = { AENV_KERNEL_ARGUMENTS: '', AENV_POOL_MEMORY: '', AENV_SPARE_VMMS: '' };
 export const HOUR_MS = 3_600_000;
 
 export async function echo(sandbox) {

@@ -15,7 +15,7 @@ const CALL_TIMEOUT_MS = 150_000;
 /** Every slow clock runs fast, and the cache is small, so that a short run sees losses, evictions and collections. */
 const SETTINGS = {
   ...WITH_POOL,
-  AENV_SPARE_VMMS: 1,
+  AENV_SPARE_VMMS: 2,
   AENV_HOST_LOST_SECONDS: 21,
   AENV_GC_INTERVAL_SECONDS: 8,
   AENV_GC_GRACE_SECONDS: 15,

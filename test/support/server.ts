@@ -12,7 +12,7 @@ import { folderOf, removeCgroupsOfAll } from './machine-processes.ts';
 import { QUICK_GUEST } from './toolchain.ts';
 
 /** Warm machines that no test waits for would only take the cores. */
-const FRUGAL = { AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), AENV_POOL_MEMORY: '0' };
+const FRUGAL = { AENV_KERNEL_ARGUMENTS: QUICK_GUEST.join(' '), AENV_POOL_MEMORY: '0', AENV_SPARE_VMMS: '0' };
 /** The machine's own settings file may name a store that is in use. */
 const NO_FILE = { AENV_CONFIG: '/dev/null' };
 export const WITH_POOL = { AENV_POOL_MEMORY: '100MiB' };
