@@ -84,6 +84,7 @@ export const DENSITY_ROWS = [
         baseline: [(await settledMemory()).withCache - rig.memoryBefore.withCache],
       });
       const fresh = await held();
+      if ((await rig.server.node()).load.sandboxCount < COUNT) fresh.note = 'short of memory, the host suspended some';
       await pLimit(2).map(sandboxes, (sandbox) => sandbox.pause().then(() => sandbox.connect({ timeoutMs: HOUR_MS })));
       await rig.settled();
       return [fresh, { name: 'overcommit-resumed', atLeast: undefined, ...(await held()) }];

@@ -33,8 +33,9 @@ function inputsOf({ server }, registry) {
         await (await time(() => Sandbox.create(options))).kill();
       },
     ],
+    // The SDK allows no more than 20.
     forks: [
-      10,
+      2,
       async (time, count) => {
         const sandbox = await Sandbox.create();
         await killAll([sandbox, ...(await time(() => sandbox.fork({ count, requestTimeoutMs: 0 })))]);

@@ -3,6 +3,7 @@ import { AenvError, messageOf } from '../domain/errors.ts';
 import { type HostRecord, Offer, type OfferRequest } from '../domain/host.ts';
 import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
 import type { Need, NoHost, Placed } from '../domain/placement.ts';
+import { SingleFlight } from '../domain/single-flight.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { hostUnreachable } from './channel.ts';
 import type { DurableSnapshots } from './durable-snapshots.ts';
@@ -12,6 +13,8 @@ import { scoreOf } from './scoring.ts';
 /** The best of a few is nearly as good as the best of all, and costs the same in a fleet of any size. */
 const SAMPLE = 4;
 const OFFER_TIMEOUT_MS = 3_000;
+/** Once no host has answered in that time. They may only be busy, as with a burst of starts. */
+const LAST_RESORT_TIMEOUT_MS = 20_000;
 /** About as long as a choice takes to show in the host's own load. */
 const SENT_KEPT_MS = 1_000;
 const HOLD_MS = 3_000;
@@ -43,6 +46,8 @@ function refusalOf(answers: Answer<Offer>[]): NoHost {
 export class Placement {
   readonly #fleet: Fleet;
   readonly #snapshots: DurableSnapshots;
+  /** A burst asks the same many times, and each question would take a connection of its own. */
+  readonly #asking = new SingleFlight<Offer>();
   #sent: { host: string; resources: Need['resources']; at: number }[] = [];
 
   constructor(fleet: Fleet, snapshots: DurableSnapshots) {
@@ -85,11 +90,12 @@ export class Placement {
   /** Holds a machine briefly while the fleet is full, and for up to `patienceMs` while its snapshot is uploaded. */
   async wait(need: Need, patienceMs: number, signal?: AbortSignal): Promise<Placed> {
     const start = Date.now();
-    let holdFrom = start;
+    let holdFrom: number | undefined;
     for (;;) {
       const placed = await this.choose(need);
       if ('host' in placed || !placed.hope) return placed;
-      if (placed.hope === 'durability') holdFrom = Date.now();
+      // From the first refusal, which may itself have taken all of that time.
+      if (placed.hope === 'durability' || holdFrom === undefined) holdFrom = Date.now();
       if (Date.now() > Math.min(holdFrom + HOLD_MS, start + patienceMs)) return placed;
       await sleep(RETRY_MS * (0.5 + Math.random()), undefined, { signal });
     }
@@ -114,10 +120,13 @@ export class Placement {
     return refusalOf(answers);
   }
 
-  #offers(hosts: HostRecord[], body: OfferRequest): Promise<Answer<Offer>[]> {
-    const { channel } = this.#fleet;
-    return this.#fleet.askEach(hosts, (host) =>
-      channel.ask(host, '/offer', Offer, { body, timeoutMs: OFFER_TIMEOUT_MS }),
+  async #offers(hosts: HostRecord[], body: OfferRequest): Promise<Answer<Offer>[]> {
+    const fleet = this.#fleet;
+    const allAreSilent = (await fleet.live()).every(({ name }) => fleet.isSilent(name));
+    const timeoutMs = allAreSilent ? LAST_RESORT_TIMEOUT_MS : OFFER_TIMEOUT_MS;
+    const question = JSON.stringify([body, timeoutMs]);
+    return fleet.askEach(hosts, (host) =>
+      this.#asking.run(host.name + question, () => fleet.channel.ask(host, '/offer', Offer, { body, timeoutMs })),
     );
   }
 

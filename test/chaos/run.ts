@@ -47,6 +47,8 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
       const [wished] = wishes;
       wishes.delete(wished);
       if (!(await perform(client, wished ?? turns.next().value))) await sleep(5);
+      // The faults that are still to come need the cores more.
+      else if (hasEnough()) await sleep(CALM_MS);
     }
   }
 

@@ -16,6 +16,8 @@ const SETTINGS: &[(&str, &str)] = &[
     ("/proc/sys/kernel/hung_task_timeout_secs", "0"),
     ("/proc/sys/vm/compaction_proactiveness", "0"),
     ("/proc/sys/vm/stat_interval", "10"),
+    // Left to grow, a CPU's own list keeps a sixteenth of the memory, which is then not reported as free.
+    ("/proc/sys/vm/percpu_pagelist_high_fraction", "512"),
     // Touching one byte of a huge page puts 2 MiB into the next snapshot.
     ("/sys/kernel/mm/transparent_hugepage/enabled", "madvise"),
     // The serial console is slow, and the guest stands still while it prints.
