@@ -1,7 +1,9 @@
 // Draws the results of `npm run bench -- --json <file>`: node bench/chart.ts <file> > docs/performance.svg
 import { readFileSync } from 'node:fs';
 
-const rows = JSON.parse(readFileSync(process.argv[2], 'utf8')).filter(({ atMost }) => atMost !== undefined);
+// The growth rows are on another scale.
+const isDrawn = ({ name, atMost }) => atMost !== undefined && !name.startsWith('growth');
+const rows = JSON.parse(readFileSync(process.argv[2], 'utf8')).filter(isDrawn);
 const [LEFT, WIDTH, ROW, TOP] = [120, 520, 26, 44];
 const largest = Math.ceil(Math.max(...rows.flatMap(({ ratio, atMost }) => [ratio, atMost])) * 2) / 2;
 const x = (ratio) => Math.round(LEFT + (WIDTH * ratio) / largest);
