@@ -22,7 +22,13 @@ export function memoryInUse() {
   const [total, free, available] = ['MemTotal', 'MemFree', 'MemAvailable'].map(
     (name) => new RegExp(`^${name}: +(\\d+)`, 'm').exec(text)[1] / 1024,
   );
-  return { withCache: total - free, held: total - available };
+  return { withCache: total - free, held: total - available, total };
+}
+
+/** Beyond this the host would take memory back, and a row would measure that, or starve the machine. */
+function isShortOfMemory() {
+  const { held, total } = memoryInUse();
+  return held > 0.7 * total;
 }
 
 /** Guests report their free pages over some seconds. */
@@ -74,17 +80,19 @@ export const DENSITY_ROWS = [
     alone: true,
     async run(rig) {
       const template = await rig.large();
-      const sandboxes = await many(COUNT, async () => {
+      const sandboxes = [];
+      await many(COUNT, async () => {
+        if (isShortOfMemory()) return;
         const sandbox = await Sandbox.create(template, { timeoutMs: HOUR_MS });
         await sandbox.commands.run(USE_AND_FREE, { timeoutMs: 0 });
-        return sandbox;
+        sandboxes.push(sandbox);
       });
       const held = async () => ({
-        ours: [COUNT * 1024],
+        ours: [sandboxes.length * 1024],
         baseline: [(await settledMemory()).withCache - rig.memoryBefore.withCache],
       });
       const fresh = await held();
-      if ((await rig.server.node()).load.sandboxCount < COUNT) fresh.note = 'short of memory, the host suspended some';
+      if (sandboxes.length < COUNT) fresh.note = `this machine had memory for only ${sandboxes.length} sandboxes`;
       await pLimit(2).map(sandboxes, (sandbox) => sandbox.pause().then(() => sandbox.connect({ timeoutMs: HOUR_MS })));
       await rig.settled();
       return [fresh, { name: 'overcommit-resumed', atLeast: undefined, ...(await held()) }];
