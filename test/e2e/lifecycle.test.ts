@@ -14,7 +14,8 @@ afterAll(() => server?.destroy());
 const stateOf = async ({ sandboxId }) => (await server.api('GET', `/sandboxes/${sandboxId}`)).body.state ?? 'gone';
 const reaches = (sandbox, state) => eventually(async () => (await stateOf(sandbox)) === state);
 const endAtOf = async (sandbox) => (await sandbox.getInfo()).endAt.getTime();
-const endOf = async ({ sandboxId }) => (await server.workflow(sandboxId).describe()).memo.status.end;
+const statusOf = async ({ sandboxId }) => (await server.workflow(sandboxId).describe()).memo.status;
+const endOf = async (sandbox) => (await statusOf(sandbox)).end;
 
 test('the TTL kills a sandbox, and not before its time', async () => {
   const sbx = await Sandbox.create();
@@ -171,7 +172,11 @@ test('an operator can pause, resume and set the timeout by signal, and a wrong i
 
 test('a workflow that is reset fails without calling the host, which then reclaims the machine', async () => {
   const sbx = await Sandbox.create();
+  // A call is answered before its activity is recorded, and Temporal repeats one that is open at the reset point.
+  const recorded = (state) => eventually(async () => (await statusOf(sbx)).state === state);
+  await recorded('running');
   await sbx.pause();
+  await recorded('paused');
   await sbx.connect();
   const { events } = await server.workflow(sbx.sandboxId).fetchHistory();
   const resetPoint = events.filter((event) => event.workflowTaskCompletedEventAttributes)[2].eventId;

@@ -30,18 +30,18 @@ export function limitTests(world) {
     ['variables', 400, /262144 bytes/, ...create({ envVars: pairs(4, 65_536) })],
     ['a policy', 400, /16384 bytes/, ...create({ network: { denyOut: Array(2000).fill('192.0.2.0/24') } })],
     ['a TTL', 400, /timeout.*31536000/, ...create({ timeout: 31_536_001 })],
-    [
-      'steps',
-      400,
-      /steps.*1000/,
-      'POST',
-      '/v2/templates/a/builds/b',
-      { steps: Array(1001).fill({ type: 'RUN', args: ['true'] }) },
-    ],
     ['forks', 400, /count.*100/, 'POST', `/sandboxes/${'a'.repeat(20)}/fork`, { count: 101 }],
   ])('past the limit on %s, the refusal states it', async ([, code, message, ...call]) => {
     const { status, body } = await world.server.api(...call);
     expect([status, body]).toEqual([code, { code, message: expect.stringMatching(message) }]);
+  });
+
+  test('past the limit on steps, the refusal states it', async () => {
+    const { templateID, buildID } = (await world.server.api(...build({}))).body;
+    const plan = { fromTemplate: 'base', steps: Array(1001).fill({ type: 'RUN', args: ['true'] }) };
+    const { body } = await world.server.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, plan);
+    expect(body).toEqual({ code: 400, message: expect.stringContaining('1000 steps') });
+    expect((await world.server.api('DELETE', `/templates/${templateID}`)).status).toBe(204);
   });
 
   test('a body that expands to a gigabyte is refused unread', async () => {
