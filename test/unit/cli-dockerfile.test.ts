@@ -254,6 +254,19 @@ describe('COPY and ADD', () => {
     await expect(plan(`FROM a\nADD --checksum=sha256:0 ${url} /`)).rejects.toThrow(`has sha256:${sum}`);
     await expect(plan(`FROM a\nADD ${url}x /`)).rejects.toThrow('status 404');
   });
+
+  test("ADD sends a URL's login and query, and shows neither", async () => {
+    const isKnown = ({ url, headers }) => url === '/f?k=v' && headers.authorization === `Basic ${btoa('me:p@ss')}`;
+    const server = createServer((req, res) => res.writeHead(isKnown(req) ? 200 : 401).end('fetched'));
+    await once(server.listen(0, '127.0.0.1'), 'listening');
+    onTestFinished(() => void server.close());
+    const host = `127.0.0.1:${server.address().port}`;
+    const { steps, names } = await plan(`FROM a\nADD http://me:p%40ss@${host}/f?k=v /to/`);
+    expect(names(steps[0])).toEqual(['f']);
+    await expect(plan(`FROM a\nADD http://me:wrong@${host}/f?k=v /`)).rejects.toThrow(
+      ` http://${host}/f could not be fetched (status 401)`,
+    );
+  });
 });
 
 test.each([

@@ -3,6 +3,7 @@ import { createHash } from 'node:crypto';
 import { createReadStream, createWriteStream } from 'node:fs';
 import { chmod, stat, utimes } from 'node:fs/promises';
 import { posix } from 'node:path';
+import { unescape } from 'node:querystring';
 import { pipeline as pipe, type Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
@@ -59,6 +60,12 @@ export async function archiveIn({ path, stats }: Match): Promise<Chunks | undefi
 
 export const isRemote = (source: string): boolean => /^([a-z]+:\/\/|git@)/.test(source);
 
+/** `fetch` refuses a URL with a login, and would show it in the error. */
+function loginOf({ username, password }: URL): Record<string, string> {
+  if (!username && !password) return {};
+  return { authorization: `Basic ${Buffer.from(unescape(`${username}:${password}`)).toString('base64')}` };
+}
+
 /** Saves a URL at `path`, with the mode and the time that Docker gives it. */
 export async function fetchSource(source: string, path: string, checksum?: string): Promise<Match> {
   const url = URL.parse(source);
@@ -68,7 +75,7 @@ export async function fetchSource(source: string, path: string, checksum?: strin
   const shown = url.origin + url.pathname;
   const hash = createHash('sha256');
   try {
-    const response = await fetch(url, { headers: { 'accept-encoding': 'identity' } });
+    const response = await fetch(shown + url.search, { headers: { 'accept-encoding': 'identity', ...loginOf(url) } });
     if (!response.ok) throw new Error(`status ${response.status}`);
     await pipeline(async function* () {
       for await (const chunk of (response.body ?? []) as AsyncIterable<Uint8Array>) {
