@@ -14,9 +14,13 @@ export class Checker {
     Object.assign(this, { rig, model, random });
   }
 
-  /** Tries `work` until it gives something truthy. Any failure but a violation counts as a no. */
-  async until(what, work) {
-    const deadline = Date.now() + PATIENCE_MS;
+  /**
+   * Tries `work` until it gives something truthy. Any failure but a violation counts as a no. With `afterFaults` the
+   * time counts from the last fault, for what each of them may send back to an earlier step.
+   */
+  async until(what, work, { afterFaults = false } = {}) {
+    const begunAt = Date.now();
+    const deadline = () => Math.max(begunAt, afterFaults ? this.rig.mendedAt : 0) + PATIENCE_MS;
     for (let last = 'no'; ; await sleep(RETRY_MS)) {
       this.rig.stopped.signal.throwIfAborted();
       try {
@@ -26,7 +30,7 @@ export class Checker {
         if (error instanceof Violation) throw error;
         last = error.message;
       }
-      if (Date.now() > deadline) throw new Violation(`${what} never happened: ${last}`);
+      if (Date.now() > deadline()) throw new Violation(`${what} never happened: ${last}`);
     }
   }
 

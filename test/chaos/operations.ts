@@ -133,10 +133,11 @@ async function build(client) {
     Template.buildInBackground(recipe, id, { ...options, cpuCount: 1, memoryMB: 512 }),
   );
   if (!started) return;
-  const { status, reason } = await checker.until(`The end of ${id}`, async () => {
+  const ended = async () => {
     const progress = await Template.getBuildStatus(started, rig.sdkOptions(client.random));
     return ['ready', 'error'].includes(progress.status) && progress;
-  });
+  };
+  const { status, reason } = await checker.until(`The end of ${id}`, ended, { afterFaults: true });
   rig.note(`${id} is ${status} ${reason?.message ?? ''}`);
   if (status === 'ready') await keepSnapshot(client, { id, contents: new Contents([], [path]), begunAt });
   else if (!model.harmedSince(begunAt)) throw new Violation(`${id} failed, and no fault explains that.`);

@@ -23,6 +23,8 @@ const SETTINGS = {
 };
 
 export class Rig {
+  /** When the last fault was over. */
+  mendedAt = 0;
   /** Numbers files and builds. */
   serial = 0;
   counts = { operations: {}, failures: {}, faults: {}, ends: {}, damage: {} };

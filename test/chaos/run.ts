@@ -66,6 +66,7 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
       if ((await FAULTS[name].run(client, host)) === false) continue;
       rig.note(`MENDED ${name}`);
       rig.count('faults', name);
+      rig.mendedAt = Date.now();
       const dead = [...rig.hosts, ...rig.fleet.doors].find(({ running }) => !running);
       if (dead) throw new Violation(`A server ended by itself:\n${dead.log.slice(-2000)}`);
       console.log(`${rig.total('operations')} operations, ${rig.total('faults')} faults; the last was ${name}`);
