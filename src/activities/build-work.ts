@@ -8,10 +8,11 @@ const MAX_FAILURES = 3;
 /** Attempts are 3 s apart, so this is at least five minutes. */
 const MAX_STORE_FAILURES = 110;
 
-/** What an attempt that ended in `error` throws. Temporal tries again after a bug or an `unavailable` error. */
-export function verdictOn(error: unknown, attempt: number, attempts = MAX_FAILURES): unknown {
-  const mayPass = !(error instanceof AenvError) || error.kind === 'unavailable';
-  if (!mayPass || attempt < (error instanceof StoreOutage ? MAX_STORE_FAILURES : attempts)) return error;
+const mayPass = (error: unknown): boolean => !(error instanceof AenvError) || error.kind === 'unavailable';
+
+/** What to throw once work has failed so often. Temporal tries again after a bug or an `unavailable` error. */
+export function verdictOn(error: unknown, failures: number, attempts = MAX_FAILURES): unknown {
+  if (!mayPass(error) || failures < (error instanceof StoreOutage ? MAX_STORE_FAILURES : attempts)) return error;
   return new AenvError('failed', messageOf(error), { cause: error });
 }
 
@@ -32,13 +33,20 @@ export function longWork(stopping: AbortSignal): LongWork {
     { attempts = MAX_FAILURES } = {},
   ) => {
     const running = new SingleFlight<Output>();
+    // Temporal's own count also has the attempts that a worker's crash cut short.
+    const failures = new Map<string, number>();
     return activity(async (input: Input, context) => {
-      const { cancelled, cancellationSignal, info } = context;
+      const { cancelled, cancellationSignal } = context;
+      const key = JSON.stringify(input);
+      const earlier = failures.get(key) ?? 0;
+      failures.delete(key);
       try {
-        return await Promise.race([running.run(JSON.stringify(input), () => work(input, context)), cancelled]);
+        return await Promise.race([running.run(key, () => work(input, context)), cancelled]);
       } catch (error) {
         if (stopping.aborted || cancellationSignal.aborted) throw shuttingDown;
-        throw verdictOn(error, info.attempt, attempts);
+        const verdict = verdictOn(error, earlier + 1, attempts);
+        if (mayPass(verdict)) failures.set(key, earlier + 1);
+        throw verdict;
       }
     });
   };

@@ -5,10 +5,11 @@ import { join } from 'node:path';
 import { buffer } from 'node:stream/consumers';
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { gzipSync } from 'node:zlib';
+import { asyncLocalStorage } from '@temporalio/activity';
 import { waitForFile, waitForPort, waitForProcess, waitForURL } from 'e2b';
 import { pino } from 'pino';
 import { afterAll, expect, test } from 'vitest';
-import { verdictOn } from '../../src/activities/build-work.ts';
+import { longWork, verdictOn } from '../../src/activities/build-work.ts';
 import { expandVariables } from '../../src/domain/build-variables.ts';
 import { AenvError } from '../../src/domain/errors.ts';
 import { LogWriters } from '../../src/host/builds/log.ts';
@@ -164,6 +165,18 @@ test('a store that is down gets many attempts, and a registry that is down gets 
     'failed',
   ]);
   expect([2, 3].map((attempt) => verdictOn(registryDown, attempt).kind)).toEqual(['unavailable', 'failed']);
+});
+
+test('attempts that crashes cut short do not count as failures of the work', async () => {
+  const work = longWork(new AbortController().signal)(() => Promise.reject(new AenvError('unavailable', 'no answer')));
+  const context = { cancelled: new Promise(() => {}), cancellationSignal: new AbortController().signal };
+  const kinds = [];
+  for (const attempt of [7, 8, 9]) {
+    await asyncLocalStorage
+      .run({ ...context, info: { attempt } }, () => work({}))
+      .catch(({ type }) => kinds.push(type));
+  }
+  expect(kinds).toEqual(['unavailable', 'unavailable', 'failed']);
 });
 
 test("a draining host admits a build's machine, but only while it has room", () => {

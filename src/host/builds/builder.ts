@@ -38,6 +38,8 @@ export interface StepRequest extends Advance {
 /** The work needs a newly booted machine, with the stage's own disk or with the one that it copies from. */
 export interface NeedsBoot {
   boot: 'own' | 'source';
+  /** The last one ended under the work, which may be the work's own doing. */
+  died?: boolean;
 }
 
 /** With `cacheKey`, the result is new and should be cached. */
@@ -123,7 +125,7 @@ export class Builder {
       });
       if (done) return { cacheKey: key };
       log.write('The machine ended during this step, which starts again.', 'warn');
-      return { boot: 'own' };
+      return { boot: 'own', died: true };
     });
   }
 
@@ -151,7 +153,7 @@ export class Builder {
         const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
         await supervisor.capture({ ...capture, guest: from.guest });
       });
-      return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own' };
+      return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own', died: true };
     });
   }
 

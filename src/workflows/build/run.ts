@@ -8,8 +8,9 @@ import { findHost } from '../placing.ts';
 import { pullLayers } from './images.ts';
 import { anyWorker } from './any-worker.ts';
 
-/** Enough for both machines of a COPY, and for a few restarts of the host. */
-const MAX_BOOTS_PER_STEP = 6;
+const MAX_DEATHS_PER_STEP = 3;
+/** Each restart of the worker costs a boot. So many can only mean that the step itself brings the worker down. */
+const MAX_BOOTS_PER_STEP = 50;
 const MAX_LOST_HOSTS = 3;
 const ROOM_PATIENCE_MS = 30 * 60_000;
 const FIRST_ROOM_RETRY_MS = 500;
@@ -164,10 +165,12 @@ export class Run {
     work: (advance: Advance) => Promise<Done | NeedsBoot>,
   ): Promise<Done> {
     const { buildId, templateId } = this.#input;
-    for (let boots = 0; ; boots++) {
+    for (let boots = 0, deaths = 0; ; boots++) {
       const answer = await work({ buildId, from: own, ...this.#next() });
       if (!('boot' in answer)) return answer;
-      if (boots === MAX_BOOTS_PER_STEP) throw refusal('failed', 'its machine keeps ending; give it more memory');
+      if (answer.died && ++deaths === MAX_DEATHS_PER_STEP)
+        throw refusal('failed', 'its machine keeps ending; give it more memory');
+      if (boots === MAX_BOOTS_PER_STEP) throw refusal('failed', `host ${this.#host} keeps interrupting it`);
       const [wanted, other] = answer.boot === 'source' && source ? [source, own] : [own, source];
       wanted.machineId = undefined;
       await this.#endMachines((other ?? this.#nextSource())?.machineId);

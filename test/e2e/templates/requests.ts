@@ -83,6 +83,36 @@ export function requests(world) {
     await eventually(() => machines().length === before);
   });
 
+  test('a build that shares a run does the work itself when the first is deleted', async () => {
+    const body = { fromImage: 'busybox:1', steps: [{ type: 'RUN', args: ['echo leading; sleep 600'] }] };
+    const first = await world.submit('leader', body);
+    await first.logged('leading');
+    const second = await world.submit('follower', body);
+    await second.logged('leading');
+    expect((await world.api('DELETE', '/templates/leader')).status).toBe(204);
+
+    const handle = world.server.temporal.workflow.getHandle(`build/${second.buildID}`);
+    const calls = async () =>
+      (await handle.fetchHistory()).events.map((it) => it.activityTaskScheduledEventAttributes?.activityType.name);
+    await eventually(async () => (await calls()).includes('bootBuildMachine'));
+    expect((await second.status()).status).toBe('building');
+    expect((await world.api('DELETE', '/templates/follower')).status).toBe(204);
+    expect((await world.history(second.buildID)).summaries).toContain(`Share the run of build ${first.buildID}`);
+  });
+
+  test('a step that ends its machine each time fails the build', async () => {
+    const steps = [{ type: 'RUN', args: ['reboot -f; sleep 600', 'root'] }];
+    const { status, reason, logEntries } = await (
+      await world.submit('fatal', { fromImage: 'busybox:1', steps })
+    ).ended();
+    expect({ status, reason }).toMatchObject({
+      status: 'error',
+      reason: { message: expect.stringContaining('its machine keeps ending') },
+    });
+    expect(logEntries.filter(({ message }) => message.includes('The machine ended during'))).toHaveLength(3);
+    expect((await world.api('DELETE', '/templates/fatal')).status).toBe(204);
+  });
+
   test('a build whose workflow is terminated reports an error', async () => {
     const build = await world.submit('terminated', { fromImage: '127.0.0.1:1/unreachable' });
     await world.server.temporal.workflow.getHandle(`build/${build.buildID}`).terminate();
