@@ -25,27 +25,16 @@ export class LoadHistory {
     const time = Math.floor(now / 1000 / SAMPLE_SECONDS) * SAMPLE_SECONDS;
     const [running, started] = [await this.#index.countRunning(), this.#started];
     this.#started = 0;
-    await this.#database.run(async (db) => {
-      await db
-        .insertInto('load_steps')
-        .values({ time, running, started })
-        .onConflict((conflict) =>
-          conflict.column('time').doUpdateSet((eb) => ({
-            running: eb
-              .case()
-              .when('load_steps.running', '>', running)
-              .thenRef('load_steps.running')
-              .elseRef('excluded.running')
-              .end(),
-            started: eb('load_steps.started', '+', started),
-          })),
-        )
-        .execute();
-      await db
+    await this.#add({ time, running, started }).catch((error: unknown) => {
+      this.#started += started;
+      throw error;
+    });
+    await this.#database.run((db) =>
+      db
         .deleteFrom('load_steps')
         .where('time', '<', time - KEPT_SECONDS)
-        .execute();
-    });
+        .execute(),
+    );
   }
 
   /** The oldest first. It has every start that this API server has answered. */
@@ -58,6 +47,26 @@ export class LoadHistory {
         .where('time', '>=', start)
         .where('time', '<=', end)
         .orderBy('time')
+        .execute(),
+    );
+  }
+
+  async #add(step: LoadStep): Promise<void> {
+    await this.#database.run((db) =>
+      db
+        .insertInto('load_steps')
+        .values(step)
+        .onConflict((conflict) =>
+          conflict.column('time').doUpdateSet((eb) => ({
+            running: eb
+              .case()
+              .when('load_steps.running', '>', step.running)
+              .thenRef('load_steps.running')
+              .elseRef('excluded.running')
+              .end(),
+            started: eb('load_steps.started', '+', step.started),
+          })),
+        )
         .execute(),
     );
   }

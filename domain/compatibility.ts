@@ -37,3 +37,7 @@ export function incompatibility(saved: Vmm, here: Vmm): string | undefined {
   }
   return saved.cpu === here.cpu ? undefined : CPU_MISMATCH[here.name](saved.cpu, here.cpu);
 }
+
+/** Where either is unknown, the host is worth asking. */
+export const restores = (here: Vmm | undefined, saved: Vmm | undefined): boolean =>
+  !here || !saved || !incompatibility(saved, here);

@@ -1,11 +1,10 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { LRUCache } from 'lru-cache';
-import { incompatibility } from '../domain/compatibility.ts';
+import { restores } from '../domain/compatibility.ts';
 import { AenvError } from '../domain/errors.ts';
 import { type HostRecord, isLargeEnough, type Offer, type OfferRequest } from '../domain/hosts/host.ts';
 import { type Need, type NoHost, noRoomMessage, type Placed } from '../domain/hosts/placement.ts';
 import { derivedId } from '../domain/ids.ts';
-import type { Vmm } from '../domain/machine.ts';
 import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { messageOf } from '../util/errors.ts';
@@ -41,9 +40,6 @@ export const shuffled = <T>(items: T[]): T[] =>
     .map((item) => ({ item, key: Math.random() }))
     .sort((a, b) => a.key - b.key)
     .map(({ item }) => item);
-
-const restores = (here: Vmm | undefined, saved: Vmm | undefined): boolean =>
-  !here || !saved || !incompatibility(saved, here);
 
 function refusalOf(answers: Answer<Offer>[]): NoHost {
   const reasonFor = (verdict: string): string | undefined =>

@@ -5,7 +5,7 @@ import { derivedUuid } from '../../domain/ids.ts';
 import { Resources } from '../../domain/machine.ts';
 import { MAX_TIMEOUT_SECONDS } from '../../domain/sandbox.ts';
 import { SAMPLE_SECONDS, TimeWindow } from '../../domain/telemetry.ts';
-import { RETENTION_DAYS } from '../../temporal/tuning.ts';
+import { retentionDays } from '../../temporal/namespace.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { MAX_DISK_MIB } from '../templates/schemas.ts';
@@ -23,7 +23,6 @@ const FIXED_LIMITS = {
   diskMb: MAX_DISK_MIB,
   maxFreeDiskSizeMb: MAX_DISK_MIB,
   defaultFreeDiskSizeMb: DEFAULT_FREE_DISK_MIB,
-  eventsTtlDays: RETENTION_DAYS,
   concurrentTemplateBuilds: UNLIMITED,
   apiTeamRpsList: UNLIMITED,
   apiTeamRpsDelete: UNLIMITED,
@@ -45,7 +44,7 @@ function requireTeam(id: string): void {
 }
 
 /** E2B's teams. There is one, which owns everything, so its figures are the fleet's. */
-export function teamRoutes({ fleet, load }: Services): Route[] {
+export function teamRoutes({ client, fleet, load }: Services): Route[] {
   async function metricsOf(id: string, window: TimeWindow): Promise<z.infer<typeof TeamMetric>[]> {
     requireTeam(id);
     return (await load.read(window)).map(({ time, running, started }) => ({
@@ -88,7 +87,8 @@ export function teamRoutes({ fleet, load }: Services): Route[] {
         requireTeam(params.id);
         const hosts = (await fleet.live()).filter(({ draining }) => !draining);
         const concurrentSandboxes = hosts.reduce((sum, { maxSandboxes = 0 }) => sum + maxSandboxes, 0);
-        return { limits: { ...FIXED_LIMITS, concurrentSandboxes } };
+        const eventsTtlDays = Math.floor(await retentionDays(client));
+        return { limits: { ...FIXED_LIMITS, concurrentSandboxes, eventsTtlDays } };
       },
     ),
 

@@ -1,7 +1,7 @@
 import { LRUCache } from 'lru-cache';
 import type { Logger } from 'pino';
 import { StartPlan } from '../../domain/builds/plan.ts';
-import { incompatibility } from '../../domain/compatibility.ts';
+import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type HostRecord, isLargeEnough } from '../../domain/hosts/host.ts';
 import { isSameSize, type Size, type Vmm } from '../../domain/machine.ts';
@@ -39,7 +39,7 @@ interface Saved {
   vmm?: Vmm;
 }
 
-const isSameClass = (a: Vmm, b: Vmm): boolean => !incompatibility(a, b) && !incompatibility(b, a);
+const isSameClass = (a: Vmm, b: Vmm): boolean => restores(a, b) && restores(b, a);
 
 const keyOf = ({ id }: Build, { cpuCount, memoryMiB }: Size, vmm: Vmm | undefined): string =>
   JSON.stringify([id, cpuCount, memoryMiB, vmm]);
@@ -72,8 +72,7 @@ export class TemplateStarts {
     if (build.sandboxId !== undefined) return startFrom(build.snapshot);
 
     const saved = await this.#savedAt(build, resources);
-    const savedFor = (host: HostRecord): Saved | undefined =>
-      saved.find(({ vmm }) => !vmm || !incompatibility(vmm, host.vmm));
+    const savedFor = (host: HostRecord): Saved | undefined => saved.find(({ vmm }) => restores(host.vmm, vmm));
     const live = await fleet.live();
     // So each class comes first as often as its share of the hosts.
     const hosts = shuffled(

@@ -1,5 +1,5 @@
 // One contract for both engines.
-import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
+import { afterAll, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { Database } from '../../db/database.ts';
 import { LoadHistory } from '../../db/load.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
@@ -203,6 +203,8 @@ test.for(Object.keys(ENGINES))(
     expect(await new SandboxIndex(database).countRunning()).toBe(0);
     const [one, other] = [7, 3].map((count) => new LoadHistory(database, { countRunning: async () => count }));
     for (const history of [one, one, other]) history.noteStart();
+    vi.spyOn(database, 'run').mockRejectedValueOnce(new Error('down'));
+    await expect(one.sample(T0)).rejects.toThrow('down');
     await one.sample(T0);
     await other.sample(T0 + 4_999);
     await other.sample(T0 + 5_000);

@@ -352,6 +352,7 @@ describe('the other routes answer as the OpenAPI document says', () => {
     expect((await ok('GET', '/unstable/teams/default/limits')).limits).toMatchObject({
       concurrentSandboxes: 4000,
       maxVcpu: 32,
+      eventsTtlDays: 30,
     });
     for (const path of ['/health', '/unstable/teams/default/status']) await ok('GET', path);
     const path = `/nodes/${(await server.node()).id}`;

@@ -9,6 +9,7 @@ import type { Tls } from '../../config/tls.ts';
 import type { RunningSandbox } from '../../host/sandboxes/running.ts';
 import type { Cleanup } from '../../util/cleanup.ts';
 import { SERVER_OPTIONS } from '../../util/http.ts';
+import { BACKLOG } from '../server.ts';
 import type { Gate, Knock } from './gate.ts';
 import type { FromThread, ThreadData, ToThread } from './messages.ts';
 
@@ -133,7 +134,7 @@ export async function startTrafficThreads(
   cleanup.add(() => folder.close());
   const rpcPath = `/proc/self/fd/${folder.fd}/${RPC_SOCKET}`;
   const server = createServer(SERVER_OPTIONS, rpc);
-  await once(server.listen({ path: rpcPath, backlog: 4096 }), 'listening');
+  await once(server.listen({ path: rpcPath, backlog: BACKLOG }), 'listening');
   cleanup.add(() => server.close().closeAllConnections());
 
   const threads = Array.from({ length: count }, () => new TrafficThread(options, rpcPath));
