@@ -1,9 +1,15 @@
 import { type ChildProcessByStdio, spawn } from 'node:child_process';
 import { openSync } from 'node:fs';
+import type { Socket } from 'node:net';
+import { constants } from 'node:os';
 import { createInterface } from 'node:readline';
 import type { Readable, Writable } from 'node:stream';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { execa } from 'execa';
 import { z } from 'zod';
+import { type DetachedProcess, identifyProcess, isAlive } from '../util/process.ts';
+
+const WATCH_MS = 500;
 
 const Reply = z.object({ id: z.int(), result: z.string().default(''), error: z.string().optional() });
 
@@ -16,19 +22,26 @@ export interface Program {
 /** Runs a program in the host's namespace, and gives its output. */
 export type Run = (program: string, args: string[], input?: string) => Promise<string>;
 
-/** For a process that has no `Namespaces`, or has closed it. */
+/** For a process that has no `Spawner`, or has closed it. */
 export const runDirectly: Run = async (program, args, input = '') => (await execa(program, args, { input })).stdout;
+
+function withSignalName(ending: string): string {
+  const [name] = Object.entries(constants.signals).find(([, number]) => ending === `signal ${number}`) ?? [];
+  return name ? `signal ${name}` : ending;
+}
 
 interface Helper {
   child: ChildProcessByStdio<Writable, Readable, null>;
   pending: Map<number, PromiseWithResolvers<string>>;
+  /** How many of those keep this process alive. */
+  awaited: number;
 }
 
 /**
- * Makes network namespaces and runs programs in them, through one `aenv-netns` that lives as long as this does. Each
- * program that the worker started itself would cost it more than that program's work.
+ * Starts programs and makes network namespaces, through one `aenv-netns` that ends with this process. A fork of the
+ * worker itself stops its event loop for about 10 ms, which is more than most of these programs' work.
  */
-export class Namespaces {
+export class Spawner {
   readonly #program: string;
   #helper: Helper | undefined;
   #lastId = 0;
@@ -39,7 +52,7 @@ export class Namespaces {
   }
 
   /** The descriptor of a new namespace. `sysctls` are paths under /proc/sys/net. */
-  async create(sysctls: Record<string, string>): Promise<number> {
+  async createNamespace(sysctls: Record<string, string>): Promise<number> {
     const path = await this.#ask({ create: { sysctls } });
     try {
       return openSync(path, 'r');
@@ -54,28 +67,44 @@ export class Namespaces {
     return this.#ask({ run: { ...program, namespace } });
   }
 
+  /** Starts a program that outlives this process. */
+  async start(program: string, args: string[], options: { cwd: string; logPath: string }): Promise<DetachedProcess> {
+    const pid = Number(await this.#ask({ start: { program, args, ...options } }));
+    // It is not reaped before the wait, so the pid is still its own.
+    const id = identifyProcess(pid);
+    if (!id) throw new Error(`${program} did not start`);
+    const exit = this.#ask({ wait: { pid } }, { keepsAlive: false }).then(withSignalName, async () => {
+      while (isAlive(id)) await sleep(WATCH_MS, undefined, { ref: false });
+      return 'an unknown status';
+    });
+    return { id, exit };
+  }
+
   close(): void {
     this.#closed = true;
     this.#helper?.child.stdin.end();
   }
 
-  #ask(operation: object): Promise<string> {
-    if (this.#closed) return Promise.reject(new Error('the network is stopping'));
-    const { child, pending } = (this.#helper ??= this.#start());
+  async #ask(operation: object, { keepsAlive = true } = {}): Promise<string> {
+    if (this.#closed) throw new Error('the host is stopping');
+    const helper = (this.#helper ??= this.#startHelper());
     const reply = Promise.withResolvers<string>();
-    pending.set(++this.#lastId, reply);
-    child.stdin.write(`${JSON.stringify({ id: this.#lastId, operation })}\n`);
-    return reply.promise;
+    helper.pending.set(++this.#lastId, reply);
+    helper.child.stdin.write(`${JSON.stringify({ id: this.#lastId, operation })}\n`);
+    if (!keepsAlive) return reply.promise;
+    if (helper.awaited++ === 0) helper.child.ref();
+    return reply.promise.finally(() => --helper.awaited === 0 && helper.child.unref());
   }
 
-  #start(): Helper {
+  #startHelper(): Helper {
     // Detached, so that Ctrl-C does not fail a start that is under way. It ends with its input.
     const child = spawn(this.#program, [], {
       detached: true,
       stdio: ['pipe', 'pipe', 'inherit'],
       env: { PATH: process.env.PATH },
     });
-    const helper: Helper = { child, pending: new Map() };
+    for (const handle of [child, child.stdin as Socket, child.stdout as Socket]) handle.unref();
+    const helper: Helper = { child, pending: new Map(), awaited: 0 };
     const ended = (cause: unknown): void => {
       if (this.#helper === helper) this.#helper = undefined;
       for (const { reject } of helper.pending.values()) reject(new Error('aenv-netns ended', { cause }));

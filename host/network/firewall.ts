@@ -2,7 +2,7 @@ import type { Logger } from 'pino';
 import { messageOf } from '../../util/errors.ts';
 import { Forwarding } from './forwarding.ts';
 import { addAcceptRules, iptablesBackends, removeAcceptRules } from './iptables.ts';
-import { type Namespaces, type Run, runDirectly } from './namespaces.ts';
+import { type Spawner, type Run, runDirectly } from '../spawner.ts';
 import { findObstacles } from './obstacles.ts';
 import type { NetworkNames, NetworkPlan } from './plan.ts';
 import { hostRules, type RelayPorts } from './rules.ts';
@@ -10,7 +10,7 @@ import { hostRules, type RelayPorts } from './rules.ts';
 export interface FirewallOptions {
   plan: NetworkPlan;
   ports: RelayPorts;
-  namespaces: Namespaces;
+  spawner: Spawner;
   logger: Logger;
 }
 
@@ -31,7 +31,7 @@ export class Firewall {
   constructor(options: FirewallOptions) {
     this.#options = options;
     this.#forwarding = new Forwarding(options.plan);
-    this.#run = (program, args, input = '') => options.namespaces.run({ program, args, input });
+    this.#run = (program, args, input = '') => options.spawner.run({ program, args, input });
   }
 
   /** Puts in place whatever is missing or has been changed. One call at a time. */
@@ -49,7 +49,7 @@ export class Firewall {
     for (const obstacle of obstacles) logger.warn(obstacle);
   }
 
-  /** Works after `namespaces` has been closed. */
+  /** Works after `spawner` has been closed. */
   async remove(): Promise<void> {
     const { table } = this.#options.plan;
     await this.#changeIptables(runDirectly, removeAcceptRules);

@@ -5,7 +5,7 @@ import { readdir, readFile, writeFile } from 'node:fs/promises';
 import { z } from 'zod';
 import { formatRange } from '../../util/address-range.ts';
 import { unlessMissing } from '../../util/errors.ts';
-import type { Run } from './namespaces.ts';
+import type { Run } from '../spawner.ts';
 import type { NetworkPlan } from './plan.ts';
 
 const SETTINGS = '/proc/sys/net/ipv4/conf';

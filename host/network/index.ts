@@ -17,7 +17,7 @@ import { currentBootId } from '../../util/process.ts';
 import { parseResolver, startDnsRelay } from './dns.ts';
 import { Firewall } from './firewall.ts';
 import { startNameRelay } from './name-relay.ts';
-import { Namespaces } from './namespaces.ts';
+import { Spawner } from '../spawner.ts';
 import { FIRST_SLOT, hostAddress, networkNames, type NetworkPlan, relayAddress } from './plan.ts';
 import { policyOf } from './policy.ts';
 import { chooseRange } from './range.ts';
@@ -103,7 +103,7 @@ export class HostNetwork {
 
   private constructor(plan: NetworkPlan, options: HostNetworkOptions) {
     this.#plan = plan;
-    this.#tools = { plan, namespaces: new Namespaces(join(options.nativeDir, 'aenv-netns')) };
+    this.#tools = { plan, spawner: new Spawner(join(options.nativeDir, 'aenv-netns')) };
     this.#options = options;
     this.#next = randomInt(FIRST_SLOT, plan.range.size);
   }
@@ -186,7 +186,7 @@ export class HostNetwork {
     await this.#repairing;
     for (const relay of this.#relays.splice(0)) relay.close();
     await Promise.all(this.#spare.splice(0));
-    this.#tools.namespaces.close();
+    this.#tools.spawner.close();
     for (const slot of this.#held.values()) slot?.close();
     this.#held.clear();
   }

@@ -1,7 +1,7 @@
 // Docker and ufw drop guests' traffic in iptables' chains, which no other table can overrule. These rules pass the
 // traffic of one home's links on to that home's own table, which still judges it.
 import { readFile } from 'node:fs/promises';
-import type { Run } from './namespaces.ts';
+import type { Run } from '../spawner.ts';
 
 /** The directions in which each chain sees a guest's link. */
 const CHAINS = { INPUT: ['-i'], FORWARD: ['-i', '-o'], OUTPUT: ['-o'] };

@@ -1,7 +1,7 @@
 // Finds what in other firewalls blocks guests. Any table can drop a packet, whatever aenv's own says.
 import { z } from 'zod';
 import { acceptRules, hasLegacyRules, IPTABLES_CHAINS, iptablesBackends } from './iptables.ts';
-import type { Run } from './namespaces.ts';
+import type { Run } from '../spawner.ts';
 import { LINK_STEM } from './plan.ts';
 
 const Place = z.object({ family: z.string(), table: z.string() });

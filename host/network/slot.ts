@@ -3,7 +3,7 @@ import { GUEST_NETWORK } from '../../domain/guest.ts';
 import { type Egress, matchesName } from '../../domain/network.ts';
 import { addressAt } from '../../util/address-range.ts';
 import { forwardFrom } from './forwarding.ts';
-import type { Namespaces, Program } from './namespaces.ts';
+import type { Spawner, Program } from '../spawner.ts';
 import { hostAddress, linkName, type NetworkPlan } from './plan.ts';
 import { isOpen, type Policy, policyOf } from './policy.ts';
 import { muteRules, policyRules, replaceSlotRules, slotRules, UNMUTE_RULES, UPLINK } from './rules.ts';
@@ -19,7 +19,7 @@ const nft = (rules: string): Program => ({ program: 'nft', args: ['-f', '-'], in
 
 export interface SlotTools {
   plan: NetworkPlan;
-  namespaces: Namespaces;
+  spawner: Spawner;
 }
 
 /**
@@ -115,7 +115,7 @@ export class Slot {
   }
 
   async #load(rules: string): Promise<void> {
-    await this.#tools.namespaces.run(nft(rules), this.namespacePath);
+    await this.#tools.spawner.run(nft(rules), this.namespacePath);
   }
 
   #tellWatchers(): void {
@@ -124,8 +124,8 @@ export class Slot {
 }
 
 export async function createSlot(tools: SlotTools, index: number): Promise<Slot> {
-  const { plan, namespaces } = tools;
-  const slot = new Slot(tools, index, await namespaces.create(SYSCTLS));
+  const { plan, spawner } = tools;
+  const slot = new Slot(tools, index, await spawner.createNamespace(SYSCTLS));
   const { address: guest, gateway, prefixLength, mac, gatewayMac, tap } = GUEST_NETWORK;
   const link = linkName(plan, index);
   const host = hostAddress(plan);
@@ -145,9 +145,9 @@ export async function createSlot(tools: SlotTools, index: number): Promise<Slot>
     `neigh add ${host} lladdr ${HOST_END_MAC} dev ${UPLINK} nud permanent`,
   ];
   try {
-    await namespaces.run(ip(onHost));
-    await Promise.all([namespaces.run(ip(inSlot), slot.namespacePath), forwardFrom(link)]);
-    await namespaces.run(nft(slotRules(plan, index)), slot.namespacePath);
+    await spawner.run(ip(onHost));
+    await Promise.all([spawner.run(ip(inSlot), slot.namespacePath), forwardFrom(link)]);
+    await spawner.run(nft(slotRules(plan, index)), slot.namespacePath);
     return slot;
   } catch (error) {
     slot.close();

@@ -105,11 +105,10 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
     },
     async spawnSpare(options) {
       const [machine, spawned] = await spawn(options, 'spare', []);
-      const give = launching.prepareGiving(options.directory, spawned);
       const restore = async (wanted: RestoreOptions): Promise<Machine> => {
         await machine.start(async (control) => {
           await control.isPaused(); // Once it answers, its jail is whole.
-          await give(snapshotFiles(wanted));
+          await launching.give(options.directory, spawned, snapshotFiles(wanted));
           await control.restore(wanted, true);
         }, wanted.signal);
         return machine;

@@ -1,12 +1,12 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { readFile } from 'node:fs/promises';
 import { basename, join, resolve } from 'node:path';
-import { execa } from 'execa';
 import { z } from 'zod';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
 import { hasCode, unlessMissing } from '../../util/errors.ts';
 import { exposeToOomKiller } from '../../util/oom.ts';
-import { type DetachedProcess, endProcess, spawnDetached } from '../../util/process.ts';
+import { type DetachedProcess, endProcess } from '../../util/process.ts';
+import { Spawner } from '../spawner.ts';
 import { Cgroup, cgroupIn, type CgroupParent, moveInto, removeCgroup } from './cgroups.ts';
 import { FILES, WORK_FOLDER } from './folder.ts';
 import type { Grant, Launch, Launching } from './launch.ts';
@@ -31,12 +31,14 @@ export class Jails implements Launching {
   readonly #options: JailOptions;
   readonly #helper: string;
   readonly #jailer: string | undefined;
+  readonly #spawner: Spawner;
 
   /** `jailer` is Firecracker's. */
   constructor(options: JailOptions, jailer?: string) {
     this.#options = options;
     this.#helper = join(options.nativeDir, 'aenv-jail');
     this.#jailer = jailer;
+    this.#spawner = new Spawner(join(options.nativeDir, 'aenv-netns'));
   }
 
   async start(launch: Launch): Promise<DetachedProcess> {
@@ -55,7 +57,7 @@ export class Jails implements Launching {
     writeFileSync(join(directory, PLAN_FILE), JSON.stringify(plan));
     mkdirSync(join(directory, WORK_FOLDER), { mode: 0o700 });
     // The helper becomes the VMM, under the same pid.
-    const vmm = await spawnDetached(this.#helper, ['run', PLAN_FILE, ...launch.args], {
+    const vmm = await this.#spawner.start(this.#helper, ['run', PLAN_FILE, ...launch.args], {
       cwd: directory,
       logPath: join(directory, FILES.log),
     });
@@ -73,16 +75,9 @@ export class Jails implements Launching {
     return vmm;
   }
 
-  prepareGiving(_directory: string, { id, exit }: DetachedProcess): (files: Grant[]) => Promise<void> {
+  async give(_directory: string, { id }: DetachedProcess, files: Grant[]): Promise<void> {
     const args = ['give', String(id.pid), String(this.#options.firstUid + id.pid)];
-    // It ends with its input.
-    const porter = execa(this.#helper, args, { cwd: '/', detached: true, reject: false, extendEnv: false });
-    void exit.then(() => porter.stdin.end());
-    return async (files) => {
-      porter.stdin.end(JSON.stringify(absolute(files)));
-      const { failed, stderr, shortMessage } = await porter;
-      if (failed) throw new Error(stderr || shortMessage);
-    };
+    await this.#spawner.run({ program: this.#helper, args, input: JSON.stringify(absolute(files)) });
   }
 }
 

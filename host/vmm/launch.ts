@@ -21,8 +21,8 @@ export interface Launch extends SpawnOptions {
 export interface Launching {
   readonly jailed: boolean;
   start(launch: Launch): Promise<DetachedProcess>;
-  /** Gets ready to give files to a VMM that answers and has run no guest. The result may be called once. */
-  prepareGiving(directory: string, vmm: DetachedProcess): (files: Grant[]) => Promise<void>;
+  /** Gives files to a VMM that answers and has run no guest. */
+  give(directory: string, vmm: DetachedProcess, files: Grant[]): Promise<void>;
 }
 
 function link(directory: string, files: Grant[]): void {
@@ -38,5 +38,5 @@ export const BARE: Launching = {
     const command = [`--net=${namespacePath}`, '--', program, ...args];
     return spawnDetached('nsenter', command, { cwd: directory, logPath: join(directory, FILES.log) });
   },
-  prepareGiving: (directory) => async (files) => link(directory, files),
+  give: async (directory, _vmm, files) => link(directory, files),
 };

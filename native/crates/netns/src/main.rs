@@ -1,4 +1,4 @@
-//! Makes network namespaces and runs programs in them for the worker, which is too large to start a program cheaply
+//! Makes network namespaces and starts programs for the worker, which is too large to start a program cheaply
 //! and cannot enter a namespace. Requests and replies are lines of JSON on standard input and output. Each request has
 //! a thread, because a network namespace belongs to a thread and passes to the programs that it starts.
 
@@ -6,7 +6,8 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Error, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::process::{self, Command, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{self, Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -20,7 +21,7 @@ struct Request {
 }
 
 #[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum Operation {
     /// Replies with the path of a new namespace, which is held until `Release` names that path.
     Create {
@@ -36,9 +37,24 @@ enum Operation {
         args: Vec<String>,
         input: String,
     },
+    /// Replies with the pid of a program that outlives this process. Each needs its `Wait`.
+    Start {
+        program: String,
+        args: Vec<String>,
+        cwd: String,
+        log_path: String,
+    },
+    /// Replies with how it ended.
+    Wait {
+        pid: u32,
+    },
 }
 
-type Held = Mutex<HashMap<String, File>>;
+#[derive(Default)]
+struct Held {
+    namespaces: Mutex<HashMap<String, File>>,
+    children: Mutex<HashMap<u32, Child>>,
+}
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(Error::last_os_error()) }
@@ -56,7 +72,7 @@ fn create(sysctls: &HashMap<String, String>, held: &Held) -> io::Result<String> 
     }
     let namespace = File::open("/proc/thread-self/ns/net")?;
     let path = format!("/proc/{}/fd/{}", process::id(), namespace.as_raw_fd());
-    held.lock().unwrap().insert(path.clone(), namespace);
+    held.namespaces.lock().unwrap().insert(path.clone(), namespace);
     Ok(path)
 }
 
@@ -87,14 +103,35 @@ fn run(program: &str, args: &[String], input: &str) -> io::Result<String> {
     Err(Error::other(format!("{program} ended with {}: {}", output.status, complaint.trim())))
 }
 
+fn start(command: &mut Command, log_path: &str, held: &Held) -> io::Result<String> {
+    let log = File::options().append(true).create(true).open(log_path)?;
+    let child = command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn()?;
+    let pid = child.id();
+    held.children.lock().unwrap().insert(pid, child);
+    Ok(pid.to_string())
+}
+
+fn wait(pid: u32, held: &Held) -> io::Result<String> {
+    let mut child = held.children.lock().unwrap().remove(&pid).ok_or(ErrorKind::NotFound)?;
+    let status = child.wait()?;
+    Ok(match status.code() {
+        Some(code) => format!("status {code}"),
+        None => format!("signal {}", status.signal().unwrap_or_default()),
+    })
+}
+
 fn perform(operation: Operation, held: &Held) -> io::Result<String> {
     match operation {
         Operation::Create { sysctls } => return create(&sysctls, held),
-        Operation::Release { path } => drop(held.lock().unwrap().remove(&path)),
+        Operation::Release { path } => drop(held.namespaces.lock().unwrap().remove(&path)),
         Operation::Run { namespace, program, args, input } => {
             namespace.as_deref().map_or(Ok(()), enter)?;
             return run(&program, &args, &input);
         }
+        Operation::Start { program, args, cwd, log_path } => {
+            return start(Command::new(program).args(args).current_dir(cwd), &log_path, held);
+        }
+        Operation::Wait { pid } => return wait(pid, held),
     }
     Ok(String::new())
 }

@@ -67,6 +67,7 @@ impl Cgroup {
 fn run(plan: &Plan, arguments: &[String]) -> io::Result<Infallible> {
     let Plan { directory, program, .. } = plan;
     let user = plan.first_user + process::id();
+    sys::start_session()?;
     for cgroup in plan.cgroups.iter().filter(|cgroup| cgroup.version == 1) {
         cgroup.join().context(format_args!("cannot join the cgroup {}", cgroup.path.display()))?;
     }
@@ -119,11 +120,7 @@ fn in_own_root(plan: &Plan, user: u32) -> io::Result<Command> {
 
 /// Only for a VMM that has run no guest yet, and so can be trusted with its folder.
 fn give(pid: &str, user: u32) -> io::Result<()> {
-    let input = io::read_to_string(io::stdin())?;
-    if input.is_empty() {
-        return Ok(());
-    }
-    let grants: Vec<Grant> = serde_json::from_str(&input)?;
+    let grants: Vec<Grant> = serde_json::from_reader(io::stdin())?;
     let files = files::hold(&grants)?;
     let work = File::open(format!("/proc/{pid}/cwd"))?;
     sys::enter(&File::open(format!("/proc/{pid}/ns/mnt"))?, libc::CLONE_NEWNS)?;

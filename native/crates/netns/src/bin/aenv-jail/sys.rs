@@ -31,6 +31,12 @@ fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
+/// So that no signal to the worker's helper reaches the VMM.
+pub fn start_session() -> io::Result<()> {
+    // SAFETY: the call takes no arguments.
+    check(unsafe { libc::setsid() })
+}
+
 pub fn enter(namespace: &File, kind: c_int) -> io::Result<()> {
     // SAFETY: the call takes no pointer, and the descriptor is open.
     check(unsafe { libc::setns(namespace.as_raw_fd(), kind) })
