@@ -1,6 +1,8 @@
 import type { Context } from '@temporalio/activity';
 import { AenvError, mayPass } from '../domain/errors.ts';
+import { originOf } from '../fleet/gc/schemas.ts';
 import type { Persister, UploadSummary } from '../host/snapshots/persister.ts';
+import type { Recorder } from '../host/timeline/recorder.ts';
 import { messageOf } from '../util/errors.ts';
 import { activity } from './define.ts';
 
@@ -16,7 +18,10 @@ const MAX_WAITING = 200;
  * `attempts` is counted here, so that the host's setting also holds for workflows that are already open. Temporal's own
  * count also has the attempts that were refused for the backlog, or that a worker's end cut short.
  */
-export function createPersistActivities(persister: Persister, attempts: number): PersistActivities {
+export function createPersistActivities(
+  { persister, recorder }: { persister: Persister; recorder: Recorder },
+  attempts: number,
+): PersistActivities {
   let waiting = 0;
   const failures = new Map<string, number>();
 
@@ -42,7 +47,11 @@ export function createPersistActivities(persister: Persister, attempts: number):
       attempt(context, () => persister.uploadLayers(snapshotId, context.cancellationSignal)),
     ),
     publishManifest: activity(({ snapshotId }, context) =>
-      attempt(context, () => persister.publishManifest(snapshotId)),
+      attempt(context, async () => {
+        // From here on another host may go on with the sandbox's record. A damaged one must not hold up the snapshot.
+        await recorder.flush(originOf(snapshotId).maker).catch(() => undefined);
+        await persister.publishManifest(snapshotId);
+      }),
     ),
   };
 }

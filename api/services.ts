@@ -15,6 +15,7 @@ import { Placement } from '../fleet/placement.ts';
 import { HostRegistry } from '../fleet/registry.ts';
 import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
+import { SandboxRecords } from '../store/sandbox-records.ts';
 import { Keyring } from './http/keyring.ts';
 import { Locator } from './proxy/locator.ts';
 import { RouteCache } from './proxy/route-cache.ts';
@@ -22,6 +23,7 @@ import { Signers } from './proxy/signers.ts';
 import { SandboxViews } from './routes/sandbox-views.ts';
 import { HeadStart } from './sandboxes/head-start.ts';
 import { Sandboxes } from './sandboxes/index.ts';
+import { Timeline } from './sandboxes/timeline.ts';
 import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
@@ -56,6 +58,7 @@ export interface Services extends ServiceOptions {
   load: LoadHistory;
   starts: TemplateStarts;
   views: SandboxViews;
+  timeline: Timeline;
 }
 
 export function createServices(options: ServiceOptions): Services {
@@ -65,7 +68,14 @@ export function createServices(options: ServiceOptions): Services {
   const durable = new DurableSnapshots(store, client);
   const routes = new RouteCache();
   const index = new SandboxIndex(database);
-  const indexer = new Indexer({ client, database, index, registry, logger });
+  const indexer = new Indexer({
+    client,
+    database,
+    index,
+    registry,
+    recordKeepMs: settings.recordKeepSeconds * 1000,
+    logger,
+  });
   const sandboxes = new Sandboxes({ client, database, index, indexer, routes, headStart: new HeadStart(fleet) });
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
@@ -87,6 +97,14 @@ export function createServices(options: ServiceOptions): Services {
     indexer,
     load: new LoadHistory(database, index),
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
+    timeline: new Timeline({
+      sandboxes,
+      index,
+      fleet,
+      records: new SandboxRecords(store),
+      durable,
+      retention: settings,
+    }),
     views: new SandboxViews(secret, settings.domain ?? `localhost:${settings.port}`),
   };
 }

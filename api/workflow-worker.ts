@@ -6,6 +6,7 @@ import { createFleetActivities } from '../activities/fleet.ts';
 import { createGcActivities } from '../activities/gc.ts';
 import type { RegistryActivities } from '../activities/images.ts';
 import { createImportActivities } from '../activities/import.ts';
+import { createRecoveryActivities } from '../activities/recovery.ts';
 import { createIndexActivities } from '../activities/sandbox-index.ts';
 import { leaseMs } from '../domain/hosts/timing.ts';
 import { NEEDS_HOST, SHARED_QUEUE } from '../domain/names.ts';
@@ -13,6 +14,7 @@ import { GarbageCollector } from '../fleet/gc/index.ts';
 import { BuildLogs } from '../store/build-logs.ts';
 import { Builds } from '../store/builds.ts';
 import { Catalog } from '../store/catalog.ts';
+import { SandboxRecords } from '../store/sandbox-records.ts';
 import { workflowBundle } from '../temporal/bundle.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { startTemporalWorkers, type TemporalWorkers } from '../temporal/workers.ts';
@@ -31,13 +33,23 @@ function sharedActivities(services: Services): object {
   const catalog = new Catalog(store);
   const builds = new Builds(store, secret);
   const waitMs = settings.gcIntervalSeconds * 1000;
-  const collector = new GarbageCollector({ client, store, channel: fleet.channel, waitMs, metrics, logger });
+  const collector = new GarbageCollector({
+    client,
+    store,
+    channel: fleet.channel,
+    indexer,
+    retention: settings,
+    waitMs,
+    metrics,
+    logger,
+  });
   return {
     ...MOVED_TO_HOSTS,
     ...createCatalogActivities(catalog),
     ...createIndexActivities(indexer),
     ...createBuildRecordActivities({ client, builds, logs: new BuildLogs(store), catalog, secret }),
     ...createImportActivities((...call) => pullAll(services, ...call)),
+    ...createRecoveryActivities(new SandboxRecords(store), durable),
     ...createGcActivities(collector),
     ...createFleetActivities({ client, registry, placement, durable, leaseMs: leaseMs(settings.hostLostSeconds) }),
   };

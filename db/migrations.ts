@@ -68,6 +68,21 @@ const MIGRATIONS: Record<string, Migration> = {
       .addColumn('running', integer, (column) => column.notNull())
       .addColumn('started', integer, (column) => column.notNull())
       .execute(),
+
+  async '005-ended'(db, { text }) {
+    await db.schema.alterTable('sandboxes').addColumn('end_reason', text).execute();
+    for (const reason of ['killed', 'timeout', 'out-of-memory', 'machine-failed', 'host-lost', 'start-failed']) {
+      await sql`update sandboxes set end_reason = ${reason} where status like ${`%"reason":"${reason}"%`}`.execute(db);
+    }
+    for (const first of [[], ['end_reason'], ['template_id']]) {
+      await db.schema
+        .createIndex(['sandboxes_past', ...first].join('_'))
+        .on('sandboxes')
+        .columns([...first, 'started_at', 'id'])
+        .where(sql.ref('ended_at'), 'is not', null)
+        .execute();
+    }
+  },
 };
 
 const MIGRATION_TABLE = 'aenv_migrations';

@@ -1,6 +1,13 @@
 import type { Expression, ExpressionBuilder, Kysely, Selectable, SelectQueryBuilder, SqlBool } from 'kysely';
 import { metadataHashes } from '../domain/metadata.ts';
-import { CLIENT_STATE, type ClientState, Sandbox, SandboxState, type StatusChange } from '../domain/sandbox.ts';
+import {
+  CLIENT_STATE,
+  type ClientState,
+  type EndReason,
+  Sandbox,
+  SandboxState,
+  type StatusChange,
+} from '../domain/sandbox.ts';
 import { isIntent } from '../domain/transitions.ts';
 import type { Database } from './database.ts';
 import type { Tables } from './tables.ts';
@@ -17,6 +24,8 @@ export interface Cursor {
 
 export interface ListQuery {
   states: ClientState[];
+  /** Adds the sandboxes that ended in that time, which is inclusive and in milliseconds. */
+  ended?: { from: number; to?: number; reasons?: EndReason[] };
   templateId?: string;
   metadata: Record<string, string>;
   /** Inclusive, in milliseconds. */
@@ -25,6 +34,11 @@ export interface ListQuery {
   /** Absent for all of them. */
   limit?: number;
   after?: Cursor;
+}
+
+export interface IndexedSandbox extends Sandbox {
+  /** In milliseconds. */
+  endedAt?: number;
 }
 
 type Row = Selectable<Tables['sandboxes']>;
@@ -39,12 +53,13 @@ const sandboxOf = ({ facts, status }: Pick<Row, 'facts' | 'status'>): Sandbox =>
 const statusColumns = (
   { status }: Pick<StatusChange, 'status'>,
   endedAt: number,
-): Pick<Row, 'revision' | 'state' | 'host' | 'status' | 'ended_at'> => ({
+): Pick<Row, 'revision' | 'state' | 'host' | 'status' | 'ended_at' | 'end_reason'> => ({
   revision: status.revision,
   state: status.state,
   host: status.host,
   status: JSON.stringify(status),
   ended_at: status.state === 'ended' ? endedAt : null,
+  end_reason: status.end?.reason ?? null,
 });
 
 /**
@@ -74,6 +89,15 @@ function hasPairs(eb: Rows, pairs: string[]): Expression<SqlBool> {
   return eb.and([...joined, eb(found, '=', rest.length)]);
 }
 
+function isListed(eb: Rows, { states: wanted, ended }: ListQuery): Expression<SqlBool> {
+  const states = SandboxState.options.filter((state) => wanted.some((name) => name === CLIENT_STATE[state]));
+  const kinds = states.length > 0 ? [eb.and([eb('ended_at', 'is', null), eb('state', 'in', states)])] : [];
+  if (!ended) return eb.or(kinds);
+  const { from, to = Number.MAX_SAFE_INTEGER, reasons } = ended;
+  const inTime = [eb('ended_at', 'is not', null), eb.between('ended_at', from, to)];
+  return eb.or([...kinds, eb.and([...inTime, ...(reasons ? [eb('end_reason', 'in', reasons)] : [])])]);
+}
+
 /** The sandbox index: each workflow's latest status, by which the API reads. Writes may come twice, and in any order. */
 export class SandboxIndex {
   readonly #database: Database;
@@ -90,15 +114,13 @@ export class SandboxIndex {
     return row && sandboxOf(row);
   }
 
-  async list(query: ListQuery): Promise<{ sandboxes: Sandbox[]; next?: Cursor }> {
+  async list(query: ListQuery): Promise<{ sandboxes: IndexedSandbox[]; next?: Cursor }> {
     const { templateId, startedAfter, order, limit, after } = query;
-    const states = SandboxState.options.filter((state) => query.states.some((name) => name === CLIENT_STATE[state]));
     const rows = await this.#database.run((db) => {
       let select = db
         .selectFrom('sandboxes')
-        .select(['id', 'started_at', 'facts', 'status'])
-        .where('ended_at', 'is', null)
-        .where('state', 'in', states)
+        .select(['id', 'started_at', 'ended_at', 'facts', 'status'])
+        .where((eb) => isListed(eb, query))
         .where((eb) => hasPairs(eb, pairsOf(query.metadata)))
         .orderBy('started_at', order)
         .orderBy('id', order);
@@ -113,7 +135,16 @@ export class SandboxIndex {
     });
     const page = rows.slice(0, limit);
     const last = rows.length > page.length ? page.at(-1) : undefined;
-    return { sandboxes: page.map(sandboxOf), next: last && { time: last.started_at, id: last.id } };
+    const sandboxes = page.map((row) => ({ ...sandboxOf(row), endedAt: row.ended_at ?? undefined }));
+    return { sandboxes, next: last && { time: last.started_at, id: last.id } };
+  }
+
+  /** When each of these ended, in milliseconds: Infinity if it has not. One that has no row is left out. */
+  async endTimes(ids: string[]): Promise<Map<string, number>> {
+    const rows = await this.#database.run((db) =>
+      db.selectFrom('sandboxes').select(['id', 'ended_at']).where('id', 'in', ids).execute(),
+    );
+    return new Map(rows.map(({ id, ended_at }) => [id, ended_at ?? Infinity]));
   }
 
   async runningOn(host: string): Promise<string[]> {

@@ -23,6 +23,7 @@ export interface SandboxTable {
   state: string;
   host: string;
   ended_at: number | null;
+  end_reason: string | null;
   status: string;
 }
 

@@ -27,3 +27,7 @@ export const START_COMMAND_TAG = 'aenv-start-command';
 
 /** The lowest version that opens every feature gate in the E2B SDKs. */
 export const ENVD_VERSION = '0.6.4';
+
+/** The line with which the interpreter's clients are told that a run has failed. */
+export const errorLine = (name: string, value: string): string =>
+  `${JSON.stringify({ type: 'error', name, value, traceback: '' })}\n`;

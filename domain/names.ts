@@ -21,6 +21,7 @@ export const hostOfQueue = (queue: string): string | undefined =>
 export const SANDBOX_WORKFLOW = 'sandbox';
 export const PERSIST_WORKFLOW = 'persistSnapshot';
 export const HOST_LOST_SIGNAL = 'hostLost';
+export const REMOVE_HOST_SIGNAL = 'remove';
 export const REGISTER_HOST_UPDATE = 'register';
 /** The type of the failure with which a run that is waiting to continue as new rejects an update. */
 export const RUN_IS_FULL = 'run-is-full';

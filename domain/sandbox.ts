@@ -30,6 +30,9 @@ export type SandboxState = z.infer<typeof SandboxState>;
 export const ClientState = z.enum(['running', 'paused']);
 export type ClientState = z.infer<typeof ClientState>;
 
+/** A list shows ended sandboxes only when asked to. */
+export const ListedState = z.enum([...ClientState.options, 'ended']);
+
 /** What clients are told of each state. Undefined means that the sandbox does not exist for them. */
 export const CLIENT_STATE: Record<SandboxState, ClientState | undefined> = {
   starting: undefined,
@@ -73,6 +76,11 @@ export const SandboxFacts = z.object({
   /** From the metadata key `aenv.idleSeconds`. */
   idleSeconds: z.int().optional(),
   ingress: Ingress.optional(),
+  /** From the metadata keys of these names, after `aenv.`, or else from the server's settings. */
+  checkpoints: z.boolean().optional(),
+  recordOutput: z.boolean().optional(),
+  /** What it first started from, which is kept for diffs until its end. Absent in a sandbox that 0.1.0 began. */
+  origin: SnapshotRef.optional(),
   /** Present if traffic resumes it from a pause: the TTL that it then gets. */
   autoResumeSeconds: z.int().optional(),
   /** Identifies the body of a request that had an idempotency key. */
@@ -86,7 +94,7 @@ export const SandboxStatus = z.object({
   state: SandboxState,
   endAt: z.iso.datetime(),
   host: HostName,
-  /** The other hosts that it has run on lately, the latest first. Each holds a part of its telemetry. */
+  /** The other hosts that it has run on lately, the latest first. Each may hold a part of its record that is not stored yet. */
   formerHosts: z.array(HostName).optional(),
   /** What the current machine started from, or the next one will. */
   snapshot: SnapshotRef,

@@ -3,12 +3,15 @@ import { AenvError } from './errors.ts';
 import type { SnapshotRef } from './manifest.ts';
 import { CLIENT_STATE, type SandboxState, type SandboxStatus } from './sandbox.ts';
 
-/** `done` and `fail` are a host's answers to the work that another event asked of it. */
-export type LifecycleEvent = 'pause' | 'resume' | 'suspend' | 'wake' | 'done' | 'fail' | 'end';
+/**
+ * `done` and `fail` are a host's answers to the work that another event asked of it. `lose` is the loss of a machine
+ * that has a checkpoint to go on from.
+ */
+export type LifecycleEvent = 'pause' | 'resume' | 'suspend' | 'wake' | 'lose' | 'done' | 'fail' | 'end';
 
 const TRANSITIONS: Record<SandboxState, Partial<Record<LifecycleEvent, SandboxState>>> = {
   starting: { done: 'running', end: 'ended' },
-  running: { pause: 'pausing', suspend: 'suspending', end: 'ended' },
+  running: { pause: 'pausing', suspend: 'suspending', lose: 'suspended', end: 'ended' },
   pausing: { done: 'paused', fail: 'running', end: 'ended' },
   paused: { resume: 'resuming', end: 'ended' },
   resuming: { done: 'running', fail: 'paused', end: 'ended' },

@@ -6,9 +6,10 @@ import type { RpcMethod, RpcRequest, RpcResponse } from './rpc.ts';
 
 type ListMethod = { [M in RpcMethod]: RpcResponse<M> extends unknown[] ? M : never }[RpcMethod];
 
-/** The hosts that may hold a part of a sandbox's telemetry. */
+/** The hosts that may hold a part of a sandbox's record, the one that ran it last at the end. */
 export async function hostsOf(fleet: Fleet, { host, formerHosts = [] }: SandboxStatus): Promise<HostRecord[]> {
-  return (await fleet.live()).filter(({ name }) => name === host || formerHosts.includes(name));
+  const live = await fleet.live();
+  return [host, ...formerHosts].reverse().flatMap((wanted) => live.find(({ name }) => name === wanted) ?? []);
 }
 
 /** Calls those hosts, and joins their lists. A silent host is left out, unless it is the one that is `needed`. */

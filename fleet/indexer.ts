@@ -9,8 +9,6 @@ import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { ENDED_BY_OPERATOR, Sandbox, type SandboxFacts, type StatusChange } from '../domain/sandbox.ts';
 import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
-import { retentionDays } from '../temporal/namespace.ts';
-import { RETENTION_DAYS } from '../temporal/tuning.ts';
 import { forEach, inParallel } from '../util/streams.ts';
 import { rest } from '../util/timers.ts';
 import type { HostRegistry } from './registry.ts';
@@ -20,7 +18,8 @@ const TERMINATED_INTERVAL_MS = 5_000;
 /** Longer than Temporal's list lags, or its clock differs from ours. */
 const LIST_LAG_MS = 60_000;
 const RECONCILE_INTERVAL_MS = 3_600_000;
-const DAY_MS = 86_400_000;
+/** An ended sandbox's row outlasts its record, so that its id is not given out again before that is collected. */
+const ROW_OUTLASTS_MS = 86_400_000;
 
 /** Has `open` once the index has had every open sandbox, and `all` once it has had the ended ones too. */
 const BUILT = 'sandbox-index';
@@ -30,14 +29,18 @@ export interface IndexerOptions {
   index: SandboxIndex;
   registry: HostRegistry;
   database: Database;
+  recordKeepMs: number;
   logger: Logger;
 }
 
 type Execution = Pick<WorkflowExecutionInfo, 'memo' | 'status' | 'closeTime'>;
 
-function sandboxIn({ memo, status: run, closeTime }: Execution): Sandbox {
-  const { facts, status } = Sandbox.parse(memo);
-  if (!closeTime || run.name === 'CONTINUED_AS_NEW') return { facts, status };
+const closeTimeOf = ({ status, closeTime }: Execution): Date | undefined =>
+  status.name === 'CONTINUED_AS_NEW' ? undefined : closeTime;
+
+function sandboxIn(execution: Execution): Sandbox {
+  const { facts, status } = Sandbox.parse(execution.memo);
+  if (!closeTimeOf(execution)) return { facts, status };
   return { facts, status: { ...status, state: 'ended', end: status.end ?? ENDED_BY_OPERATOR } };
 }
 
@@ -54,6 +57,18 @@ export class Indexer {
   async describe(id: string): Promise<Sandbox | undefined> {
     const execution = await this.#describe(id);
     return execution && sandboxIn(execution);
+  }
+
+  /** When each of these ended: Infinity if it has not, and 0 if that was so long ago that nothing knows of it. */
+  async endTimes(ids: string[]): Promise<Map<string, number>> {
+    const times = await this.#options.index.endTimes(ids);
+    // The index lacks a sandbox that is starting, and may have been restored from a backup.
+    const unlisted = ids.filter((id) => !times.has(id));
+    await inParallel(unlisted, async (id) => {
+      const execution = await this.#describe(id);
+      times.set(id, execution ? (closeTimeOf(execution)?.getTime() ?? Infinity) : 0);
+    });
+    return times;
   }
 
   /** Writes a change. A sandbox that has no row yet needs its facts, which Temporal has if the caller does not. */
@@ -114,7 +129,7 @@ export class Indexer {
 
   /** Repairs what differs, as after a restore of the database. Only those sandboxes cost a call. */
   async reconcile(): Promise<void> {
-    const { client, index, database } = this.#options;
+    const { index, database, recordKeepMs } = this.#options;
     const { signal } = this.#stopped;
     const unlisted = await index.revisions();
     await forEach(this.#list("ExecutionStatus = 'Running'"), signal, async (execution) => {
@@ -128,8 +143,7 @@ export class Indexer {
       await this.#putAll("ExecutionStatus != 'Running' AND ExecutionStatus != 'ContinuedAsNew'");
       await database.run((db) => setMeta(db, BUILT, 'all'));
     }
-    const days = Math.min(RETENTION_DAYS, (await retentionDays(client)) || Infinity);
-    await index.prune(Date.now() - days * DAY_MS);
+    await index.prune(Date.now() - recordKeepMs - ROW_OUTLASTS_MS);
   }
 
   stop(): void {

@@ -2,9 +2,11 @@
 import { z } from 'zod';
 import { ERROR_KINDS } from '../domain/errors.ts';
 import { HostedSandbox, HostHealth, HostReport, Offer, OfferRequest } from '../domain/hosts/host.ts';
-import { AwaitedCall, Done, ReserveRequest, StartRequest } from '../domain/hosts/requests.ts';
+import { AwaitedCall, DiffRequest, Done, FileRequest, ReserveRequest, StartRequest } from '../domain/hosts/requests.ts';
 import { Id, SnapshotId } from '../domain/names.ts';
-import { Metric, SandboxLogEntry, TimeWindow } from '../domain/telemetry.ts';
+import { Metric } from '../domain/telemetry.ts';
+import { Diff, FilePart } from '../domain/timeline/changes.ts';
+import { Entry } from '../domain/timeline/record.ts';
 import { HostCopy, InventoryPage, InventoryRequest, References } from './gc/schemas.ts';
 
 export interface MethodSpec {
@@ -47,14 +49,16 @@ export const HOST_RPC = {
   /** The sandbox whose token signed that file URL, if it runs or last paused here. */
   findSigner: { request: z.object({ url: z.string(), method: z.string() }), response: HostedSandbox.nullable() },
 
-  // Telemetry. A sandbox that the host does not know has none.
+  // The record and the timeline.
 
-  sandboxMetrics: { request: SandboxRef.extend({ window: TimeWindow }), response: z.array(Metric) },
+  /** The entries that the store may not have yet. With `sample`, a running guest is sampled first. */
+  pendingRecord: { request: SandboxRef.extend({ sample: z.boolean() }), response: z.array(Entry) },
   latestMetrics: {
     request: z.object({ ids: z.array(z.string()) }),
     response: z.array(SandboxRef.extend({ metric: Metric })),
   },
-  sandboxLog: { request: SandboxRef, response: z.array(SandboxLogEntry) },
+  diff: { request: DiffRequest, response: Diff },
+  readFile: { request: FileRequest, response: FilePart },
 
   // Garbage collection.
 

@@ -3,6 +3,7 @@ import { existsSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
 import { hostname, totalmem } from 'node:os';
 import { join } from 'node:path';
+import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import type { Settings } from '../config/settings/schema.ts';
@@ -15,6 +16,7 @@ import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
 import { diskSpace } from '../store/disk-space.ts';
 import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
+import { SandboxRecords } from '../store/sandbox-records.ts';
 import type { Cleanup } from '../util/cleanup.ts';
 import { isAlive } from '../util/process.ts';
 import { type Timed, untimed } from '../util/timed.ts';
@@ -40,6 +42,9 @@ import { Merger } from './snapshots/merger.ts';
 import { Persister } from './snapshots/persister.ts';
 import { ReadAhead } from './snapshots/read-ahead.ts';
 import { removeUnsyncedLayers } from './snapshots/reboot.ts';
+import { Timelines } from './timeline/index.ts';
+import { Inspector } from './timeline/inspector.ts';
+import { Recorder } from './timeline/recorder.ts';
 import { placeCgroups } from './vmm/cgroup-parents.ts';
 import { chooseDriver } from './vmm/choose.ts';
 import { readVmmRecord } from './vmm/folder.ts';
@@ -47,6 +52,7 @@ import type { MachineDriver } from './vmm/machine.ts';
 
 const SPARE_SLOTS = 8;
 const POOL_SHARE = 0.05;
+const LAST_FLUSH_MS = 3_000;
 /** A failed probe stops the start, so a slow host gets time. */
 const PROBE_TIMEOUT_MS = 120_000;
 
@@ -90,6 +96,8 @@ export interface Host {
   launcher: Launcher;
   network: HostNetwork;
   evictor: Evictor;
+  recorder: Recorder;
+  inspector: Inspector;
 }
 
 /** The name belongs to the home, because it stands for the snapshots that only this home holds. */
@@ -218,7 +226,33 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     logger,
   });
   pool.open(admission);
+  await rm(folder('scratch'), { recursive: true, force: true });
+  const persister = new Persister({
+    snapshots,
+    blocks,
+    store,
+    scratchDirectory: await privateFolder(folder('scratch')),
+  });
+
+  const space = { baseLayerId: toolchain.base.layerId, blocks, snapshots, merger, launcher };
+  const folders = { layersDirectory: folder('layers'), linksDirectory: join(folder('blockd'), 'pins') };
+  const inventory = new HostInventory({ ...space, ...folders, ledger, pool });
+  const recorder = await Recorder.open(folder('records'), new SandboxRecords(store), logger);
+  // What does not get there in time is on disk, for the next start.
+  cleanup.add(() => Promise.race([recorder.flushAll(), sleep(LAST_FLUSH_MS, undefined, { ref: false })]));
+  const timelines = new Timelines({
+    recorder,
+    persister,
+    snapshots,
+    store,
+    discardLayers: (layers) => inventory.discard({ layers, snapshots: [] }),
+    recordSteps: settings.recordSteps,
+    logger,
+  });
+  await timelines.removeUnfinished();
+
   const supervisor = new Supervisor({
+    timelines,
     launcher,
     ledger,
     admission,
@@ -240,17 +274,6 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   void keepBallast(directory, closed.signal, logger);
   void network.refill();
 
-  await rm(folder('scratch'), { recursive: true, force: true });
-  const persister = new Persister({
-    snapshots,
-    blocks,
-    store,
-    scratchDirectory: await privateFolder(folder('scratch')),
-  });
-
-  const space = { baseLayerId: toolchain.base.layerId, blocks, snapshots, merger, launcher };
-  const folders = { layersDirectory: folder('layers'), linksDirectory: join(folder('blockd'), 'pins') };
-  const inventory = new HostInventory({ ...space, ...folders, ledger, pool });
   const evictor = new Evictor({
     ...space,
     inventory,
@@ -277,5 +300,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     launcher,
     network,
     evictor,
+    recorder,
+    inspector: new Inspector({ ...space, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),
   };
 }

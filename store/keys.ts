@@ -25,6 +25,8 @@ export const keys = {
   upload: (id: string): string => `uploads/${sharded(id)}`,
   /** Stands for a layer that is read from its registry, and lives as long as that layer would. */
   remoteLayer: (id: string): string => `remote-layers/${sharded(id)}.json`,
+  /** The folder of all that is recorded of a sandbox. */
+  records: (sandboxId: string): string => `records/${sharded(sandboxId)}/`,
   // Anything under `cache/` may be deleted at any time.
   uploadName: (filesHash: string): string => `cache/uploads/${sharded(filesHash)}.json`,
   conversion: (hash: string): string => `cache/conversions/${sharded(hash)}.json`,

@@ -1,7 +1,8 @@
 import { type ChildProcess, spawn, type StdioOptions } from 'node:child_process';
-import { closeSync, openSync, statSync } from 'node:fs';
+import { closeSync, openSync, statSync, writeFileSync } from 'node:fs';
 import { open } from 'node:fs/promises';
 import type { Socket } from 'node:net';
+import { setPriority } from 'node:os';
 import { dirname, extname, join } from 'node:path';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import type { GatewayOptions, Handover } from './gateway.ts';
@@ -13,6 +14,7 @@ const GATEWAY = join(import.meta.dirname, `gateway${extname(import.meta.filename
 const PORTS = { grpc: 7233, ui: 8233, http: 7243, metrics: 7253 };
 const STOP_TIMEOUT_MS = 1_000;
 const QUOTED_BYTES = 2_000;
+const NICENESS = -10;
 
 export interface ServerProcessOptions {
   program: string;
@@ -32,6 +34,17 @@ function serverArguments(database: string): string[] {
       ({ name, type }) => `--search-attribute=${name}=${ATTRIBUTE_TYPES[type].name}`,
     ),
   ];
+}
+
+/** Among a hundred busy guests, an equal share of the CPUs would leave Temporal unable to answer in time. */
+function favour(pid: number): void {
+  try {
+    setPriority(pid, NICENESS);
+    // Where the kernel groups processes by session, only this counts.
+    writeFileSync(`/proc/${pid}/autogroup`, String(NICENESS));
+  } catch {
+    // A container may not allow it, and a kernel may not group.
+  }
 }
 
 /** One run of Temporal and its gateway, in a network namespace of their own. Both die with this process. */
@@ -104,6 +117,7 @@ export class ServerProcess {
     // In its own session, because Ctrl-C must leave it running until the sandboxes are paused.
     const child = spawn('setpriv', ['--pdeathsig', 'KILL', ...command], { detached: true, stdio, env });
     closeSync(log);
+    if (child.pid !== undefined) favour(child.pid);
     const ended = new Promise<string>((resolve) => {
       child.once('exit', (status, signal) => resolve(`${name} ended with ${signal ?? `status ${status}`}`));
       child.on('error', (error) => child.pid ?? resolve(`${name} could not be run (${error.message})`));

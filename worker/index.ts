@@ -76,7 +76,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const diskReclaimer = new DiskReclaimer({ home: settings.home, host, client, logger });
   const retries = new PersistRetries({ host: name, snapshots, durable, store, logger });
   const orphans = new OrphanReclaimer({ client, supervisor, logger });
-  const sampler = new Sampler(supervisor, logger);
+  const sampler = new Sampler(supervisor, host.recorder, logger);
   const traffic = await serveHost(
     server,
     {
@@ -96,7 +96,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const hostActivities = {
     ...createMachineActivities(supervisor),
     ...builds.host,
-    ...createPersistActivities(host.persister, settings.persistAttempts),
+    ...createPersistActivities(host, settings.persistAttempts),
     ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),
   };
   const activities = {

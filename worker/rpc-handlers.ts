@@ -2,7 +2,6 @@ import type { HostedSandbox, HostHealth, HostReport } from '../domain/hosts/host
 import type { Done } from '../domain/hosts/requests.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
-import { within } from '../domain/telemetry.ts';
 import { signatureMatches } from '../fleet/relay/signed-url.ts';
 import type { Host } from '../host/index.ts';
 import type { Outcome } from '../host/sandboxes/supervisor.ts';
@@ -32,8 +31,7 @@ function done(outcome: Outcome | undefined): Done | null {
 
 /** What a host does for each method of `fleet/rpc.ts`. */
 export function rpcHandlers({ host, membership, drain, orphans, sampler, secret }: RpcHandlerOptions): RpcHandlers {
-  const { admission, supervisor, snapshots, inventory } = host;
-  const { telemetryStore } = supervisor;
+  const { admission, supervisor, snapshots, inventory, recorder, inspector } = host;
 
   function health(): HostHealth {
     const isDiskFull = admission.load().spareDiskMiB < 0;
@@ -89,18 +87,19 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
       return hosted(known.find(({ id }) => signatureMatches(url, method, secret.accessToken(id))));
     },
 
-    async sandboxMetrics({ id, window }) {
-      await sampler.refresh(id);
-      return telemetryStore.find(id)?.metrics.filter(within(window)) ?? [];
+    async pendingRecord({ id, sample }) {
+      if (sample) await sampler.refresh(id);
+      return recorder.pending(id);
     },
     async latestMetrics({ ids }) {
       const latest = ids.map(async (id) => {
-        const metric = (await sampler.refresh(id)) && telemetryStore.find(id)?.metrics.at(-1);
+        const metric = await sampler.refresh(id);
         return metric ? [{ id, metric }] : [];
       });
       return (await Promise.all(latest)).flat();
     },
-    sandboxLog: ({ id }) => telemetryStore.find(id)?.log ?? [],
+    diff: (request, call) => inspector.diff(request, call.whileOpen()),
+    readFile: (request, call) => inspector.read(request, call.whileOpen()),
 
     pins: () => inventory.pins(),
     snapshotCopy: ({ id }) => snapshots.copyOf(id),

@@ -45,7 +45,8 @@ export function rpcServer(handlers: RpcHandlers, logger: Logger): Express {
     handlers[method](parseRequest(method, body), call);
 
   const onError: ErrorRequestHandler = (error, req, res, _next) => {
-    logger.warn({ err: error, path: req.path }, 'an RPC failed');
+    const isUsers = error instanceof AenvError && error.kind === 'not-found';
+    logger[isUsers ? 'debug' : 'warn']({ err: error, path: req.path }, 'an RPC failed');
     if (res.headersSent) return void res.end();
     const failure: RpcFailure = {
       message: messageOf(error),

@@ -1,9 +1,10 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { SAMPLE_SECONDS } from '../domain/telemetry.ts';
+import { type Metric, SAMPLE_SECONDS } from '../domain/telemetry.ts';
 import type { RunningSandbox } from '../host/sandboxes/running.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { usageOf } from '../host/sandboxes/usage.ts';
+import type { Recorder } from '../host/timeline/recorder.ts';
 import { repeat } from '../util/timers.ts';
 
 const CHECK_MS = 1_000;
@@ -17,21 +18,26 @@ const TIMEOUT_MS = 3_000;
 const GUEST_TIMEOUT_MS = 30_000;
 /** Each costs two reads of /proc on the event loop. On a host with more, sandboxes take turns. */
 const LOOKS_PER_CHECK = 250;
+/** Samples alone are not worth a write to the store every few seconds. */
+const STORED_WITHIN_MS = 60_000;
 
 interface Watch {
   checkedAt: number;
   cpuMs: number;
   sampledAt?: number;
   sampling?: Promise<void>;
+  latest?: Metric;
 }
 
-/** Records what each guest uses in its telemetry. No sample counts as traffic. */
+/** Records what each guest uses in its sandbox's record. No sample counts as traffic. */
 export class Sampler {
   readonly #supervisor: Supervisor;
+  readonly #recorder: Pick<Recorder, 'add'>;
   readonly #logger: Logger;
   readonly #watches = new WeakMap<RunningSandbox, Watch>();
 
-  constructor(supervisor: Supervisor, logger: Logger) {
+  constructor(supervisor: Supervisor, recorder: Pick<Recorder, 'add'>, logger: Logger) {
+    this.#recorder = recorder;
     this.#supervisor = supervisor;
     this.#logger = logger;
   }
@@ -44,11 +50,12 @@ export class Sampler {
     });
   }
 
-  /** Samples a sandbox, unless its latest sample is new enough. False if it does not run here. */
-  async refresh(id: string): Promise<boolean> {
+  /** Samples a sandbox that runs here, unless its latest sample is new enough, and gives that. */
+  async refresh(id: string): Promise<Metric | undefined> {
     const sandbox = this.#supervisor.find(id);
-    if (sandbox) await Promise.race([this.#sample(sandbox), sleep(TIMEOUT_MS, undefined, { ref: false })]);
-    return sandbox !== undefined;
+    if (!sandbox || sandbox.isBuild) return undefined;
+    await Promise.race([this.#sample(sandbox), sleep(TIMEOUT_MS, undefined, { ref: false })]);
+    return this.#watchOf(sandbox).latest;
   }
 
   #sandboxes(): RunningSandbox[] {
@@ -77,14 +84,29 @@ export class Sampler {
     if (Date.now() < (watch.sampledAt ?? 0) + SAMPLE_MS - CHECK_MS / 2) return watch.sampling;
     const isFirst = watch.sampledAt === undefined;
     watch.sampledAt = Date.now();
-    return (watch.sampling ??= this.#read(sandbox, isFirst).finally(() => (watch.sampling = undefined)));
+    return (watch.sampling ??= this.#read(sandbox, watch, isFirst).finally(() => (watch.sampling = undefined)));
   }
 
-  async #read({ id, agent, telemetry }: RunningSandbox, isFirst: boolean): Promise<void> {
+  async #read({ id, agent }: RunningSandbox, watch: Watch, isFirst: boolean): Promise<void> {
     const signal = AbortSignal.timeout(GUEST_TIMEOUT_MS);
     try {
       if (isFirst) await agent.metrics(signal).then(() => sleep(FIRST_SPAN_MS));
-      telemetry.addSample(await agent.metrics(signal));
+      const { cpuCount, cpuUsedPct, memUsed, memTotal, memCache, diskUsed, diskTotal } = await agent.metrics(signal);
+      // Clients ask in whole seconds, and tell samples apart by them.
+      const timestampUnix = Math.floor(Date.now() / 1000);
+      const timestamp = new Date(timestampUnix * 1000).toISOString();
+      watch.latest = {
+        timestamp,
+        timestampUnix,
+        cpuCount,
+        cpuUsedPct,
+        memUsed,
+        memTotal,
+        memCache,
+        diskUsed,
+        diskTotal,
+      };
+      this.#recorder.add(id, { type: 'sample', metric: watch.latest }, STORED_WITHIN_MS);
     } catch (error) {
       this.#logger.debug({ err: error, sandbox: id }, 'could not sample a guest');
     }

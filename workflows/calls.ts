@@ -14,14 +14,18 @@ import type { FleetActivities } from '../activities/fleet.ts';
 import type { ImageActivities } from '../activities/images.ts';
 import type { MachineActivities } from '../activities/machines.ts';
 import type { PersistActivities } from '../activities/persist.ts';
+import type { RecoveryActivities } from '../activities/recovery.ts';
 import { type ErrorKind, isErrorKind } from '../domain/errors.ts';
 import { plainSummary } from '../domain/labels.ts';
 import { hostQueue } from '../domain/names.ts';
 import { messageOf } from '../util/errors.ts';
 
+type SharedActivities = FleetActivities & CatalogActivities & RecoveryActivities;
 type HostActivities = MachineActivities & PersistActivities & BaseActivities & ImageActivities & BuildStepActivities;
 
 export const HEARTBEAT_TIMEOUT = '10s';
+
+export const UNTIL_ANSWERED = { scheduleToCloseTimeout: '1 day' } as const;
 
 export const refusal = (kind: ErrorKind, message: string): ApplicationFailure =>
   Object.assign(ApplicationFailure.nonRetryable(message, kind), { stack: '' });
@@ -47,8 +51,8 @@ const wasNeverTaken = (error: unknown): boolean =>
   !error.cause.cause;
 
 /** Activities that any API server runs. */
-export const shared = (summary: string, options: ActivityOptions = {}): FleetActivities & CatalogActivities =>
-  proxyActivities<FleetActivities & CatalogActivities>({
+export const shared = (summary: string, options: ActivityOptions = {}): SharedActivities =>
+  proxyActivities<SharedActivities>({
     summary: plainSummary(summary),
     scheduleToCloseTimeout: '45s',
     heartbeatTimeout: HEARTBEAT_TIMEOUT,

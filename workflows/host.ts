@@ -1,5 +1,7 @@
 import {
+  CancellationScope,
   continueAsNew,
+  defineSignal,
   defineUpdate,
   isCancellation,
   patched,
@@ -14,7 +16,7 @@ import type { FleetActivities } from '../activities/fleet.ts';
 import type { PresenceActivities } from '../activities/presence.ts';
 import { leaseMs } from '../domain/hosts/timing.ts';
 import { detailsOf } from '../domain/labels.ts';
-import { hostQueue, REGISTER_HOST_UPDATE } from '../domain/names.ts';
+import { hostQueue, REGISTER_HOST_UPDATE, REMOVE_HOST_SIGNAL } from '../domain/names.ts';
 import { HEARTBEAT_TIMEOUT } from './calls.ts';
 
 /** An outage of Temporal times out the probe that is open, whatever the host does, and the others begin after it. */
@@ -52,6 +54,7 @@ async function probe({ host, lostAfterSeconds }: HostInput): Promise<number | un
       scheduleToCloseTimeout: Math.ceil((lostAfterSeconds * 1000) / PROBES),
       startToCloseTimeout: '5s',
       retry: { initialInterval: '200ms', maximumInterval: '1s' },
+      cancellationType: 'TRY_CANCEL',
     });
     const answer = await orUndefined(answerProbe());
     if (answer) return answer.lostAfterSeconds;
@@ -69,6 +72,7 @@ export async function watchOverHost(input: HostInput): Promise<{ sandboxesTold: 
     scheduleToCloseTimeout: '2 days',
     heartbeatTimeout: Math.min(10_000, input.lostAfterSeconds * 500),
     retry: { maximumAttempts: 1 },
+    cancellationType: 'TRY_CANCEL',
   });
   // The worker sends it again if this run ends first.
   setHandler(defineUpdate(REGISTER_HOST_UPDATE), () => untilDone('Add it to the registry').registerHost({ host }), {
@@ -79,14 +83,25 @@ export async function watchOverHost(input: HostInput): Promise<{ sandboxesTold: 
     upsertMemo({ state });
     setCurrentDetails(detailsOf({ Host: host, State: state, 'Lost after': `${lostAfterSeconds} s of silence` }));
   };
-  for (;;) {
-    if (workflowInfo().historyLength > MAX_EVENTS_PER_RUN) return continueAsNew({ host, lostAfterSeconds });
-    enter('present');
-    await orUndefined(stayPresent());
-    enter('suspect');
-    const setting = await probe({ host, lostAfterSeconds });
-    if (setting === undefined) break;
-    lostAfterSeconds = setting;
+  const watching = new CancellationScope();
+  setHandler(defineSignal(REMOVE_HOST_SIGNAL), () => watching.cancel(), {
+    description: 'Declares the host lost without waiting for its silence.',
+  });
+  try {
+    await watching.run(async () => {
+      for (;;) {
+        if (watching.consideredCancelled) return;
+        if (workflowInfo().historyLength > MAX_EVENTS_PER_RUN) await continueAsNew({ host, lostAfterSeconds });
+        enter('present');
+        await orUndefined(stayPresent());
+        enter('suspect');
+        const setting = await probe({ host, lostAfterSeconds });
+        if (setting === undefined) return;
+        lostAfterSeconds = setting;
+      }
+    });
+  } catch (error) {
+    if (!isCancellation(error) || CancellationScope.current().consideredCancelled) throw error;
   }
 
   enter('lost');

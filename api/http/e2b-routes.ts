@@ -22,6 +22,7 @@ const E2B_ROUTES = new Set([
   'POST /sandboxes/{}/snapshots',
   'POST /sandboxes/{}/timeout',
   'GET /snapshots',
+  'GET /unstable/sandboxes/{}/record',
 
   'GET /default-templates',
   'GET /templates',

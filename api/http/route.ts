@@ -88,6 +88,7 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
         req,
         res: res.status(status),
       });
+      if (res.headersSent) return; // The handler has streamed its answer.
       if (!contract.answer) res.end();
       else if (contract.answerType) res.type(contract.answerType).send(answer);
       else res.json(answer);

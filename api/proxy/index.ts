@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { AenvError } from '../../domain/errors.ts';
-import { ENVD_PORT } from '../../domain/guest.ts';
+import { ENVD_PORT, INTERPRETER_PORT } from '../../domain/guest.ts';
 import { HOST_HEADERS, notRunningBody } from '../../domain/hosts/host.ts';
 import { isId } from '../../domain/names.ts';
 import type { Sandbox } from '../../domain/sandbox.ts';
@@ -17,7 +17,8 @@ import {
 } from '../../fleet/relay/index.ts';
 import { sendJson } from '../../util/http.ts';
 import type { Keyring } from '../http/keyring.ts';
-import type { Located, Locator } from './locator.ts';
+import { answerInterrupted, followStream } from './interruptions.ts';
+import { type Located, type Locator, Recovering } from './locator.ts';
 import { ROUTING_HEADERS, type Target } from './target.ts';
 
 /** A request waits this long for a worker that is restarting. */
@@ -59,7 +60,18 @@ export class SandboxProxy {
     const { method = '', socket } = relayed.req;
     const id = target.id ?? (await this.#options.locator.signerOf(path, method, () => !socket.destroyed));
     if (id === undefined) throw new AenvError('unauthenticated', 'invalid signature, or its sandbox is not running');
-    if (!isId(id) || !(await this.#deliver(relayed, id, target))) sendJson(relayed.res, 502, notRunningBody(id));
+    if (!isId(id) || !(await this.#deliverOnceRecovered(relayed, id, target)))
+      sendJson(relayed.res, 502, notRunningBody(id));
+  }
+
+  async #deliverOnceRecovered(relayed: Relayed, id: string, target: Target): Promise<boolean> {
+    for (const deadline = Date.now() + HOLD_MS; ; await sleep(RETRY_MS)) {
+      try {
+        return await this.#deliver(relayed, id, target);
+      } catch (error) {
+        if (!(error instanceof Recovering) || Date.now() > deadline || relayed.res.destroyed) throw error;
+      }
+    }
   }
 
   /** False if the sandbox does not run. */
@@ -88,7 +100,10 @@ export class SandboxProxy {
       outcome = await this.#forward(relayed, located, target);
       if (outcome === 'taken') return true;
       // Once, it may have begun to move just now. Twice, its machine has died and its workflow has yet to hear.
-      if (outcome === 'absent' && ++absences === 2) return false;
+      if (outcome === 'absent' && ++absences === 2) {
+        if (located.recovers) throw new Recovering(id);
+        return false;
+      }
       if (outcome === 'absent') continue;
       if (Date.now() > deadline) throw hostUnreachable(located.host.name);
       await sleep(RETRY_MS);
@@ -109,6 +124,12 @@ export class SandboxProxy {
     const headers = { ...requestHeaders(relayed, this.#withheld), ...routing };
     const upstream = this.#options.channel.request(host, { method: req.method, path, headers });
     const untie = tieToClient(relayed, upstream);
+    const carriesSteps = !socket && (Number(port) === ENVD_PORT || Number(port) === INTERPRETER_PORT);
+    /** The host breaks the connection when the sandbox ends or pauses, and the client must see just that. */
+    const breakOff = async (explain: (() => void) | undefined): Promise<void> => {
+      if (explain && !res.destroyed && (await this.#options.locator.wasInterrupted(id))) explain();
+      else res.destroy();
+    };
 
     return new Promise((resolve) => {
       let taken = false;
@@ -127,8 +148,13 @@ export class SandboxProxy {
         resolve('taken');
       });
       upstream.once('response', (answer) => {
-        if (taken) relayAnswer(answer, res);
-        else giveBack(answer.headers[HOST_HEADERS.absent] ? 'absent' : 'unreachable');
+        if (!taken) return giveBack(answer.headers[HOST_HEADERS.absent] ? 'absent' : 'unreachable');
+        const onBreak = (): void => {
+          const last = ending?.();
+          void breakOff(last ? (): void => void res.end(last) : undefined);
+        };
+        relayAnswer(answer, res, { onBreak });
+        const ending = carriesSteps ? followStream(answer) : undefined;
       });
       if (socket) {
         upstream.once('upgrade', (answer, tunnel, head) => {
@@ -136,10 +162,10 @@ export class SandboxProxy {
           relayUpgrade(answer, tunnel, head, socket);
         });
       }
-      upstream.on('error', () => {
-        // The host destroys the connection when the sandbox ends, and the client must see just that.
+      upstream.on('error', () => undefined);
+      upstream.once('error', () => {
         if (!taken) giveBack('unreachable');
-        else if (!res.headersSent) res.destroy();
+        else if (!res.headersSent) void breakOff(carriesSteps ? (): void => answerInterrupted(path, res) : undefined);
       });
     });
   }

@@ -1,7 +1,7 @@
 import { DatabaseOutage } from '../../db/database.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { HostRecord } from '../../domain/hosts/host.ts';
-import type { Sandbox, SandboxStatus } from '../../domain/sandbox.ts';
+import { CLIENT_STATE, type Sandbox, type SandboxStatus } from '../../domain/sandbox.ts';
 import { hostUnreachable } from '../../fleet/channel/index.ts';
 import type { Fleet } from '../../fleet/index.ts';
 import type { RpcRequest } from '../../fleet/rpc.ts';
@@ -13,10 +13,22 @@ import type { Signers } from './signers.ts';
 
 /** Within the 60 s after which the SDKs give up. */
 const SETTLE_TIMEOUT_MS = 45_000;
+const VERDICT_TIMEOUT_MS = 2_000;
+
+const isNotFound = (error: unknown): boolean => error instanceof AenvError && error.kind === 'not-found';
 
 export interface Located {
   id: string;
   host: HostRecord;
+  /** Whether it would go on from a checkpoint, where that is known. */
+  recovers?: boolean;
+}
+
+/** Its machine is lost, and its workflow has yet to start another. */
+export class Recovering extends AenvError {
+  constructor(id: string) {
+    super('unavailable', `Sandbox ${id} is recovering from its newest checkpoint; try again shortly.`);
+  }
 }
 
 /** Paused or suspended: it has no machine. */
@@ -73,6 +85,17 @@ export class Locator {
     });
   }
 
+  /** For a call that has broken off: whether the sandbox has checkpoints, and was not just killed or paused. */
+  async wasInterrupted(id: string): Promise<boolean> {
+    const { sandboxes } = this.#options;
+    const sandbox = await sandboxes.lookUp(id).catch(() => undefined);
+    if (!sandbox?.facts.checkpoints || CLIENT_STATE[sandbox.status.state] !== 'running') return false;
+    return sandboxes.settled(id, VERDICT_TIMEOUT_MS).then(
+      ({ state }) => CLIENT_STATE[state] === 'running',
+      (error: unknown) => !isNotFound(failureOf(error)),
+    );
+  }
+
   /** Wakes a suspended sandbox, or resumes a paused one. A suspended one may have been paused meanwhile. */
   wake({ dormant: sandbox }: Dormant): Promise<Location> {
     const { facts, status } = sandbox;
@@ -100,7 +123,7 @@ export class Locator {
       return await this.#locationOf({ facts, status: await update });
     } catch (error) {
       const failure = failureOf(error);
-      if (failure instanceof AenvError && failure.kind === 'not-found') return undefined;
+      if (isNotFound(failure)) return undefined;
       throw failure;
     }
   }
@@ -112,7 +135,8 @@ export class Locator {
     if (status.state === 'paused' || status.state === 'suspended') return { dormant: sandbox };
     routes.set(facts.id, status.host);
     const host = await fleet.find(status.host);
-    return host && { id: facts.id, host };
+    if (!host && facts.checkpoints) throw new Recovering(facts.id);
+    return host && { id: facts.id, host, recovers: facts.checkpoints };
   }
 
   /** Ends at the first host that says yes, since only one can. */

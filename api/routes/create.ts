@@ -13,7 +13,7 @@ import type { Services } from '../services.ts';
 import { tellFallback } from '../templates/find.ts';
 import { sizeOf } from '../templates/schemas.ts';
 import { isSet, networkOf } from './network.ts';
-import { ColdBody, CreateBody, ForkBody, IdempotencyHeaders, IdleMetadata, wantedSize } from './sandbox-schemas.ts';
+import { ColdBody, CreateBody, ForkBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
 
 /** E2B's default on the routes from before `/v2`. */
@@ -51,14 +51,14 @@ async function idOfKey({ sandboxes, secret }: Services, key: string): Promise<{ 
 
 /** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
 export function createRoutes(services: Services): Route[] {
-  const { database, images, load, sandboxes, secret, starts, views, logger } = services;
+  const { database, images, load, sandboxes, secret, settings, starts, timeline, views, logger } = services;
 
   const create =
     (defaultTimeout: number, cold = false) =>
     async ({ body, headers, res }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody>) => {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
-      const idleSeconds = parse(IdleMetadata, { metadata: body.metadata ?? {} }).metadata['aenv.idleSeconds'];
+      const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
       const { ingress, egress } = networkOf(body.network, body.allow_internet_access);
       const key = headers['idempotency-key'];
       const size = sizeOf(body);
@@ -67,7 +67,9 @@ export function createRoutes(services: Services): Route[] {
       res.once('close', () => answered.abort());
       // A sandbox that the index cannot take would start, and then be answered with an error.
       const [{ template, build }] = await Promise.all([
-        cold ? images.ofImage(body.templateID, size) : images.find(body.templateID, size),
+        cold
+          ? images.ofImage(body.templateID, size)
+          : timeline.resolve(body.templateID).then((checkpoint) => checkpoint ?? images.find(body.templateID, size)),
         database.ping(),
       ]);
       tellFallback(res, { template, build });
@@ -100,7 +102,10 @@ export function createRoutes(services: Services): Route[] {
         maxSize: build.maxSize,
         metadata: body.metadata ?? {},
         onTimeout,
-        idleSeconds,
+        idleSeconds: options['aenv.idleSeconds'],
+        checkpoints: (options['aenv.checkpoints'] ?? settings.checkpoints) || undefined,
+        recordOutput: options['aenv.recordOutput'] || undefined,
+        origin: snapshot,
         ingress,
         autoResumeSeconds: body.autoResume?.enabled ? Math.max(timeoutSeconds, DEFAULT_TIMEOUT_SECONDS) : undefined,
         unsecured: body.secure === false || undefined,

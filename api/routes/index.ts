@@ -17,6 +17,7 @@ import { nodeRoutes } from './nodes.ts';
 import { queryRoutes } from './queries.ts';
 import { snapshotRoutes } from './snapshots.ts';
 import { teamRoutes } from './teams.ts';
+import { timelineRoutes } from './timeline.ts';
 
 /** A route that is declared with `route` in one of these is both served and published. */
 const GROUPS = [
@@ -26,6 +27,7 @@ const GROUPS = [
   networkRoutes,
   metricRoutes,
   logRoutes,
+  timelineRoutes,
   snapshotRoutes,
   templateRoutes,
   tagRoutes,

@@ -1,14 +1,18 @@
 import { z } from 'zod';
+import { AenvError } from '../../domain/errors.ts';
 import type { SandboxEvent, SandboxEvents } from '../../domain/fleet-api.ts';
 import { SandboxLogEntry } from '../../domain/telemetry.ts';
-import { gather, hostsOf } from '../../fleet/gather.ts';
+import type { Step } from '../../domain/timeline/steps.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxEvents } from '../sandboxes/events.ts';
+import { sandboxNotFound } from '../sandboxes/reads.ts';
 import type { Services } from '../services.ts';
 import { Count, LogsQuery } from '../templates/schemas.ts';
 import { pageOfLog } from './log-pages.ts';
 
 const MAX_LOG_PAGE = 1000;
+const LOGGED_STEPS = 1000;
+const LOGGED_COMMAND_LENGTH = 512;
 
 const LinesQuery = z.object({
   start: Count.optional().describe('Inclusive, in milliseconds since 1970'),
@@ -35,13 +39,51 @@ function entriesOf(event: SandboxEvent, { endReason, endDetail }: SandboxEvents)
   return [begun, { timestamp: failedAt, level: 'error', message: `${summary}: ${error}`, fields }];
 }
 
-/** A sandbox's log: its life from Temporal, and its commands from the hosts. */
-export function logRoutes({ client, fleet, sandboxes }: Services): Route[] {
+function entriesOfStep({
+  pid,
+  number,
+  startedAt,
+  endedAt,
+  user = '',
+  command = '',
+  exitCode,
+  error,
+  cause,
+}: Step): SandboxLogEntry[] {
+  if (pid === undefined) return [];
+  const fields = { logger: 'process', pid: String(pid), step: String(number) };
+  const entry = (at: number, level: SandboxLogEntry['level'], message: string, more: object): SandboxLogEntry => ({
+    timestamp: new Date(at).toISOString(),
+    level,
+    message,
+    fields: { ...fields, ...more },
+  });
+  const started = entry(startedAt, 'info', 'Command started', {
+    user,
+    command: command.slice(0, LOGGED_COMMAND_LENGTH),
+  });
+  if (endedAt === undefined) return [started];
+  const status = error ?? (exitCode === 0 ? 'exit status 0' : (cause ?? 'unknown'));
+  return [started, entry(endedAt, exitCode === 0 ? 'info' : 'warn', 'Command ended', { status })];
+}
+
+/** A sandbox's log: its life from Temporal, and its commands from its record. Either may expire before the other. */
+export function logRoutes({ client, timeline }: Services): Route[] {
+  async function commandsOf(id: string): Promise<SandboxLogEntry[] | undefined> {
+    const sandbox = await timeline.find(id);
+    if (!sandbox?.hasRecord) return undefined;
+    const record = await timeline.recordOf(sandbox);
+    const first = Math.max(1, record.stepCount - LOGGED_STEPS + 1);
+    return (await timeline.steps(sandbox, record, first, record.stepCount)).flatMap(entriesOfStep);
+  }
+
   async function logOf(id: string): Promise<SandboxLogEntry[]> {
-    const life = await sandboxEvents(client, id, undefined);
-    const status = (await sandboxes.lookUp(id))?.status;
-    const commands = status ? await gather(fleet, await hostsOf(fleet, status), 'sandboxLog', { id }) : [];
-    return [...life.events.flatMap((event) => entriesOf(event, life)), ...commands].sort(
+    const life = await sandboxEvents(client, id, undefined).catch((error: unknown) => {
+      if (!(error instanceof AenvError && error.kind === 'not-found')) throw error;
+    });
+    const commands = await commandsOf(id);
+    if (!life && !commands) throw sandboxNotFound(id);
+    return [...(life?.events.flatMap((event) => entriesOf(event, life)) ?? []), ...(commands ?? [])].sort(
       (a, b) => Date.parse(a.timestamp) - Date.parse(b.timestamp),
     );
   }

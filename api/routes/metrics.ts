@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import { isId } from '../../domain/names.ts';
-import { Metric, TimeWindow } from '../../domain/telemetry.ts';
-import { gather, hostsOf } from '../../fleet/gather.ts';
+import { Metric, TimeWindow, within } from '../../domain/telemetry.ts';
+import { gather } from '../../fleet/gather.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { CommaList, MAX_PAGE } from './paging.ts';
@@ -12,22 +12,18 @@ const LatestQuery = z.object({
   ),
 });
 
-export const metricRoutes = ({ fleet, index, sandboxes }: Services): Route[] =>
+export const metricRoutes = ({ fleet, index, timeline }: Services): Route[] =>
   [
     route(
       'GET /sandboxes/{id}/metrics',
-      { summary: "Give a sandbox's samples, the oldest first", query: TimeWindow, answer: z.array(Metric) },
+      {
+        summary: "Give a sandbox's samples, the oldest first, also after its end",
+        query: TimeWindow,
+        answer: z.array(Metric),
+      },
       async ({ params: { id }, query }) => {
-        const { status } = await sandboxes.get(id);
-        const needed = status.state === 'running' ? status.host : undefined;
-        const metrics = await gather(
-          fleet,
-          await hostsOf(fleet, status),
-          'sandboxMetrics',
-          { id, window: query },
-          needed,
-        );
-        return metrics.sort((a, b) => a.timestampUnix - b.timestampUnix);
+        const { metrics } = await timeline.recordOf(await timeline.get(id), { sample: true });
+        return metrics.filter(within(query)).sort((a, b) => a.timestampUnix - b.timestampUnix);
       },
     ),
 

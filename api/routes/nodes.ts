@@ -2,9 +2,14 @@ import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { NodeDetail, type NodeState, NodeView } from '../../domain/fleet-api.ts';
 import type { HostRecord, HostReport } from '../../domain/hosts/host.ts';
-import { HostName } from '../../domain/names.ts';
+import { HostName, hostWorkflowId, REMOVE_HOST_SIGNAL } from '../../domain/names.ts';
+import { signalIfOpen } from '../../temporal/open-workflows.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
+
+const RemoveQuery = z.object({
+  force: z.stringbool('must be true or false').default(false).describe('Also if it answers and runs sandboxes'),
+});
 
 function stateOf({ lostAt, draining }: HostRecord, report: HostReport | undefined): NodeState {
   if (lostAt) return 'lost';
@@ -33,8 +38,8 @@ const viewOf = (host: HostRecord, report: HostReport | undefined): NodeView => (
 const nodeNotFound = (name: string): AenvError =>
   new AenvError('not-found', `Node ${name.slice(0, 64)} was not found; \`aenv node ls\` lists the nodes.`);
 
-/** The routes that show and drain hosts. */
-export function nodeRoutes({ fleet, registry }: Services): Route[] {
+/** The routes that show, drain and remove hosts. */
+export function nodeRoutes({ client, fleet, registry }: Services): Route[] {
   const reportOf = async (host: HostRecord): Promise<HostReport | undefined> =>
     host.lostAt ? undefined : fleet.tryCall(host, 'report', {});
 
@@ -62,6 +67,28 @@ export function nodeRoutes({ fleet, registry }: Services): Route[] {
       if (!host) throw nodeNotFound(id);
       return detailOf(host);
     }),
+
+    route(
+      'DELETE /nodes/{id}',
+      {
+        summary: 'Declare a host lost, without waiting for its silence to last',
+        query: RemoveQuery,
+        status: 202,
+        answer: NodeDetail,
+      },
+      async ({ params: { id }, query: { force } }) => {
+        const host = (await fleet.read()).find(({ name }) => name === id);
+        if (!host) throw nodeNotFound(id);
+        if (!force && (await reportOf(host))?.load.sandboxCount) {
+          const remedy = 'drain it, or with force end its machines and lose what is not durable';
+          throw new AenvError('conflict', `Node ${id} answers, and runs sandboxes; ${remedy}.`);
+        }
+        // If it is alive after all, it stops its machines and joins again, and must then take no more.
+        const draining = (await registry.setDraining(id, true)) ?? host;
+        await signalIfOpen(client.workflow.getHandle(hostWorkflowId(id)), REMOVE_HOST_SIGNAL);
+        return { ...viewOf(draining, undefined), sandboxIDs: [] };
+      },
+    ),
 
     route(
       'POST /nodes/{id}/drain',

@@ -24,10 +24,17 @@ export function queryRoutes({ catalog, client, durable, index, sandboxes, settin
     route(
       'GET /v2/sandboxes',
       { summary: 'List sandboxes', query: ListQuery, answer: z.array(Listed), paged: true },
-      async ({ query: { state, template, nextToken, ...query }, res }) => {
+      async ({ query: { state, template, nextToken, endReason, endedAfter, endedBefore, ...query }, res }) => {
+        const states = state?.length ? state : ClientState.options;
+        const reasons = endReason?.length ? endReason : undefined;
+        if ((reasons ?? endedAfter ?? endedBefore) !== undefined && states.some((name) => name !== 'ended')) {
+          throw new AenvError('invalid', 'endReason, endedAfter and endedBefore: need state=ended');
+        }
+        const from = Math.max(endedAfter ?? 0, Date.now() - settings.recordKeepSeconds * 1000);
         const { sandboxes: page, next } = await index.list({
           ...query,
-          states: state?.length ? state : ClientState.options,
+          states: states.filter((name) => name !== 'ended'),
+          ended: state?.includes('ended') ? { from, to: endedBefore, reasons } : undefined,
           templateId: template ? await templateIdIn(template) : undefined,
           after: nextToken,
         });

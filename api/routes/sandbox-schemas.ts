@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Size } from '../../domain/machine.ts';
-import { ClientState, MAX_FORKS, TimeoutSeconds } from '../../domain/sandbox.ts';
+import { EndReason, ListedState, MAX_FORKS, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { MAX_METADATA_PAIRS } from '../../domain/search-attributes.ts';
 import { lettersOf } from '../http/near-misses.ts';
 import { SizeFields } from '../templates/schemas.ts';
@@ -21,12 +21,26 @@ const StringMap = z.preprocess(
   z.record(z.string(), z.string()),
 );
 
-const IDLE_KEY = 'aenv.idleSeconds';
+const Flag = z.enum(['true', 'false'], 'must be true or false').transform((text) => text === 'true');
 
-const Metadata = StringMap.refine(
-  (pairs) => Object.keys(pairs).every((key) => key === IDLE_KEY || lettersOf(key) !== lettersOf(IDLE_KEY)),
-  `has a key that would have no effect; write ${IDLE_KEY}`,
-)
+/** The keys of a sandbox's metadata that change what it does. */
+export const MetadataOptions = z.object({
+  'aenv.idleSeconds': z
+    .string()
+    .regex(/^\d{1,8}$/, 'must be a whole number of seconds')
+    .transform(Number)
+    .optional(),
+  'aenv.checkpoints': Flag.optional(),
+  'aenv.recordOutput': Flag.optional(),
+});
+const OPTION_KEYS = Object.keys(MetadataOptions.shape);
+
+const Metadata = StringMap.superRefine((pairs, context) => {
+  for (const key of Object.keys(pairs)) {
+    const meant = OPTION_KEYS.find((option) => option !== key && lettersOf(option) === lettersOf(key));
+    if (meant) context.addIssue(`has a key that would have no effect; write ${meant}`);
+  }
+})
   .refine((pairs) => Object.keys(pairs).length <= MAX_METADATA_PAIRS, `must have at most ${MAX_METADATA_PAIRS} keys`)
   .refine(fitsIn(MAX_METADATA_BYTES), `must be at most ${MAX_METADATA_BYTES} bytes as JSON`);
 
@@ -57,7 +71,7 @@ const AutoResume = z.object({ enabled: z.boolean() });
 export const CreateBody = SizeFields.extend({
   templateID: z.string().min(1).max(512).describe("A template's or a snapshot's id or name, or an image"),
   timeout: Timeout.nullish(),
-  metadata: Metadata.nullish().describe('The key aenv.idleSeconds says when an idle sandbox is suspended'),
+  metadata: Metadata.nullish().describe(`These keys are options: ${OPTION_KEYS.join(', ')}`),
   envVars: EnvVars.nullish(),
   secure: z.boolean().nullish().describe('False lets commands and files do without the access token'),
   autoPause: z.boolean().nullish().describe('Expiry pauses the sandbox, and does not kill it'),
@@ -76,16 +90,6 @@ export const ColdBody = CreateBody.omit({ templateID: true }).extend({
   image: z.string().min(1).max(512),
   autoResume: AutoResume.strict().nullish(),
   network: NetworkBody.strict().nullish(),
-});
-
-export const IdleMetadata = z.object({
-  metadata: z.object({
-    [IDLE_KEY]: z
-      .string()
-      .regex(/^\d{1,8}$/, 'must be a whole number of seconds')
-      .transform(Number)
-      .optional(),
-  }),
 });
 
 export const IdempotencyHeaders = z.object({
@@ -123,11 +127,18 @@ const MetadataFilter = z.string().transform((form, context) => {
   }
 });
 
+const Time = z.iso.datetime({ offset: true }).transform(Date.parse);
+
 export const ListQuery = Paging.extend({
-  state: CommaList.pipe(z.array(ClientState)).optional().describe('running, paused, or both with a comma between'),
+  state: CommaList.pipe(z.array(ListedState))
+    .optional()
+    .describe('Of running, paused and ended, with commas between. By default the first two'),
+  endReason: CommaList.pipe(z.array(EndReason)).optional().describe('With commas between'),
+  endedAfter: Time.optional(),
+  endedBefore: Time.optional(),
   template: z.string().optional(),
   metadata: MetadataFilter.default({}).describe('A form of percent-encoded keys and values, all of which must match'),
-  startedAfter: z.iso.datetime({ offset: true }).transform(Date.parse).optional(),
+  startedAfter: Time.optional(),
   order: z.enum(['asc', 'desc']).default('desc'),
   nextToken: z
     .string()

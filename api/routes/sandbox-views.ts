@@ -1,8 +1,9 @@
 import { z } from 'zod';
+import type { IndexedSandbox } from '../../db/sandboxes.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
 import { Egress, Ingress, isPrivate } from '../../domain/network.ts';
-import { CLIENT_STATE, ClientState, resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
+import { CLIENT_STATE, EndReason, ListedState, resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
 
@@ -24,7 +25,7 @@ export const Connection = Identity.extend({
 export type Connection = z.infer<typeof Connection>;
 
 export const Listed = Identity.extend({
-  state: ClientState,
+  state: ListedState,
   startedAt: z.iso.datetime(),
   endAt: z.iso.datetime(),
   cpuCount: z.int(),
@@ -33,6 +34,9 @@ export const Listed = Identity.extend({
   metadata: z.record(z.string(), z.string()),
   pausedRetentionSeconds: z.null(),
   expiresAt: z.null(),
+  endedAt: z.iso.datetime().optional(),
+  endReason: EndReason.optional(),
+  endDetail: z.string().optional(),
 }).meta({ id: 'ListedSandbox' });
 export type Listed = z.infer<typeof Listed>;
 
@@ -47,6 +51,24 @@ export const Detail = Listed.extend({
   pauseMode: z.enum(['full', 'filesystem']).optional(),
 }).meta({ id: 'SandboxDetail' });
 export type Detail = z.infer<typeof Detail>;
+
+export const RunRecord = Listed.pick({
+  sandboxID: true,
+  templateID: true,
+  alias: true,
+  startedAt: true,
+  cpuCount: true,
+  memoryMB: true,
+  diskSizeMB: true,
+}).extend({
+  domain: z.string(),
+  stoppedAt: z.iso.datetime().optional(),
+  retentionExpired: z.boolean().describe('Whether its steps, metrics and logs are gone'),
+  eventsRetentionExpired: z.boolean(),
+});
+
+const timeOf = (endedAt = Infinity): string | undefined =>
+  Number.isFinite(endedAt) ? new Date(endedAt).toISOString() : undefined;
 
 const identity = ({ facts, status }: Described): z.infer<typeof Identity> => ({
   sandboxID: facts.id,
@@ -74,12 +96,12 @@ export class SandboxViews {
     return { ...identity(sandbox), domain: this.#domain, envdAccessToken, trafficAccessToken };
   }
 
-  listed(sandbox: Sandbox): Listed {
+  listed(sandbox: IndexedSandbox): Listed {
     const { facts, status } = sandbox;
     const resources = resourcesOf(sandbox);
     return {
       ...identity(sandbox),
-      state: CLIENT_STATE[status.state] ?? 'running',
+      state: status.state === 'ended' ? 'ended' : (CLIENT_STATE[status.state] ?? 'running'),
       startedAt: facts.startedAt,
       endAt: status.endAt,
       cpuCount: resources.cpuCount,
@@ -89,6 +111,24 @@ export class SandboxViews {
       // A paused sandbox is kept until it is killed. Python's SDK needs both fields.
       pausedRetentionSeconds: null,
       expiresAt: null,
+      endedAt: timeOf(sandbox.endedAt),
+      endReason: status.end?.reason,
+      endDetail: status.end?.detail,
+    };
+  }
+
+  run(sandbox: IndexedSandbox): Omit<z.infer<typeof RunRecord>, 'retentionExpired' | 'eventsRetentionExpired'> {
+    const { sandboxID, templateID, alias, startedAt, cpuCount, memoryMB, diskSizeMB, endedAt } = this.listed(sandbox);
+    return {
+      sandboxID,
+      templateID,
+      alias,
+      startedAt,
+      cpuCount,
+      memoryMB,
+      diskSizeMB,
+      domain: this.#domain,
+      stoppedAt: endedAt,
     };
   }
 

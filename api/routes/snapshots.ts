@@ -62,16 +62,16 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
   );
 
 /** Users' snapshots, which are templates. */
-export function snapshotRoutes({ catalog, database, durable, sandboxes, views }: Services): Route[] {
+export function snapshotRoutes({ catalog, database, durable, sandboxes, timeline, views }: Services): Route[] {
   async function find(text: string): Promise<{ template?: Template; tag?: string }> {
     const reference = parseTemplateReference(text);
     return { template: reference && (await catalog.find(reference.name)), tag: reference?.tag };
   }
 
-  /** A template will do too. */
+  /** A template or a checkpoint will do too. */
   async function resolve(text: string): Promise<ResolvedTemplate> {
     const reference = parseTemplateReference(text);
-    const found = reference && (await catalog.resolve(reference));
+    const found = (await timeline.resolve(text)) ?? (reference && (await catalog.resolve(reference)));
     if (!found) throw snapshotNotFound(text);
     return found;
   }

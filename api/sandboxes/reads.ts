@@ -38,11 +38,11 @@ export class SandboxReads {
     return isId(id) ? index.find(id).catch(() => indexer.describe(id)) : undefined;
   }
 
-  /** Whether the sandbox exists, or did: `refused` if it ended only because no host would take it. */
+  /** Whether the sandbox exists, or did: `refused` if no host would take it, or only its record is left. */
   async standing(id: string): Promise<'new' | 'refused' | 'made'> {
     // Not from the index, which lacks a sandbox that is starting.
-    const sandbox = await this.#options.indexer.describe(id);
-    if (!sandbox) return 'new';
+    const [sandbox, row] = await Promise.all([this.#options.indexer.describe(id), this.#options.index.find(id)]);
+    if (!sandbox) return row ? 'refused' : 'new';
     const kind = sandbox.status.end?.kind;
     return kind === 'exhausted' || kind === 'unavailable' ? 'refused' : 'made';
   }

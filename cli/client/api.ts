@@ -63,14 +63,19 @@ export class Api {
   }
 
   /** Every page. */
-  async list<T>(path: string, item: z.ZodType<T>, filters: Record<string, string | undefined> = {}): Promise<T[]> {
+  list<T>(path: string, item: z.ZodType<T>, filters: Record<string, string | undefined> = {}): Promise<T[]> {
+    return this.pages(path, z.array(item), filters);
+  }
+
+  /** Joins the items that `schema` finds in each page. */
+  async pages<T>(path: string, schema: z.ZodType<T[]>, filters: Record<string, string | undefined> = {}): Promise<T[]> {
     const pages: T[][] = [];
     let nextToken: string | undefined;
     do {
       const query = new URLSearchParams();
       for (const [name, value] of Object.entries({ ...filters, nextToken })) if (value) query.set(name, value);
       const page = await this.#call('GET', `${path}?${query.toString()}`);
-      pages.push(parseAnswer(z.array(item), page.body));
+      pages.push(parseAnswer(schema, page.body));
       nextToken = page.nextToken;
     } while (nextToken);
     return pages.flat();

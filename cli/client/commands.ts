@@ -9,6 +9,7 @@ const shell = () => import('./shell.ts');
 const transfer = () => import('./transfer.ts');
 const templates = () => import('./templates.ts');
 const snapshots = () => import('./snapshots.ts');
+const timeline = () => import('./timeline.ts');
 const nodes = () => import('./nodes.ts');
 const keys = () => import('./keys.ts');
 
@@ -123,7 +124,7 @@ function addTemplateCommands(program: Command): void {
 function addUseCommands(program: Command): void {
   const start = program
     .command('start <template>')
-    .description('start a sandbox from a template or a snapshot, and open a shell in it')
+    .description('start a sandbox from a template, a snapshot or <id>@<step>, and open a shell in it')
     .option('-d, --detach', 'print its id, and open no shell')
     .addOption(seconds('pause it after this long (default: 300)'))
     .addOption(metadata('label it'))
@@ -163,8 +164,13 @@ function addLifecycleCommands(program: Command): void {
   program
     .command('list')
     .alias('ls')
-    .description('list running and paused sandboxes')
+    .description('list running and paused sandboxes, or ended ones')
     .addOption(metadata('only those with this label'))
+    .option('--state <states>', 'of running, paused and ended, with commas between')
+    .option('--template <template>', 'only those of this template')
+    .option('--end-reason <reasons>', 'only ended ones with these reasons, with commas between')
+    .option('--since <time>', 'only those that ended since then: a time, or an age such as 90m, 12h or 7d')
+    .option('--until <time>', 'only those that had ended by then')
     .addOption(output())
     .action(calling(sandboxes, 'list'));
   program.command('pause <id>').description('pause a sandbox').addOption(wait()).action(calling(sandboxes, 'pause'));
@@ -186,7 +192,7 @@ function addLifecycleCommands(program: Command): void {
     .action(calling(sandboxes, 'fork'));
   program
     .command('rollback <id> <snapshot>')
-    .description('return a sandbox to a snapshot, keeping its id')
+    .description('return a sandbox to a snapshot or to <id>@<step>, keeping its id')
     .action(calling(sandboxes, 'rollback'));
   program
     .command('history <id>')
@@ -199,6 +205,26 @@ function addLifecycleCommands(program: Command): void {
     .description('end sandboxes')
     .addOption(metadata('end all with this label'))
     .action(calling(sandboxes, 'remove'));
+}
+
+function addTimelineCommands(program: Command): void {
+  const shown = {
+    steps: "list a sandbox's commands and changes to files, and how each ended",
+    logs: "show a sandbox's log",
+    metrics: "show a sandbox's use of CPU, memory and disk",
+  };
+  for (const name of ['steps', 'logs', 'metrics'] as const) {
+    program.command(`${name} <id>`).description(shown[name]).addOption(output()).action(calling(timeline, name));
+  }
+  program
+    .command('diff <id>')
+    .description('list the files that a sandbox has changed')
+    .option('--from <step>', 'since the end of this step (default: the start)', wholeNumber(0))
+    .option('--to <step>', 'until the end of this step (default: now)', wholeNumber(0))
+    .addOption(new Option('--step <step>', 'in this step').argParser(wholeNumber(1)).conflicts(['from', 'to']))
+    .addOption(new Option('--patch', 'show the changes to text files').conflicts('output'))
+    .addOption(output())
+    .action(calling(timeline, 'diff'));
 }
 
 function addSnapshotCommands(program: Command): void {
@@ -229,13 +255,19 @@ function addSnapshotCommands(program: Command): void {
 }
 
 function addNodeCommands(program: Command): void {
-  const node = program.command('node').description("list and drain the fleet's hosts");
+  const node = program.command('node').description("list, drain and remove the fleet's hosts");
   node.command('list').alias('ls').description('list nodes').addOption(output()).action(calling(nodes, 'list'));
   node
     .command('drain <name>')
     .description("move a node's sandboxes to others, and wait until all that it holds is durable")
     .option('-d, --detach', 'do not wait')
     .action(calling(nodes, 'drain'));
+  node
+    .command('remove <name>')
+    .alias('rm')
+    .description('declare a node lost now, so that its sandboxes with checkpoints go on elsewhere')
+    .option('--force', 'also if it answers and runs sandboxes')
+    .action(calling(nodes, 'remove'));
   node.command('undrain <name>').description('let a node take sandboxes again').action(calling(nodes, 'undrain'));
 }
 
@@ -256,6 +288,7 @@ export function addClientCommands(program: Command): void {
   addTemplateCommands(program);
   addUseCommands(program);
   addLifecycleCommands(program);
+  addTimelineCommands(program);
   addSnapshotCommands(program);
   addNodeCommands(program);
   addKeyCommands(program);

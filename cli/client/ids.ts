@@ -2,6 +2,7 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { isId } from '../../domain/names.ts';
+import { parseCheckpointName } from '../../domain/timeline/checkpoints.ts';
 import type { Api } from './api.ts';
 import { isKind } from './http.ts';
 
@@ -26,6 +27,12 @@ export async function sandboxId(api: Api, prefix: string): Promise<string> {
   throw new AenvError('not-found', `No running or paused sandbox has an id that begins "${prefix}"; see \`aenv ls\`.`);
 }
 
+export const sandboxIdEvenIfEnded = (api: Api, prefix: string): Promise<string> =>
+  sandboxId(api, prefix).catch((error: unknown) => {
+    if (!isKind(error, 'not-found')) throw error;
+    throw new AenvError('not-found', `No sandbox's id begins "${prefix}"; one that has ended needs its whole id.`);
+  });
+
 async function templateIds(api: Api): Promise<string[]> {
   const [templates, snapshots] = await Promise.all([
     api.list('/templates', z.object({ templateID: z.string() })),
@@ -45,7 +52,7 @@ export async function withTemplate<T>(api: Api, text: string, use: (reference: s
   try {
     return await use(text);
   } catch (error) {
-    if (!isKind(error, 'not-found')) throw error;
+    if (!isKind(error, 'not-found') || parseCheckpointName(text)) throw error;
     const id = TEMPLATE_PREFIX.test(text) ? onlyMatch(text, await templateIds(api)) : undefined;
     if (id) return use(id);
     throw new AenvError('not-found', `${error.message} See \`aenv template ls\` and \`aenv snapshot ls\`.`);

@@ -47,3 +47,10 @@ export async function undrain(api: Api, name: string): Promise<void> {
   await api.send('DELETE', `${nodePath(name)}/drain`);
   print(name);
 }
+
+export async function remove(api: Api, name: string, { force = false }: { force?: boolean }): Promise<void> {
+  const path = nodePath(name);
+  await api.send('DELETE', `${path}?force=${force}`);
+  note(`Node ${name} is declared lost. Its sandboxes are told once its lease has run out, within 15 s.`);
+  print(name);
+}

@@ -6,8 +6,9 @@ import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';
 import { Connection } from './guest.ts';
 import { isKind } from './http.ts';
-import { sandboxId, withTemplate } from './ids.ts';
+import { sandboxId, sandboxIdEvenIfEnded, withTemplate } from './ids.ts';
 import {
+  type Columns,
   formatDuration,
   formatTime,
   note,
@@ -31,6 +32,8 @@ const Listed = z.looseObject({
   memoryMB: z.number(),
   startedAt: z.string(),
   endAt: z.string(),
+  endedAt: z.string().optional(),
+  endReason: z.string().optional(),
   metadata: z.record(z.string(), z.string()).nullish(),
 });
 
@@ -42,21 +45,55 @@ export interface MetadataOptions {
   metadata?: [key: string, value: string][];
 }
 
-function listed(api: Api, { metadata = [] }: MetadataOptions): Promise<z.infer<typeof Listed>[]> {
-  // E2B's form: each key and value is percent-encoded before the pairs become a form.
-  const pairs = metadata.map(([key, value]): [string, string] => [encodeURIComponent(key), encodeURIComponent(value)]);
-  return api.list('/v2/sandboxes', Listed, { metadata: new URLSearchParams(pairs).toString() });
+interface ListOptions extends MetadataOptions {
+  state?: string;
+  template?: string;
+  endReason?: string;
+  since?: string;
+  until?: string;
 }
 
-export async function list(api: Api, options: MetadataOptions & OutputOptions): Promise<void> {
-  printList(await listed(api, options), options, {
+const UNIT_MS: Partial<Record<string, number>> = { s: 1_000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+
+/** An age, or a time as ISO 8601 or our tables write it. Without a zone it is this machine's. */
+function timeOf(flag: string, text: string | undefined): string | undefined {
+  if (text === undefined) return undefined;
+  const [, count, unit = ''] = /^(\d{1,6})([smhd])$/.exec(text) ?? [];
+  const written = /^\d{4}-\d\d-\d\d/.test(text) ? Date.parse(text.length === 10 ? `${text}T00:00` : text) : NaN;
+  const time = count === undefined ? written : Date.now() - Number(count) * (UNIT_MS[unit] ?? 0);
+  if (!Number.isNaN(time)) return new Date(Math.max(0, time)).toISOString();
+  throw new AenvError('invalid', `${flag}: write a time such as 2026-12-31T18:00, or an age such as 90m, 12h or 7d.`);
+}
+
+function listed(api: Api, options: ListOptions): Promise<z.infer<typeof Listed>[]> {
+  const { metadata = [], template, endReason, since, until } = options;
+  // E2B's form: each key and value is percent-encoded before the pairs become a form.
+  const pairs = metadata.map(([key, value]): [string, string] => [encodeURIComponent(key), encodeURIComponent(value)]);
+  return api.list('/v2/sandboxes', Listed, {
+    metadata: new URLSearchParams(pairs).toString(),
+    state: options.state ?? ((endReason ?? since ?? until) && 'ended'),
+    template,
+    endReason,
+    endedAfter: timeOf('--since', since),
+    endedBefore: timeOf('--until', until),
+  });
+}
+
+export async function list(api: Api, options: ListOptions & OutputOptions): Promise<void> {
+  const rows = await listed(api, options);
+  const ends: Columns<z.infer<typeof Listed>> = {
+    ENDED: ({ endedAt }) => endedAt && formatTime(endedAt),
+    REASON: (row) => row.endReason,
+  };
+  printList(rows, options, {
     ID: (row) => row.sandboxID,
     TEMPLATE: (row) => row.alias ?? row.templateID,
     STATE: (row) => row.state,
     CPUS: (row) => row.cpuCount,
     MEMORY: (row) => `${row.memoryMB} MiB`,
     STARTED: (row) => formatTime(row.startedAt),
-    EXPIRES: (row) => (row.state === 'paused' ? undefined : formatTime(row.endAt)),
+    EXPIRES: (row) => (row.state === 'running' ? formatTime(row.endAt) : undefined),
+    ...(rows.some(({ endedAt }) => endedAt) && ends),
     METADATA: (row) =>
       Object.entries(row.metadata ?? {})
         .map((pair) => pair.join('='))
@@ -130,10 +167,7 @@ export async function rollback(api: Api, prefix: string, snapshot: string): Prom
 }
 
 export async function history(api: Api, prefix: string, options: OutputOptions): Promise<void> {
-  const id = await sandboxId(api, prefix).catch((error: unknown) => {
-    if (!isKind(error, 'not-found')) throw error;
-    throw new AenvError('not-found', `No sandbox's id begins "${prefix}"; one that has ended needs its whole id.`);
-  });
+  const id = await sandboxIdEvenIfEnded(api, prefix);
   const answer = await api.get(route`/sandboxes/${id}/events`, SandboxEvents);
   if (wantsJson(options)) return printJson(answer);
   const { events, endReason, endDetail, parentID, temporalUrl } = answer;

@@ -71,6 +71,14 @@ const API_SERVER = {
 };
 
 // prettier-ignore
+const TIMELINE = {
+  checkpoints: Switch.default(false).describe('Gives [checkpoints](timeline.md#checkpoints) to each new sandbox whose metadata does not say otherwise. For API servers'),
+  recordKeepSeconds: Count.default(30 * 86_400).describe("How long a sandbox's [record](timeline.md#the-record) is kept after its end. For API servers"),
+  checkpointKeepSeconds: Count.default(86_400).describe("How long a sandbox's checkpoints are kept after its end, but no longer than its record. For API servers"),
+  recordSteps: Switch.default(true).describe('If false, steps are recorded only for sandboxes with checkpoints. For workers'),
+};
+
+// prettier-ignore
 const MACHINES = {
   vmm: z.enum(['auto', ...VmmName.options]).default('auto').describe('`auto`, `firecracker` or `qemu`; see [machines](machines.md)'),
   firecracker: Path.optional().describe('The path of the Firecracker binary. By default the one on `PATH`, or else the pinned release'),
@@ -131,6 +139,7 @@ export const SETTING_GROUPS: Record<string, Record<string, z.ZodType>> = {
   'Every role': EVERY_ROLE,
   'TLS and metrics, in every role': OPERATIONS,
   'The API server': API_SERVER,
+  'Records and checkpoints': TIMELINE,
   "A host's machines": MACHINES,
   "A host's capacity": CAPACITY,
   "A host's network": NETWORK,
@@ -143,6 +152,7 @@ const Settings = z.object({
   ...EVERY_ROLE,
   ...OPERATIONS,
   ...API_SERVER,
+  ...TIMELINE,
   ...MACHINES,
   ...CAPACITY,
   ...NETWORK,

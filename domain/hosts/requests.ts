@@ -39,6 +39,10 @@ export const StartRequest = z.object({
   pooled: z.boolean().optional(),
   /** How long it may be idle before it is suspended. 0 is for ever. @default the host's setting */
   idleSeconds: z.int().optional(),
+  checkpoints: z.boolean().optional(),
+  recordOutput: z.boolean().optional(),
+  /** For a rollback: what its user called the snapshot. */
+  rollbackTo: z.string().optional(),
   /** When the workflow first asked, and whether it may have asked before this. */
   askedAt: z.number().optional(),
   repeated: z.boolean().optional(),
@@ -63,7 +67,8 @@ export const Done = z.object({ intent: SandboxStatus, at: z.number(), snapshotId
 export type Done = z.infer<typeof Done>;
 
 export interface CaptureRequest extends MachineRef, Pick<StartRequest, 'requestId' | 'intent'> {
-  purpose?: Purpose;
+  /** A host takes the last two kinds by itself. */
+  purpose?: Purpose | 'checkpoint' | 'diff';
   /** Rises with each capture of one sandbox. */
   operation: number;
   snapshotId: string;
@@ -83,3 +88,10 @@ export interface EgressRequest extends MachineRef {
 }
 
 export interface MachineDeath extends MachineRef, SandboxEnd {}
+
+/** Each is a snapshot of that sandbox. Without `to`, its machine here is compared as it is now. */
+export const DiffRequest = z.object({ id: Id, from: SnapshotId, to: SnapshotId.optional(), text: z.boolean() });
+export type DiffRequest = z.infer<typeof DiffRequest>;
+
+export const FileRequest = z.object({ id: Id, snapshotId: SnapshotId, path: z.string(), offset: z.int().min(0) });
+export type FileRequest = z.infer<typeof FileRequest>;

@@ -7,6 +7,8 @@ export const idOf = (key: string): string => /([^/.]*)[^/]*$/.exec(key)?.[1] ?? 
 
 export const buildIdOfEntry = (key: string): string => key.slice(-UUID_LENGTH);
 
+export const sandboxOfRecord = (key: string): string => key.split('/')[2] ?? '';
+
 const itself = (key: string): string => key;
 
 /** The folders that are swept, each with the key whose mark keeps one of its objects. Nothing else is ever touched. */
@@ -20,6 +22,7 @@ export const SWEPT_FOLDERS: Record<string, (key: string) => string> = {
   'index/snapshots/': itself,
   'layers/': itself,
   'probes/': itself,
+  'records/': (key) => keys.records(sandboxOfRecord(key)),
   'remote-layers/': (key) => keys.layer(idOf(key)),
   'snapshots/': (key) => keys.manifest(idOf(key)),
   'templates/': itself,

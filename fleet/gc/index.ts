@@ -13,9 +13,10 @@ import { Marks } from './marks.ts';
 import { GcMetrics } from './metrics.ts';
 import { removeObjects } from './remove.ts';
 import type { MarkResult, SweepResult } from './schemas.ts';
+import type { TimelineMarking } from './timelines.ts';
 import { readList, writeList } from './unmarked.ts';
 
-export interface GarbageCollectorOptions {
+export interface GarbageCollectorOptions extends Pick<TimelineMarking, 'indexer' | 'retention'> {
   client: Client;
   store: ObjectStore;
   channel: Channel;
@@ -37,12 +38,22 @@ export class GarbageCollector {
 
   /** Writes the list of what nothing refers to. Without the pins of every host that is not lost, it writes none. */
   async mark(graceMs: number, signal: AbortSignal): Promise<MarkResult> {
-    const { client, store, logger } = this.#options;
+    const { client, store, indexer, retention, logger } = this.#options;
     const times = { startedAt: Date.now(), graceMs, now: Date.now };
     const doubts = new Doubts();
     const { damaged } = doubts;
     try {
-      const pass = { client, store, signal, graceMs, doubts, hosts: await this.#hosts(signal), marks: new Marks() };
+      const pass = {
+        client,
+        store,
+        indexer,
+        retention,
+        signal,
+        graceMs,
+        doubts,
+        hosts: await this.#hosts(signal),
+        marks: new Marks(),
+      };
       const garbage = unmarked(pass, await mark(pass));
       const written = await writeList(store, garbage, times, (list, message) => damaged.set(list, message));
       for (const [key, reason] of damaged) {

@@ -9,6 +9,7 @@ import { hostFolder, type RemoteInventory } from './hosts.ts';
 import { Marks } from './marks.ts';
 import { markCache, markListedBuilds, markNames } from './records.ts';
 import { originOf, type References } from './schemas.ts';
+import { markCheckpoints, markRecords, type TimelineMarking } from './timelines.ts';
 import {
   currentSnapshotOf,
   markBuilds,
@@ -18,7 +19,7 @@ import {
   type WorkflowMarking,
 } from './workflows.ts';
 
-export interface Pass extends WorkflowMarking {
+export interface Pass extends WorkflowMarking, TimelineMarking {
   hosts: RemoteInventory[];
   graceMs: number;
 }
@@ -77,8 +78,11 @@ async function markIfBuilt({ store, marks, doubts }: Pass, key: string): Promise
 async function markSnapshots(pass: Pass, builders: Set<string>): Promise<void> {
   const { store, marks, doubts, hosts, signal } = pass;
   const idsOn = (host: RemoteInventory): AsyncIterable<string> => mapped(host.list('snapshots'), ({ id }) => id);
-  for (const host of hosts) await markByMaker(pass, idsOn(host), builders);
-  await markByMaker(pass, mapped(store.list('snapshots/'), idOf), builders);
+  const listings = [...hosts.map((host) => () => idsOn(host)), () => mapped(store.list('snapshots/'), idOf)];
+  for (const list of listings) {
+    await markByMaker(pass, list(), builders);
+    await markCheckpoints(pass, list());
+  }
 
   // The hosts first: a snapshot that one of them calls durable is then in the store's listing.
   await inParallel(hosts, async (host) => {
@@ -102,6 +106,7 @@ export async function mark(pass: Pass): Promise<(key: string) => boolean> {
   await markNames(pass);
   await markSandboxes(pass);
   await markPersists(pass);
+  await markRecords(pass);
   await inParallel(hosts, async (host) => marks.addAll(await host.pins()));
   await markSnapshots(pass, new Set([...builders, ...doubts.makers]));
   const waitingSince = await markListedBuilds(pass);

@@ -16,7 +16,10 @@ import { type Marking, readBuild } from './records.ts';
 const CALL_TIMEOUT_MS = 30_000;
 const BUILD_WORKFLOWS = ['buildTemplate', 'buildBaseTemplate', 'convertLayer'];
 
-const Memo = z.object({ status: z.object({ snapshot: SnapshotRef }) });
+const Memo = z.object({
+  facts: z.object({ origin: SnapshotRef.optional() }).optional(),
+  status: z.object({ snapshot: SnapshotRef }),
+});
 
 /** The fields by which the input of any of `BUILD_WORKFLOWS` refers to something. */
 const BuildInput = z.object({
@@ -41,7 +44,8 @@ export const snapshotIn = ({ memo }: Pick<WorkflowExecutionDescription, 'memo'>)
 export async function markSandboxes({ client, marks, signal }: WorkflowMarking): Promise<void> {
   for await (const sandbox of listOpen(client, SANDBOX_WORKFLOW)) {
     signal.throwIfAborted();
-    marks.add(keys.manifest(snapshotIn(sandbox)));
+    const { facts, status } = Memo.parse(sandbox.memo);
+    for (const { id } of [status.snapshot, facts?.origin ?? status.snapshot]) marks.add(keys.manifest(id));
   }
 }
 

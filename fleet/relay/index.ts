@@ -1,6 +1,6 @@
 // What the API server and a host both do when they pass a request on.
 import type { ClientRequest, IncomingMessage, ServerResponse } from 'node:http';
-import type { Duplex } from 'node:stream';
+import type { Duplex, Transform } from 'node:stream';
 import { HOST_HEADERS } from '../../domain/hosts/host.ts';
 
 const NOT_RELAYED = new Set([
@@ -65,9 +65,16 @@ export function splice(one: Duplex, other: Duplex): void {
   }
 }
 
-/** Streams an answer to the client. One that breaks halfway breaks the client's connection. */
-export function relayAnswer(answer: IncomingMessage, res: ServerResponse): void {
-  answer.on('error', () => res.destroy());
+export interface RelayOptions {
+  through?: Transform;
+  /** For an answer that breaks halfway. @default breaks the client's connection */
+  onBreak?: () => void;
+}
+
+/** Streams an answer to the client. */
+export function relayAnswer(answer: IncomingMessage, res: ServerResponse, options: RelayOptions = {}): void {
+  const { through, onBreak = (): void => void res.destroy() } = options;
+  answer.on('error', onBreak);
   try {
     // Node frames the body to suit the client, which may speak HTTP/1.0.
     const headers = headersOf(answer, (name) => name === 'transfer-encoding');
@@ -77,7 +84,7 @@ export function relayAnswer(answer: IncomingMessage, res: ServerResponse): void 
     return void res.destroy();
   }
   if (answer.headers['content-length'] === undefined) res.flushHeaders();
-  answer.pipe(res);
+  (through ? answer.pipe(through) : answer).pipe(res);
 }
 
 /** Passes on a 101, and from then on bytes. */

@@ -1,3 +1,4 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { z } from 'zod';
 import {
   ask,
@@ -10,7 +11,7 @@ import {
   type Request,
 } from './call.ts';
 import { AgentError, isAgentError, protocolError } from './errors.ts';
-import { Kind } from './frames.ts';
+import { costOf, type Frame, Kind, WINDOW } from './frames.ts';
 
 export type ProcessSelector = { pid: number } | { tag: string };
 export type OutputChannel = 'stdout' | 'stderr' | 'pty';
@@ -54,7 +55,7 @@ const Listed = z.object({ pid: z.int32().positive(), tag: z.string().nullable(),
 const Exit = z.object({
   code: z.int().min(0).max(255).nullable(),
   signal: z.int().min(1).max(127).nullable(),
-  /** Why the agent or the kernel killed it. */
+  /** Why the agent or the kernel killed it, or one of its processes. */
   cause: z.enum(['deadline', 'out-of-memory', 'too-many-processes']).nullable(),
 });
 export type ListedProcess = z.infer<typeof Listed>;
@@ -68,6 +69,34 @@ const SHELLS = new Map([
 /** How long a command's end waits for busy helpers that hold its output open, such as a `tee`. */
 const LINGER_MS = 2000;
 const MAX_LISTING_BYTES = 64 << 20;
+const POLL_MS = { first: 250, last: 5_000 };
+
+/** The words that E2B's own server uses for the common ones. */
+const SIGNAL_WORDS: Partial<Record<number, string>> = {
+  1: 'hangup',
+  2: 'interrupt',
+  6: 'aborted',
+  9: 'killed',
+  11: 'segmentation fault',
+  13: 'broken pipe',
+  15: 'terminated',
+};
+const CAUSES: Record<NonNullable<ProcessExit['cause']>, string> = {
+  deadline: 'its timeout passed',
+  'out-of-memory': 'the sandbox ran out of memory',
+  'too-many-processes': 'it started too many processes',
+};
+
+export function statusOf({ code, signal, cause }: ProcessExit): string {
+  const how = code === null ? `signal: ${SIGNAL_WORDS[signal ?? 0] ?? String(signal)}` : `exit status ${code}`;
+  return cause ? `${how} (${CAUSES[cause]})` : how;
+}
+
+function outputIn({ channel: number, payload: data }: Frame): Output {
+  const channel = CHANNELS[number];
+  if (!channel) throw protocolError('output on an unknown channel');
+  return { data, channel };
+}
 
 /** A reader of one process. The process goes on without it, and keeps its output for the next. */
 export class AttachedProcess {
@@ -94,10 +123,8 @@ export class AttachedProcess {
       this.#call.acknowledge();
       return parsePayload(Exit, frame.payload);
     }
-    const channel = CHANNELS[frame.channel];
-    if (!channel) throw protocolError('output on an unknown channel');
     this.#gaveOutput = true;
-    return { data: frame.payload, channel };
+    return outputIn(frame);
   }
 
   /** Hands over the output until the process ends. */
@@ -168,6 +195,31 @@ export class Processes {
     return this.#attach({ attach: { process } }, signal);
   }
 
+  /**
+   * Waits for a process to end, and shows the end of the output that no client has received, which stays for the next
+   * reader. Undefined if the process has ended and its agent cannot say how.
+   */
+  async awaitExit(
+    pid: number,
+    tailBytes: number,
+    onOutput: OutputHandler,
+    signal: AbortSignal,
+  ): Promise<ProcessExit | undefined> {
+    let call: Call;
+    try {
+      [call] = await openStream(this.#open, { awaitExit: { process: { pid }, tailBytes } }, Nothing, signal);
+    } catch (error) {
+      if (isAgentError(error, 'unsupported')) return this.#pollForExit(pid, onOutput, signal);
+      throw error;
+    }
+    for (let frame, bytes = 0; (frame = await call.next());) {
+      if ((bytes += frame.payload.length || 1) > tailBytes) call.cancel(protocolError('more than it was asked for'));
+      const { data, channel } = outputIn(frame);
+      onOutput(data, channel);
+    }
+    return call.result(Exit);
+  }
+
   async list(signal?: AbortSignal): Promise<ListedProcess[]> {
     const call = await this.#open({ listProcesses: {} }, signal);
     const processes: ListedProcess[] = [];
@@ -195,6 +247,24 @@ export class Processes {
 
   async resize(process: ProcessSelector, size: TerminalSize, signal?: AbortSignal): Promise<void> {
     await ask(this.#open, { resize: { process, size } }, Nothing, signal);
+  }
+
+  /** For the agent of 0.1.0, which tells an exit only after the output. That is read, but never acknowledged. */
+  async #pollForExit(pid: number, onOutput: OutputHandler, signal: AbortSignal): Promise<ProcessExit | undefined> {
+    for (let waitMs = POLL_MS.first; (await this.list(signal)).some((listed) => listed.pid === pid); waitMs *= 2) {
+      await sleep(Math.min(waitMs, POLL_MS.last), undefined, { signal });
+    }
+    const [call] = await openStream(this.#open, { attach: { process: { pid } } }, Started, signal);
+    try {
+      for (let frame, cost = 0; cost < WINDOW / 5 && (frame = await call.next()); cost += costOf(frame.payload)) {
+        if (frame.kind === Kind.message) return parsePayload(Exit, frame.payload);
+        const { data, channel } = outputIn(frame);
+        onOutput(data, channel);
+      }
+      return undefined;
+    } finally {
+      call.cancel();
+    }
   }
 
   async #attach(request: Request, signal?: AbortSignal): Promise<AttachedProcess> {

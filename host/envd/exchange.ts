@@ -5,7 +5,7 @@ import { createGunzip } from 'node:zlib';
 import type { z } from 'zod';
 import type { AgentClient } from '../agent/client.ts';
 import { abortReason } from '../agent/errors.ts';
-import type { Telemetry } from '../sandboxes/telemetry.ts';
+import type { StepCalls } from '../timeline/steps.ts';
 import { EnvdError } from './errors.ts';
 
 export interface EnvdSandbox {
@@ -20,7 +20,10 @@ export interface EnvdSandbox {
   workdir?: string;
   /** Aborts when the sandbox pauses or dies, once `/health` answers 502. */
   gone: AbortSignal;
-  telemetry?: Pick<Telemetry, 'commandStarted' | 'commandEnded'>;
+  /** Absent if its steps are not recorded. */
+  steps?: StepCalls;
+  checkpoints?: boolean;
+  recordOutput?: boolean;
 }
 
 /** One request to one sandbox. */

@@ -1,5 +1,6 @@
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { z } from 'zod';
+import type { Entry } from '../agent/files.ts';
 import type { WatchEvent, WatchOptions } from '../agent/watches.ts';
 import { type Rpc, rpcOf, serviceRoutes, withKeepalives } from './connect.ts';
 import { entryInfo, Path, placeOf } from './entries.ts';
@@ -12,6 +13,7 @@ import {
   type WatchRequest,
   type WatchResponseSchema,
 } from './proto/filesystem_pb.ts';
+import { asStep } from './steps.ts';
 
 type WatchResponse = MessageInitShape<typeof WatchResponseSchema>;
 
@@ -68,18 +70,24 @@ export const filesystemRoutes = serviceRoutes(Filesystem, {
 
   async makeDir(request, context) {
     const { sandbox, user, signal } = rpcOf(context);
-    return { entry: entryInfo(await sandbox.agent.files.makeDirectory(placeOf(pathOf(request), user), signal)) };
+    const path = pathOf(request);
+    const make = (): Promise<Entry> => sandbox.agent.files.makeDirectory(placeOf(path, user), signal);
+    return { entry: entryInfo(await asStep(sandbox, { kind: 'mkdir', paths: [path], user }, make)) };
   },
 
   async move(request, context) {
     const { sandbox, user, signal } = rpcOf(context);
     const { source, destination } = parse(Move, request);
-    return { entry: entryInfo(await sandbox.agent.files.move(placeOf(source, user), destination, signal)) };
+    const move = (): Promise<Entry> => sandbox.agent.files.move(placeOf(source, user), destination, signal);
+    return { entry: entryInfo(await asStep(sandbox, { kind: 'move', paths: [source, destination], user }, move)) };
   },
 
   async remove(request, context) {
     const { sandbox, user, signal } = rpcOf(context);
-    await sandbox.agent.files.remove({ path: parse(Remove, request).path, user }, signal);
+    const { path } = parse(Remove, request);
+    await asStep(sandbox, { kind: 'remove', paths: [path], user }, () =>
+      sandbox.agent.files.remove({ path, user }, signal),
+    );
     return {};
   },
 

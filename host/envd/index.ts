@@ -12,6 +12,7 @@ import { EnvdError, STOPPED, toEnvdError } from './errors.ts';
 import { bodyOf, type EnvdSandbox, type Exchange, parse, type Route, sendJson, write } from './exchange.ts';
 import { filesystemRoutes } from './filesystem-service.ts';
 import { processRoutes } from './process-service.ts';
+import { asStep } from './steps.ts';
 import { compose, upload } from './upload.ts';
 
 export type { EnvdSandbox };
@@ -55,8 +56,12 @@ async function archive(exchange: Exchange): Promise<void> {
   const { req, res, url, sandbox, signal } = exchange;
   const at = { path: parse(Path.min(1), url.searchParams.get('path')), user: queryUser(exchange), signal };
   res.setHeader('Content-Type', 'application/x-tar');
-  if (req.method === 'POST') await sandbox.agent.extractTar({ ...at, owner: at.user, tar: bodyOf(exchange) });
-  else for await (const bytes of await sandbox.agent.createTar(at)) await write(exchange, bytes as Buffer);
+  if (req.method === 'POST') {
+    const extract = (): Promise<void> => sandbox.agent.extractTar({ ...at, owner: at.user, tar: bodyOf(exchange) });
+    await asStep(sandbox, { kind: 'write', paths: [at.path], user: at.user }, extract);
+  } else {
+    for await (const bytes of await sandbox.agent.createTar(at)) await write(exchange, bytes as Buffer);
+  }
   res.end();
 }
 

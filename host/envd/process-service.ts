@@ -1,6 +1,13 @@
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { z } from 'zod';
-import type { AttachedProcess, ListedProcess, ProcessExit, ProcessSelector } from '../agent/processes.ts';
+import {
+  type AttachedProcess,
+  type ListedProcess,
+  type ProcessExit,
+  type ProcessSelector,
+  statusOf,
+} from '../agent/processes.ts';
+import { OutputTail } from '../timeline/output-tail.ts';
 import { type Rpc, rpcOf, serviceRoutes, withKeepalives } from './connect.ts';
 import { deadlineExceeded, EnvdError } from './errors.ts';
 import { type EnvdSandbox, parse } from './exchange.ts';
@@ -13,6 +20,7 @@ import {
   Signal,
   type StartRequest,
 } from './proto/process_pb.ts';
+import { beforeAnswer, beginStep, outcomeOfFailure } from './steps.ts';
 
 type Event = MessageInitShape<typeof EventResponseSchema>;
 
@@ -44,27 +52,6 @@ function bytesOf({ input }: { input?: Input }): Uint8Array {
   return input.channel.value ?? new Uint8Array();
 }
 
-/** The words that E2B's own server uses for the common ones. */
-const SIGNAL_WORDS: Partial<Record<number, string>> = {
-  1: 'hangup',
-  2: 'interrupt',
-  6: 'aborted',
-  9: 'killed',
-  11: 'segmentation fault',
-  13: 'broken pipe',
-  15: 'terminated',
-};
-const CAUSES: Record<NonNullable<ProcessExit['cause']>, string> = {
-  deadline: 'its timeout passed',
-  'out-of-memory': 'the sandbox ran out of memory',
-  'too-many-processes': 'it started too many processes',
-};
-
-function statusOf({ code, signal, cause }: ProcessExit): string {
-  const how = code === null ? `signal: ${SIGNAL_WORDS[signal ?? 0] ?? String(signal)}` : `exit status ${code}`;
-  return cause ? `${how} (${CAUSES[cause]})` : how;
-}
-
 function endEvent(exit: ProcessExit): Event {
   const { code } = exit;
   const status = statusOf(exit);
@@ -72,19 +59,32 @@ function endEvent(exit: ProcessExit): Event {
   return { event: { kind: { case: 'end', value } } };
 }
 
-async function* relayOutput(process: AttachedProcess, { telemetry }: EnvdSandbox): AsyncGenerator<Event, ProcessExit> {
+async function* relayOutput(process: AttachedProcess, sandbox: EnvdSandbox): AsyncGenerator<Event, ProcessExit> {
   const { pid, droppedBytes } = process;
+  const { steps, recordOutput } = sandbox;
+  const tail = new OutputTail();
+  let exit: ProcessExit | undefined;
   try {
     yield { event: { kind: { case: 'start', value: { pid, droppedBytes: droppedBytes || undefined } } } };
     let next;
     while ('data' in (next = await process.read())) {
+      // Standard error may say that the disk is full.
+      if (recordOutput || next.channel === 'stderr') tail.add(next.data, next.channel);
       yield { event: { kind: { case: 'data', value: { channel: { case: next.channel, value: next.data } } } } };
     }
-    telemetry?.commandEnded(pid, statusOf(next), next.code === 0);
-    return next;
+    exit = next;
   } finally {
     process.detach();
+    if (!exit) steps?.detached(pid, tail.text);
   }
+  await beforeAnswer(sandbox, steps?.exited(pid, exit, tail.text));
+  return exit;
+}
+
+/** As its user wrote it. The SDKs hand each command to a login shell. */
+function commandOf({ cmd, args }: z.infer<typeof Config>): string {
+  const isWrapped = cmd === '/bin/bash' && args.length === 3 && args[0] === '-l' && args[1] === '-c';
+  return (isWrapped ? args.slice(2) : [cmd, ...args]).join(' ');
 }
 
 /** The label comes back from the guest, and a process that the platform started has none. */
@@ -98,7 +98,8 @@ function configOf({ label }: ListedProcess): z.infer<typeof Config> {
 
 async function* start(request: StartRequest, { sandbox, user, timeoutMs, signal }: Rpc): AsyncGenerator<Event> {
   const { process: config, pty } = parse(Start, request);
-  const process = await sandbox.agent.processes.start(
+  const key = beginStep(sandbox, { kind: pty ? 'terminal' : 'command', command: commandOf(config), user });
+  const starting = sandbox.agent.processes.start(
     {
       command: config.cmd,
       args: config.args,
@@ -113,7 +114,11 @@ async function* start(request: StartRequest, { sandbox, user, timeoutMs, signal 
     },
     signal,
   );
-  sandbox.telemetry?.commandStarted(process.pid, user, [config.cmd, ...config.args]);
+  const process = await starting.catch(async (error: unknown) => {
+    await beforeAnswer(sandbox, sandbox.steps?.end(key, outcomeOfFailure(error)));
+    throw error;
+  });
+  sandbox.steps?.started(key, process.pid);
   const exit = yield* relayOutput(process, sandbox);
   if (exit.cause === 'deadline') throw deadlineExceeded();
   yield endEvent(exit);
@@ -121,6 +126,7 @@ async function* start(request: StartRequest, { sandbox, user, timeoutMs, signal 
 
 async function* connect(request: ProcessRequest, { sandbox, signal }: Rpc): AsyncGenerator<Event> {
   const process = await sandbox.agent.processes.attach(selectorOf(request), signal);
+  sandbox.steps?.attached(process.pid);
   yield endEvent(yield* relayOutput(process, sandbox));
 }
 
@@ -181,6 +187,7 @@ export const processRoutes = serviceRoutes(
         { ...parse(SendSignal, request), scope: 'group' },
         signal,
       );
+      await beforeAnswer(sandbox, sandbox.steps?.checkpoint());
       return {};
     },
 

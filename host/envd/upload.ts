@@ -7,6 +7,7 @@ import { METADATA_PREFIX, Path, placeOf } from './entries.ts';
 import { EnvdError } from './errors.ts';
 import { bodyOf, type Exchange, parse, readJson, sendJson } from './exchange.ts';
 import { readParts, type StorePart } from './multipart.ts';
+import { asStep } from './steps.ts';
 
 const METADATA_HEADER = 'x-metadata-';
 const MAX_METADATA_BYTES = 4096;
@@ -37,6 +38,7 @@ export async function upload(exchange: Exchange): Promise<void> {
   const [user, metadata] = [queryUser(exchange), metadataOf(req.headers)];
   const onlyPath = url.searchParams.get('path');
   const written: object[] = [];
+  const paths = onlyPath ? [onlyPath] : [];
   const store: StorePart = async (filename, content) => {
     if (written.length >= MAX_FILES) {
       throw new EnvdError('invalid_argument', `An upload may have at most ${MAX_FILES} files; send them in batches.`);
@@ -45,14 +47,21 @@ export async function upload(exchange: Exchange): Promise<void> {
       throw new EnvdError('invalid_argument', "Several files cannot share one 'path'; name each in its part.");
     }
     const { path } = parse(Destination, { path: onlyPath || filename() });
+    paths[written.length] = path;
     const absolute = await sandbox.agent.files.write(placeOf(path, user), content, { attributes: metadata }, signal);
+    paths[written.length] = absolute;
     written.push({ ...fileInfo(absolute), metadata });
   };
 
   const type = req.headers['content-type']?.split(';')[0]?.trim().toLowerCase();
-  if (type === 'multipart/form-data') await readParts(req.headers, bodyOf(exchange), store);
-  else if (type === 'application/octet-stream') await store(() => undefined, bodyOf(exchange));
-  else throw new EnvdError('invalid_argument', 'Send files as multipart/form-data or application/octet-stream.');
+  if (type !== 'multipart/form-data' && type !== 'application/octet-stream') {
+    throw new EnvdError('invalid_argument', 'Send files as multipart/form-data or application/octet-stream.');
+  }
+  await asStep(sandbox, { kind: 'write', paths, user }, () =>
+    type === 'multipart/form-data'
+      ? readParts(req.headers, bodyOf(exchange), store)
+      : store(() => undefined, bodyOf(exchange)),
+  );
   if (written.length === 0) throw new EnvdError('invalid_argument', "The form has no part named 'file'.");
   sendJson(res, 200, written);
 }
@@ -70,13 +79,16 @@ export async function compose(exchange: Exchange): Promise<void> {
     for (const path of sources) yield* (await files.read({ path, user }, {}, signal)).content;
   }
   const draft = { path: posix.join(posix.dirname(destination), `.compose-${randomUUID()}`), user };
-  try {
-    await files.write(draft, joined(), {}, signal);
-    const { path } = await files.move(draft, destination, signal);
-    for (const source of sources) if (source !== path) await files.remove({ path: source, user }, signal);
-    sendJson(res, 200, fileInfo(path));
-  } catch (error) {
-    await files.remove(draft);
-    throw error;
-  }
+  const path = await asStep(sandbox, { kind: 'write', paths: [destination], user }, async () => {
+    try {
+      await files.write(draft, joined(), {}, signal);
+      const moved = await files.move(draft, destination, signal);
+      for (const source of sources) if (source !== moved.path) await files.remove({ path: source, user }, signal);
+      return moved.path;
+    } catch (error) {
+      await files.remove(draft);
+      throw error;
+    }
+  });
+  sendJson(res, 200, fileInfo(path));
 }

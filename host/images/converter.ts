@@ -19,7 +19,7 @@ export interface ConverterCall {
 }
 
 /** An error from `input` comes before any that the program has about the stream's sudden end. */
-export async function runConverter(call: ConverterCall, args: string[], input?: Chunks): Promise<unknown> {
+export async function runConverter(call: ConverterCall, args: string[], input?: Chunks | Buffer[]): Promise<unknown> {
   const { program, failure, signal } = call;
   const child = execa(program, args, { cancelSignal: signal, killSignal: 'SIGKILL', reject: false });
   if (child.pid !== undefined) exposeToOomKiller(child.pid);

@@ -80,6 +80,8 @@ export interface Blocks {
    * nothing will ever lie below it.
    */
   merge(stack: Stack, layerId: LayerId, options: { bottom: boolean }): Promise<void>;
+  /** Ascending ranges that cover all that these layers have written, and perhaps more. */
+  ranges(stack: Stack): Promise<ByteRange[]>;
   /** Writes what `stack` reads as to a plain sparse file. */
   flatten(stack: Stack, path: string): Promise<void>;
 }

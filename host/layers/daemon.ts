@@ -145,6 +145,10 @@ export class BlockDaemon implements Blocks {
     await this.#call({ op: 'merge', stack, layerId, bottom });
   }
 
+  async ranges(stack: Stack): Promise<ByteRange[]> {
+    return z.array(z.tuple([z.int(), z.int()])).parse(await this.#call({ op: 'ranges', stack }));
+  }
+
   async flatten(stack: Stack, path: string): Promise<void> {
     await this.#call({ op: 'flatten', stack, path: resolve(path) });
   }

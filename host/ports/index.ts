@@ -16,9 +16,11 @@ import { messageOf } from '../../util/errors.ts';
 import { sendJson } from '../../util/http.ts';
 import { isAgentError } from '../agent/errors.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
+import type { Recorded } from '../envd/steps.ts';
+import { CodeStep } from './code-step.ts';
 import { interpreterHeaders, VARIABLES_HEADER } from './interpreter.ts';
 
-export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'env' | 'gone'> {
+export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'env' | 'gone'>, Recorded {
   ingress?: Ingress;
 }
 
@@ -72,6 +74,8 @@ export async function servePort(relayed: Relayed, sandbox: PortSandbox, port: nu
   const headers = { ...headersForGuest(relayed, sandbox, port), ...interpreterHeaders(req, sandbox, port) };
   const upstream = request({ method: req.method, path: req.url, headers, createConnection: () => connection });
   const untie = tieToClient(relayed, upstream);
+  const step = sandbox.steps && !socket && VARIABLES_HEADER in headers ? new CodeStep(sandbox, req) : undefined;
+  over.signal.addEventListener('abort', () => step?.close());
   let answered = false;
   const unanswered = (): void => {
     if (!answered) refuse(502, 'The port is open but gave no HTTP answer; if it speaks TLS, list it in httpsPorts.');
@@ -80,7 +84,7 @@ export async function servePort(relayed: Relayed, sandbox: PortSandbox, port: nu
   upstream.on('error', unanswered).on('close', unanswered);
   upstream.once('response', (answer) => {
     answered = true;
-    relayAnswer(answer, res);
+    relayAnswer(answer, res, { through: step?.follow(answer) });
   });
   if (!socket) return void req.pipe(upstream);
   upstream.end().once('upgrade', (answer, tunnel, head) => {

@@ -36,6 +36,8 @@ export interface CaptureTools {
   logger: Logger;
 }
 
+export type SnapshotRequest = Pick<CaptureRequest, 'id' | 'purpose' | 'snapshotId' | 'memory' | 'stop' | 'guest'>;
+
 export interface CaptureSubject {
   guest: Guest;
   record: MachineRecord;
@@ -109,7 +111,7 @@ async function captureMemory(
  * Saves a machine as a local snapshot. The intent is recorded first and the manifest last, so a process that takes over
  * can tell how far this got. The machine is left stopped only by a capture with `stop` that has worked.
  */
-export function capture(tools: CaptureTools, subject: CaptureSubject, request: CaptureRequest): Promise<void> {
+export function capture(tools: CaptureTools, subject: CaptureSubject, request: SnapshotRequest): Promise<void> {
   // Only a sandbox gives a purpose. A build keeps its layers as they are, because its cache knows them by their ids.
   const owner = request.purpose && request.id;
   const { disk, captured, restored, capturing } = subject.record;
@@ -134,7 +136,7 @@ export function capture(tools: CaptureTools, subject: CaptureSubject, request: C
 async function takeSnapshot(
   tools: CaptureTools,
   subject: CaptureSubject,
-  request: CaptureRequest,
+  request: SnapshotRequest,
   owner: string | undefined,
 ): Promise<void> {
   const { blocks, snapshots, logger } = tools;

@@ -39,7 +39,7 @@ export class EarlyPause {
     };
     const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
     // A workflow numbers its operations from 1.
-    const draft = { id, epoch: record.epoch, operation: 0, snapshotId: `${id}-0`, memory: true, stop: true };
+    const draft = { id, snapshotId: `${id}-0`, memory: true, stop: true };
     try {
       await snapshots.usage.during((use) => {
         use([draft.snapshotId]);
@@ -54,7 +54,7 @@ export class EarlyPause {
 
   /** Call it with each capture that the workflow asks for, before that has its turn. Any but this pause calls it off. */
   hear(request: CaptureRequest): void {
-    if (this.#isFor(request)) this.#machine.leaving = true;
+    if (this.#isFor(request)) this.#machine.isClosed = true;
     this.#asked.resolve(request);
   }
 

@@ -29,6 +29,10 @@ export const MachineRecord = z.object({
   /** When it began to run, in milliseconds since 1970. */
   startedAt: z.number().optional(),
   idleSeconds: z.int().optional(),
+  checkpoints: z.boolean().optional(),
+  recordOutput: z.boolean().optional(),
+  /** Its start is not answered, and it takes no traffic, until it has its first checkpoint. */
+  opening: z.boolean().optional(),
   templateId: z.string(),
   unsecured: z.boolean().optional(),
   ingress: Ingress.optional(),

@@ -1,35 +1,34 @@
 import { setMaxListeners } from 'node:events';
-import type { Logger } from 'pino';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { KeyedMutex } from '../../util/keyed-mutex.ts';
-import type { LocalSnapshots } from '../snapshots/local.ts';
+import type { Timelines } from '../timeline/index.ts';
+import type { StepLog } from '../timeline/steps.ts';
 import type { Admission } from './admission.ts';
-import { continueAfterCapture } from './capture.ts';
+import { capture, type CaptureTools, continueAfterCapture, type SnapshotRequest } from './capture.ts';
 import { causeOfDeath } from './death.ts';
+import { stale } from './failures.ts';
 import type { Guest, Launcher } from './launcher.ts';
 import { type Entry, isBuild, type Ledger, type MachineRecord } from './ledger.ts';
 import { type RunningSandbox, runningSandbox } from './running.ts';
-import type { TelemetryStore } from './telemetry.ts';
 
-export interface RunningMachinesTools {
+export interface RunningMachinesTools extends CaptureTools {
   launcher: Launcher;
   ledger: Ledger;
   admission: Admission;
-  snapshots: LocalSnapshots;
-  telemetryStore: TelemetryStore;
+  timelines: Timelines;
   secret: ClusterSecret;
-  logger: Logger;
 }
 
 export interface RunningMachine {
   guest: Guest;
   sandbox: RunningSandbox;
+  steps: StepLog | undefined;
   gone: AbortController;
-  /** New traffic waits for the outcome of a capture that would end the machine. */
-  leaving: boolean;
+  /** New traffic waits for the outcome of its first checkpoint, or of a capture that would end the machine. */
+  isClosed: boolean;
 }
 
-/** The machines that sandboxes have on this host. Call `add`, `adopt`, `retire` and `destroy` in the sandbox's turn. */
+/** The machines that sandboxes have on this host. Call each method that changes one in its sandbox's turn. */
 export class RunningMachines {
   readonly #tools: RunningMachinesTools;
   readonly #mutex: KeyedMutex;
@@ -51,20 +50,23 @@ export class RunningMachines {
     return [...this.#byId.values()];
   }
 
-  add(entry: Entry, guest: Guest, record: MachineRecord): void {
-    const { admission, telemetryStore, secret, logger } = this.#tools;
+  add(entry: Entry, guest: Guest, record: MachineRecord): RunningMachine {
+    const { admission, timelines, secret, logger } = this.#tools;
     const { id } = entry;
     const gone = new AbortController();
     setMaxListeners(0, gone.signal);
-    const telemetry = telemetryStore.open(id, gone.signal);
-    const sandbox = runningSandbox(secret, record, {
-      id,
-      isBuild: isBuild(entry),
-      guest,
-      gone: gone.signal,
-      telemetry,
-    });
-    const running = { guest, sandbox, gone, leaving: false };
+    const steps = isBuild(entry)
+      ? undefined
+      : timelines.open({
+          id,
+          record,
+          agent: guest.agent,
+          gone: gone.signal,
+          inTurn: (work) => this.#mutex.run(id, work),
+          capture: (snapshotId) => this.capture(id, { purpose: 'checkpoint', snapshotId, memory: true, stop: false }),
+        });
+    const sandbox = runningSandbox(secret, record, { id, isBuild: isBuild(entry), guest, gone: gone.signal, steps });
+    const running = { guest, sandbox, steps, gone, isClosed: record.opening === true };
     admission.runs(id, record.resources);
     this.#byId.set(id, running);
     guest.machine.exited
@@ -78,6 +80,15 @@ export class RunningMachines {
         });
       })
       .catch((error: unknown) => logger.error({ err: error, sandbox: id }, 'could not record a death'));
+    return running;
+  }
+
+  async capture(id: string, request: Omit<SnapshotRequest, 'id'>): Promise<void> {
+    const { ledger } = this.#tools;
+    const [entry, guest] = [ledger.get(id), this.get(id)?.guest];
+    if (!guest || !entry?.machine) throw stale(id);
+    const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
+    await capture(this.#tools, { guest, record: entry.machine, saveRecord }, { ...request, id });
   }
 
   /** Takes over the machine that an earlier process left, or records its end. */
@@ -97,10 +108,14 @@ export class RunningMachines {
       if (guest) await launcher.destroy(guest);
       guest = undefined;
     }
-    if (guest) return this.add(entry, guest, record);
-    await this.retire(id, {
-      death: { reason: 'machine-failed', detail: 'The machine ended while the server was down.' },
-    });
+    if (guest) return void this.add(entry, guest, record).steps?.inherit({ keepsProcesses: !record.opening });
+    const detail = 'The machine ended while the server was down.';
+    await this.retire(
+      id,
+      record.opening
+        ? { startFailure: { kind: 'failed', message: detail } }
+        : { death: { reason: 'machine-failed', detail } },
+    );
   }
 
   /** Ends the VMM out of turn, so that whatever waits for it fails. Its end does not count as a death. */
@@ -113,13 +128,21 @@ export class RunningMachines {
   /** Ends the sandbox's current machine, and its epoch with it. The sandbox leaves at once, before the VMM has gone. */
   async retire(
     id: string,
-    { death, pausedAs, suspended }: Pick<Entry, 'death' | 'pausedAs' | 'suspended'> = {},
+    { death, pausedAs, suspended, startFailure }: Pick<Entry, 'death' | 'pausedAs' | 'suspended' | 'startFailure'> = {},
   ): Promise<void> {
     const { ledger } = this.#tools;
     await this.destroy(id);
     const entry = ledger.get(id);
     if (!entry?.machine) return;
-    await ledger.note({ ...entry, endedEpoch: entry.machine.epoch, machine: undefined, death, pausedAs, suspended });
+    await ledger.note({
+      ...entry,
+      endedEpoch: entry.machine.epoch,
+      machine: undefined,
+      death,
+      pausedAs,
+      suspended,
+      startFailure,
+    });
     if (death) this.#onDeath();
   }
 

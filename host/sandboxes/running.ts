@@ -5,7 +5,6 @@ import type { EnvdSandbox } from '../envd/index.ts';
 import type { PortSandbox } from '../ports/index.ts';
 import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
-import type { Telemetry } from './telemetry.ts';
 import { Traffic } from './traffic.ts';
 
 /** A sandbox that takes traffic here. */
@@ -17,7 +16,6 @@ export interface RunningSandbox extends EnvdSandbox, PortSandbox, Tokens {
   /** Where its agent listens. */
   address: string;
   traffic: Traffic;
-  telemetry: Telemetry;
 }
 
 const decrypt = (secret: ClusterSecret, sealed: string | undefined): Environment =>
@@ -31,14 +29,8 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
 
 export function runningSandbox(
   secret: ClusterSecret,
-  { epoch, templateId, unsecured, ingress, idleSeconds, guest: config }: MachineRecord,
-  {
-    id,
-    isBuild,
-    guest,
-    gone,
-    telemetry,
-  }: Pick<RunningSandbox, 'id' | 'isBuild' | 'gone' | 'telemetry'> & { guest: Guest },
+  { epoch, templateId, unsecured, ingress, idleSeconds, checkpoints, recordOutput, guest: config }: MachineRecord,
+  { id, isBuild, guest, gone, steps }: Pick<RunningSandbox, 'id' | 'isBuild' | 'gone' | 'steps'> & { guest: Guest },
 ): RunningSandbox {
   const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
   return {
@@ -51,7 +43,9 @@ export function runningSandbox(
     vmmPid: guest.machine.pid,
     address: guest.slot.address,
     traffic: new Traffic(),
-    telemetry,
+    steps,
+    checkpoints,
+    recordOutput,
     agent: guest.agent,
     env: { ...config.env, ...decrypt(secret, config.sealedEnv), ...identity },
     user: config.user,

@@ -15,19 +15,17 @@ import { StoreOutage } from '../../store/outage.ts';
 import { KeyedMutex } from '../../util/keyed-mutex.ts';
 import type { Pool, MachineRequest } from '../pools/pool.ts';
 import type { PreparedMachine } from '../pools/prepared-machine.ts';
-import { capture, type CaptureTools } from './capture.ts';
 import { EarlyPause } from './early-pause.ts';
 import { final, stale } from './failures.ts';
 import { type Entry, isBuild, type MachineRecord, newEntry } from './ledger.ts';
 import { type RunningSandbox, withEnv } from './running.ts';
 import { type RunningMachine, RunningMachines, type RunningMachinesTools } from './running-machines.ts';
-import { TelemetryStore } from './telemetry.ts';
 
 const START_TIMEOUT_MS = 600_000;
 /** Nobody asked for a suspension, so it lets the requests that are under way finish. */
 const SUSPEND_TIMEOUT_MS = 2_000;
 
-export interface SupervisorOptions extends CaptureTools, Omit<RunningMachinesTools, 'telemetryStore'> {
+export interface SupervisorOptions extends RunningMachinesTools {
   pool: Pool;
   /** Present if this is the host's first process since a reboot. */
   reboot?: { host: string; at: number };
@@ -41,7 +39,6 @@ export type Outcome = Pick<StartRequest, 'requestId' | 'intent' | 'snapshotId'> 
  * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new.
  */
 export class Supervisor extends EventEmitter<{ death: [] }> {
-  readonly telemetryStore = new TelemetryStore();
   readonly #options: SupervisorOptions;
   readonly #logger: Logger;
   readonly #machines: RunningMachines;
@@ -55,9 +52,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     super();
     this.#options = options;
     this.#logger = options.logger;
-    this.#machines = new RunningMachines({ ...options, telemetryStore: this.telemetryStore }, this.#mutex, () =>
-      this.emit('death'),
-    );
+    this.#machines = new RunningMachines(options, this.#mutex, () => this.emit('death'));
   }
 
   /** Adopts the machines that still run, records the deaths of the others, and reclaims what nobody owns. */
@@ -72,7 +67,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
 
   find(id: string): RunningSandbox | undefined {
     const live = this.#machines.get(id);
-    return live && !live.gone.signal.aborted && !live.leaving ? live.sandbox : undefined;
+    return live && !live.gone.signal.aborted && !live.isClosed ? live.sandbox : undefined;
   }
 
   running(): RunningSandbox[] {
@@ -148,27 +143,35 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     const { admission, ledger } = this.#options;
     // A repeat needs no turn, since a pause that waits for the workflow's next step may have that.
     const running = this.hasMachine(id) ? ledger.get(id)?.machine : undefined;
-    if (running?.epoch === epoch) return Promise.resolve(running.startedAt);
+    if (running?.epoch === epoch && !running.opening) return Promise.resolve(running.startedAt);
     return this.#mutex.run(id, async () => {
       const known = ledger.get(id) ?? newEntry(id, owner);
       const current = known.machine?.epoch ?? 0;
-      if (current === epoch) return known.machine?.startedAt;
+      if (current === epoch && !known.machine?.opening) return known.machine?.startedAt;
       const { startFailure, endedEpoch } = known;
       if (epoch === endedEpoch && startFailure) throw new FinalError(startFailure.kind, startFailure.message);
       // It did start, and may have taken writes. The owner hears of its death next.
       if (epoch === endedEpoch) return undefined;
-      if (ledger.hasEnded(id) || epoch <= Math.max(current, endedEpoch)) throw stale(id);
+      if (ledger.hasEnded(id) || epoch < Math.max(current, endedEpoch)) throw stale(id);
       if (admission.closing) throw new AenvError('unavailable', 'The host is stopping.');
-      if (current > 0) await this.#machines.retire(id);
-      const entry = { ...(ledger.get(id) ?? known), wakeAtStart: undefined, startFailure: undefined };
+      const adopted = current === epoch ? known.machine : undefined;
+      if (current > 0 && !adopted) await this.#machines.retire(id);
+      const entry = {
+        ...(ledger.get(id) ?? known),
+        machine: undefined,
+        wakeAtStart: undefined,
+        startFailure: undefined,
+      };
       try {
-        const { startedAt } = await this.#launch(entry, request);
+        const { startedAt, opening } = adopted ?? (await this.#launch(entry, request));
+        if (opening || request.rollbackTo !== undefined) await this.#open(request);
         this.#outcomes.emit(id, { ...request, at: startedAt });
         return startedAt;
       } catch (error) {
         const failure = final('start the machine', error);
         const { kind, message } = failure;
         this.#logger[kind === 'exhausted' ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a machine did not start');
+        await this.#machines.destroy(id);
         await ledger.note({ ...entry, endedEpoch: epoch, startFailure: { kind, message } });
         this.#outcomes.emit(id, undefined);
         throw failure;
@@ -187,16 +190,15 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         const entry = ledger.get(id);
         const live = this.#machines.get(id);
         if (!live || entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) throw stale(id);
-        const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
-        live.leaving = request.stop;
+        live.isClosed = request.stop;
         try {
           early?.rethrow(request);
           const { traffic } = live.sandbox;
           if (traffic.usedSince(request.idleAt ?? Infinity)) throw new AenvError('conflict', 'It is in use again.');
           if (request.purpose === 'suspend') await traffic.calm(SUSPEND_TIMEOUT_MS);
-          await capture(this.#options, { guest: live.guest, record: entry.machine, saveRecord }, request);
+          await this.#machines.capture(id, request);
         } catch (error) {
-          live.leaving = false;
+          live.isClosed = false;
           this.#logger[request.idleAt ? 'debug' : 'warn']({ err: error, sandbox: id }, 'a capture failed');
           await ledger.note({ ...(ledger.get(id) ?? entry), failedOperation: operation });
           throw final('take the snapshot', error);
@@ -210,6 +212,14 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         this.#outcomes.emit(id, { ...request, at: Date.now() });
         await retired;
       }
+    });
+  }
+
+  /** Saves a running sandbox's disk, with all that its guest has written, as a snapshot that no workflow knows. */
+  captureDisk(id: string, snapshotId: string): Promise<void> {
+    return this.#mutex.run(id, async () => {
+      if (!this.find(id)) throw new AenvError('unavailable', `Sandbox ${id} has just stopped or moved; try again.`);
+      await this.#machines.capture(id, { purpose: 'diff', snapshotId, memory: false, stop: false });
     });
   }
 
@@ -317,11 +327,15 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       const starting = prepared.run(id, request.egress);
       // A build has no client that would give up, so it waits for the store.
       const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
+      const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
       const machine: MachineRecord = {
         name: guest.name,
         epoch: request.epoch,
         startedAt: Date.now(),
         idleSeconds: request.idleSeconds,
+        checkpoints: request.checkpoints,
+        recordOutput: request.recordOutput,
+        opening: request.checkpoints && !continues,
         templateId: request.templateId,
         unsecured: request.unsecured,
         ingress: request.ingress,
@@ -334,7 +348,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         captured: memory?.layers ?? [],
       };
       await ledger.put({ ...entry, machine, pausedAs: undefined });
-      this.#machines.add(entry, guest, machine);
+      const { steps } = this.#machines.add(entry, guest, machine);
+      if (request.epoch > 1) void steps?.inherit({ keepsProcesses: continues });
       return machine;
     } catch (error) {
       admission.leave(id);
@@ -348,6 +363,17 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       clearTimeout(timer);
       this.#starting.delete(id);
     }
+  }
+
+  /** No earlier checkpoint stands for a machine that is new, rolled back or booted, so its start is held for one. */
+  async #open({ id, rollbackTo }: StartRequest): Promise<void> {
+    const { ledger } = this.#options;
+    const live = this.#machines.get(id);
+    await live?.steps?.open(rollbackTo);
+    const entry = ledger.get(id);
+    if (!live || !entry?.machine?.opening) return;
+    await ledger.put({ ...entry, machine: { ...entry.machine, opening: undefined } });
+    live.isClosed = false;
   }
 
   #hasMachineOf(owner: string): boolean {

@@ -1,6 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { createReadStream } from 'node:fs';
-import { readFile, rm } from 'node:fs/promises';
+import { readFile, rm, stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { AenvError } from '../../domain/errors.ts';
@@ -16,6 +16,8 @@ import type { LocalSnapshots } from './local.ts';
 
 /** Compression is background work, and must leave the cores to the guests. */
 const PARALLEL_UPLOADS = 2;
+/** Clients are waiting for these. */
+const PARALLEL_URGENT_UPLOADS = 32;
 const PARALLEL_LOOK_UPS = 8;
 
 /** What the block daemon says of a layer that is damaged here and missing from the store. */
@@ -42,6 +44,7 @@ export class Persister {
   readonly #options: PersisterOptions;
   readonly #uploads = new SingleFlight<number>();
   readonly #limit = pLimit(PARALLEL_UPLOADS);
+  readonly #urgentLimit = pLimit(PARALLEL_URGENT_UPLOADS);
 
   constructor(options: PersisterOptions) {
     this.#options = options;
@@ -71,11 +74,17 @@ export class Persister {
 
   /** Returns the layer's size in the store. */
   uploadLayer(id: LayerId): Promise<number> {
-    const { snapshots } = this.#options;
+    const { snapshots, store } = this.#options;
     return this.#uploads.run(id, () =>
       snapshots.usage.during((use) => {
         use([id]);
-        return this.#limit(() => this.#upload(id));
+        return this.#limit(async () => {
+          await this.#upload(id);
+          // An earlier upload stands, and may have been compressed otherwise.
+          const bytes = await store.size(keys.layer(id));
+          if (bytes === undefined) throw notStored(id);
+          return bytes;
+        });
       }),
     );
   }
@@ -93,6 +102,33 @@ export class Persister {
     });
   }
 
+  /**
+   * Makes a checkpoint durable in two round trips, and returns its layers' stored sizes. `known` has those of the same
+   * machine's last one, which the machine has kept from being collected.
+   */
+  publishAtOnce(snapshotId: string, known: ReadonlyMap<LayerId, number>): Promise<Map<LayerId, number>> {
+    const { snapshots, store } = this.#options;
+    return this.#withSnapshot(snapshotId, async (local) => {
+      const fresh = [local.disk.at(-1)?.id, local.memory?.layers.at(-1)?.id];
+      const sizes = new Map<LayerId, number>();
+      const storeLayer = async (layer: Layer): Promise<void> => {
+        const { id } = layer;
+        const stored = known.get(id) ?? (fresh.includes(id) ? undefined : (await this.#asStored([layer]))[0]?.bytes);
+        sizes.set(id, stored ?? (await this.#urgentLimit(() => this.#upload(id))));
+      };
+      const state = readFile(snapshots.statePath(snapshotId));
+      await Promise.all([
+        state.then((body) => store.put(keys.vmmState(snapshotId), body)),
+        ...layersOf(local).map(storeLayer),
+      ]);
+      const manifest = await mapChains(local, async (chain) =>
+        chain.map((layer) => ({ ...layer, bytes: sizes.get(layer.id) })),
+      );
+      await putRecord(store, keys.manifest(snapshotId), manifest, null);
+      return sizes;
+    });
+  }
+
   #withSnapshot<T>(id: string, work: (manifest: Manifest) => Promise<T>): Promise<T> {
     const { snapshots } = this.#options;
     return snapshots.usage.during(async (use) => {
@@ -103,6 +139,7 @@ export class Persister {
     });
   }
 
+  /** Returns how many bytes it sent. */
   async #upload(id: LayerId): Promise<number> {
     const { blocks, snapshots, store, scratchDirectory } = this.#options;
     const compressed = join(scratchDirectory, randomUUID());
@@ -110,15 +147,13 @@ export class Persister {
       await blocks.compress(id, compressed);
       snapshots.damagedLayers.delete(id);
       await store.upload(keys.layer(id), createReadStream(compressed, { highWaterMark: 1 << 20 }));
+      return (await stat(compressed)).size;
     } catch (error) {
       if (BEYOND_REPAIR.test(messageOf(error))) snapshots.damagedLayers.add(id);
       throw error;
     } finally {
       await rm(compressed, { force: true });
     }
-    const bytes = await store.size(keys.layer(id));
-    if (bytes === undefined) throw notStored(id);
-    return bytes;
   }
 
   /**

@@ -7,6 +7,8 @@ export const KERNEL_ARGUMENTS = [
   'panic=-1',
   // A page that was reported free comes back with old content, so the guest must not take it to be zero.
   'init_on_free=0',
+  // Commands' cgroups only count kills for memory, which needs no costlier accounting.
+  'cgroup.memory=nokmem,nosocket',
   // Skip probes and self-tests of what is not there.
   'i8042.noaux',
   'i8042.nomux',

@@ -17,7 +17,7 @@ function attempt({ uploadLayers }, snapshotId, cancellationSignal = new AbortCon
 test("refusals for the backlog and a worker's stops use up no tries", async () => {
   const backlog = Promise.withResolvers();
   const uploadLayers = async (id) => (id === 'ours' ? Promise.reject(new StoreOutage('down')) : backlog.promise);
-  const activities = createPersistActivities({ uploadLayers }, 3);
+  const activities = createPersistActivities({ persister: { uploadLayers } }, 3);
   const isFinal = async (signal) => (await attempt(activities, 'ours', signal)).nonRetryable;
 
   const others = Array.from({ length: 200 }, (_, number) => attempt(activities, `other-${number}`));

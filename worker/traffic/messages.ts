@@ -1,7 +1,7 @@
 // What the main thread and a traffic thread tell each other. A number names each machine, since a sandbox has several.
 import type { TlsIdentity } from '../../config/tls.ts';
 import type { RunningSandbox } from '../../host/sandboxes/running.ts';
-import type { Telemetry } from '../../host/sandboxes/telemetry.ts';
+import type { StepCalls } from '../../host/timeline/steps.ts';
 import type { Denial, Knock } from './gate.ts';
 
 export interface ThreadData {
@@ -15,13 +15,23 @@ export interface ThreadData {
 
 export type Description = Pick<
   RunningSandbox,
-  'id' | 'address' | 'accessToken' | 'unsecured' | 'ingress' | 'env' | 'user' | 'workdir'
+  | 'id'
+  | 'address'
+  | 'accessToken'
+  | 'unsecured'
+  | 'ingress'
+  | 'env'
+  | 'user'
+  | 'workdir'
+  | 'checkpoints'
+  | 'recordOutput'
 >;
 
 export type ToThread =
   | { type: 'denied'; request: number; denial: Denial }
   | { type: 'entered'; request: number; machine: number }
-  | { type: 'add'; machine: number; description: Description; isOutputHeld: boolean }
+  | { type: 'add'; machine: number; description: Description; isOutputHeld: boolean; hasSteps: boolean }
+  | { type: 'stepped'; call: number; failure?: string }
   | { type: 'holdOutput' | 'close'; machine: number; call: number }
   | { type: 'releaseOutput'; machine: number }
   | { type: 'identity'; identity: TlsIdentity };
@@ -31,6 +41,6 @@ export type FromThread =
   | { type: 'leave'; request: number }
   /** Call 0 is the thread's start. */
   | { type: 'done'; call: number }
-  | { type: 'commandStarted'; machine: number; args: Parameters<Telemetry['commandStarted']> }
-  | { type: 'commandEnded'; machine: number; args: Parameters<Telemetry['commandEnded']> }
+  /** With `call` it wants an answer. */
+  | { type: 'step'; machine: number; method: keyof StepCalls; args: unknown[]; call?: number }
   | { type: 'log'; line: string };

@@ -7,9 +7,10 @@ import { createLogger } from '../../config/logger.ts';
 import type { TlsIdentity } from '../../config/tls.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { AgentClient } from '../../host/agent/client.ts';
+import type { StepCalls } from '../../host/timeline/steps.ts';
 import { BACKLOG, hostServer } from '../server.ts';
 import type { Denial, Entry, Gate } from './gate.ts';
-import type { Description, FromThread, ThreadData, ToThread } from './messages.ts';
+import type { FromThread, ThreadData, ToThread } from './messages.ts';
 import { type ServedSandbox, serveTraffic } from './serve.ts';
 
 const { host, port, key, identity, rpcPath } = workerData as ThreadData;
@@ -17,6 +18,7 @@ const post = (message: FromThread): void => parentPort?.postMessage(message);
 
 const machines = new Map<number, { sandbox: ServedSandbox; gone: AbortController }>();
 const knocking = new Map<number, (answer: Entry<ServedSandbox> | Denial) => void>();
+const stepping = new Map<number, (failure: string | undefined) => void>();
 let lastRequest = 0;
 let onIdentity: ((identity: TlsIdentity) => void) | undefined;
 
@@ -36,14 +38,38 @@ const rpc: RequestListener = (req, res) => {
   req.pipe(call.on('error', () => res.destroy()));
 };
 
-function add(machine: number, { address, ...description }: Description, isOutputHeld: boolean): void {
-  const [agent, gone] = [new AgentClient({ host: address, port: AGENT_PORT }), new AbortController()];
-  agent.processes.setOutputHeld(isOutputHeld);
-  const telemetry: ServedSandbox['telemetry'] = {
-    commandStarted: (...args) => post({ type: 'commandStarted', machine, args }),
-    commandEnded: (...args) => post({ type: 'commandEnded', machine, args }),
+/** The main thread keeps the record. Only a checkpoint is worth waiting for. */
+function stepsOf(machine: number, checkpoints: boolean | undefined): StepCalls {
+  const tell =
+    (method: keyof StepCalls) =>
+    (...args: unknown[]): void =>
+      post({ type: 'step', machine, method, args });
+  const ask =
+    (method: keyof StepCalls) =>
+    async (...args: unknown[]): Promise<void> => {
+      if (!checkpoints) return post({ type: 'step', machine, method, args });
+      const failure = await new Promise<string | undefined>((resolve) => {
+        stepping.set(++lastRequest, resolve);
+        post({ type: 'step', machine, method, args, call: lastRequest });
+      });
+      if (failure !== undefined) throw new Error(failure);
+    };
+  return {
+    begin: tell('begin'),
+    started: tell('started'),
+    attached: tell('attached'),
+    detached: tell('detached'),
+    end: ask('end'),
+    exited: ask('exited'),
+    checkpoint: ask('checkpoint'),
   };
-  machines.set(machine, { sandbox: { ...description, agent, gone: gone.signal, telemetry }, gone });
+}
+
+function add({ machine, description, isOutputHeld, hasSteps }: Extract<ToThread, { type: 'add' }>): void {
+  const [agent, gone] = [new AgentClient({ host: description.address, port: AGENT_PORT }), new AbortController()];
+  agent.processes.setOutputHeld(isOutputHeld);
+  const steps = hasSteps ? stepsOf(machine, description.checkpoints) : undefined;
+  machines.set(machine, { sandbox: { ...description, agent, gone: gone.signal, steps }, gone });
 }
 
 function answer(number: number, entry: Entry<ServedSandbox> | Denial): void {
@@ -54,7 +80,11 @@ function answer(number: number, entry: Entry<ServedSandbox> | Denial): void {
 async function receive(message: ToThread): Promise<void> {
   if (message.type === 'identity') return onIdentity?.(message.identity);
   if (message.type === 'denied') return answer(message.request, message.denial);
-  if (message.type === 'add') return add(message.machine, message.description, message.isOutputHeld);
+  if (message.type === 'add') return add(message);
+  if (message.type === 'stepped') {
+    stepping.get(message.call)?.(message.failure);
+    return void stepping.delete(message.call);
+  }
   const { sandbox, gone } = machines.get(message.machine) ?? {};
   if (message.type === 'entered') {
     const leave = (): void => post({ type: 'leave', request: message.request });

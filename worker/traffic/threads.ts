@@ -8,6 +8,7 @@ import { z } from 'zod';
 import type { Tls } from '../../config/tls.ts';
 import type { RunningSandbox } from '../../host/sandboxes/running.ts';
 import type { Cleanup } from '../../util/cleanup.ts';
+import { messageOf } from '../../util/errors.ts';
 import { SERVER_OPTIONS } from '../../util/http.ts';
 import { BACKLOG } from '../server.ts';
 import type { Gate, Knock } from './gate.ts';
@@ -65,15 +66,25 @@ class TrafficThread {
     } else if (message.type === 'done') {
       this.#calls.get(message.call)?.();
       this.#calls.delete(message.call);
-    } else if (message.type === 'commandStarted') {
-      this.#machines.get(message.machine)?.telemetry.commandStarted(...message.args);
-    } else if (message.type === 'commandEnded') {
-      this.#machines.get(message.machine)?.telemetry.commandEnded(...message.args);
+    } else if (message.type === 'step') {
+      void this.#step(message);
     } else {
       const { logger } = this.#options;
       const { msg, level, time: _, err: cause, ...fields } = LogLine.parse(JSON.parse(message.line));
       logger[logger.levels.labels[level] === 'warn' ? 'warn' : 'error']({ ...fields, cause }, msg);
     }
+  }
+
+  async #step({ machine, method, args, call }: Extract<FromThread, { type: 'step' }>): Promise<void> {
+    let failure: string | undefined;
+    try {
+      const steps = this.#machines.get(machine)?.steps;
+      if (!steps) throw new Error('The machine has stopped.');
+      await (steps[method] as (...args: unknown[]) => unknown).apply(steps, args);
+    } catch (error) {
+      failure = messageOf(error);
+    }
+    if (call !== undefined) this.#post({ type: 'stepped', call, failure });
   }
 
   async #admit(request: number, knock: Knock): Promise<void> {
@@ -90,11 +101,18 @@ class TrafficThread {
 
   #introduce(sandbox: RunningSandbox): number {
     const machine = ++this.#lastNumber;
-    const { id, address, accessToken, unsecured, ingress, env, user, workdir, agent } = sandbox;
-    const description = { id, address, accessToken, unsecured, ingress, env, user, workdir };
+    const { id, address, accessToken, unsecured, ingress, env, user, workdir, checkpoints, recordOutput, agent } =
+      sandbox;
+    const description = { id, address, accessToken, unsecured, ingress, env, user, workdir, checkpoints, recordOutput };
     this.#numbers.set(sandbox, machine);
     this.#machines.set(machine, sandbox);
-    this.#post({ type: 'add', machine, description, isOutputHeld: agent.processes.outputHeld });
+    this.#post({
+      type: 'add',
+      machine,
+      description,
+      isOutputHeld: agent.processes.outputHeld,
+      hasSteps: sandbox.steps !== undefined,
+    });
     agent.peers.add({
       holdOutput: () => this.#call('holdOutput', machine),
       releaseOutput: () => this.#post({ type: 'releaseOutput', machine }),

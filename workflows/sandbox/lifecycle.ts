@@ -7,7 +7,7 @@ import type { Egress } from '../../domain/network.ts';
 import { resourcesOf, type SandboxEnd, type SandboxFacts, type SandboxStatus } from '../../domain/sandbox.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
 import { after, afterStart, afterStop, type Started, ttlCounts } from '../../domain/transitions.ts';
-import { reasonFor, refusal, shared } from '../calls.ts';
+import { reasonFor, refusal, shared, UNTIL_ANSWERED } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
 import { type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
@@ -22,6 +22,7 @@ import {
   startOptions,
   type SuspendRequest,
 } from './messages.ts';
+import { Recovery } from './recovery.ts';
 import { StateMachine } from './state-machine.ts';
 
 /** Each child's start carries the metadata twice, and one workflow task must stay within a gRPC message. */
@@ -30,8 +31,6 @@ const FORKS_PER_TASK = 20;
 const REMEMBERED_PAUSES = 100;
 
 const EXPIRY_RETRY_SECONDS = 30;
-
-const UNTIL_ANSWERED = { scheduleToCloseTimeout: '1 day' } as const;
 
 const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 1000).toISOString();
 
@@ -42,6 +41,7 @@ const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 100
 export class SandboxLifecycle {
   readonly facts: SandboxFacts;
   readonly states: StateMachine;
+  readonly recovery: Recovery;
   /** Temporal limits a run's open children, abandoned ones included. */
   children = 0;
   /** Persists that have not started yet. This run must not close before they have. */
@@ -63,6 +63,7 @@ export class SandboxLifecycle {
     this.#machines.egress = status.egress;
     this.#machines.resources = resourcesOf(input);
     this.#metadataHashes = metadataHashes;
+    this.recovery = new Recovery(this.states, this.#machines, () => this.wake(), progress?.deaths);
   }
 
   get status(): SandboxStatus {
@@ -83,8 +84,10 @@ export class SandboxLifecycle {
     const { parent, templateName, templateId } = this.facts;
     const summary = parent ? `Start as a fork of ${parent}` : `Start from ${templateName ?? templateId}`;
     const { snapshot, host: planned } = this.status;
-    const where = input.start?.unplaced ? { prefer: planned } : { firstChoice: planned };
-    const started = await this.#machines.start(summary, snapshot, firstStart(input), where);
+    // After a recovery the planned host is lost, and the snapshot may be a checkpoint.
+    const where = input.start?.unplaced || this.#machines.epoch > 0 ? { prefer: planned } : { firstChoice: planned };
+    const options = snapshot.id === input.status.snapshot.id ? firstStart(input) : ({ purpose: 'wake' } as const);
+    const started = await this.#machines.start(summary, snapshot, options, where);
     this.states.complete(afterStart(this.status, started, timeoutSeconds));
   }
 
@@ -144,7 +147,12 @@ export class SandboxLifecycle {
   async rollBack({ snapshot, name, timeoutSeconds }: RollbackRequest): Promise<boolean> {
     await this.suspend({ reason: 'in case the rollback fails' });
     const start = (): Promise<Started> =>
-      this.#machines.start(`Roll back to ${name}`, snapshot, { purpose: 'rollback' }, { prefer: this.status.host });
+      this.#machines.start(
+        `Roll back to ${name}`,
+        snapshot,
+        { purpose: 'rollback', rollbackTo: name },
+        { prefer: this.status.host },
+      );
     await this.#startOrCarryOn(snapshot, start, timeoutSeconds);
     return true;
   }
@@ -306,6 +314,7 @@ export class SandboxLifecycle {
         ...this.facts,
         id,
         parent: this.facts.id,
+        origin: snapshot,
         startedAt,
         resources: resourcesOf(this),
         requestDigest: undefined,

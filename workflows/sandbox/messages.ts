@@ -10,10 +10,18 @@ import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
 import { sandboxLabels } from './details.ts';
 
+/** How often a sandbox's machine has died since that step, and when it last did. */
+export interface Deaths {
+  step?: number;
+  count: number;
+  at: number;
+}
+
 /** What a workflow carries over when it continues as new. */
 export interface Progress {
   epoch: number;
   operation: number;
+  deaths?: Deaths;
   /** The latest requests that succeeded, so that a retry which arrives in the next run is not done twice. */
   answered: { requestId: string; changed: boolean }[];
 }
@@ -102,14 +110,15 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
-export type StartOptions = Omit<StartRequest, 'id' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'egress'>;
+type FromFacts = 'id' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'checkpoints' | 'recordOutput';
+export type StartOptions = Omit<StartRequest, FromFacts | 'egress'>;
 
 export function startRequestOf(
-  { id, templateId, unsecured, idleSeconds, ingress }: SandboxFacts,
+  { id, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput }: SandboxFacts,
   egress: Egress | undefined,
   options: StartOptions,
 ): StartRequest {
-  return { id, templateId, unsecured, idleSeconds, ingress, egress, ...options };
+  return { id, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, egress, ...options };
 }
 
 /** What a new sandbox asks of its first host. Its API server asks the same, without waiting for the workflow. */

@@ -2,17 +2,21 @@ import { CancellationScope } from '@temporalio/workflow';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
 import { reasonFor, refusal } from '../calls.ts';
 
+type Around = <T>(work: () => Promise<T> | T) => Promise<T>;
+
 /** Runs a sandbox's operations one at a time, until it ends. */
 export class OperationQueue {
   /** Set once, by the first reason to end. */
   end: SandboxEnd | undefined;
   readonly #sandboxId: string;
   readonly #beforeEach: () => void;
+  readonly #around: Around | undefined;
   #tail: Promise<unknown> = Promise.resolve();
   #current: CancellationScope | undefined;
   #pending = 0;
 
-  constructor(sandboxId: string, beforeEach: () => void) {
+  constructor(sandboxId: string, beforeEach: () => void, around?: Around) {
+    this.#around = around;
     this.#sandboxId = sandboxId;
     this.#beforeEach = beforeEach;
   }
@@ -29,7 +33,7 @@ export class OperationQueue {
         this.#beforeEach();
         if (this.end) throw this.gone();
         this.#current = new CancellationScope();
-        return await this.#current.run(async () => work());
+        return await this.#current.run(async () => (this.#around ? this.#around(work) : work()));
       } catch (error) {
         const reason = reasonFor(error);
         if (reason.type === 'host-lost') this.end ??= { reason: 'host-lost', detail: reason.message };

@@ -93,6 +93,11 @@ function handleMessages(
     });
   };
 
+  const die = async (death: SandboxEnd): Promise<void> => {
+    const end = lifecycle.facts.checkpoints ? await lifecycle.recovery.afterDeath(death) : death;
+    if (end) queue.finish(end);
+  };
+
   setHandler(messages.startedUpdate, async () => {
     await condition(() => lifecycle.status.state !== 'starting');
     if (queue.end?.reason === 'start-failed' || lifecycle.status.state === 'ended') throw queue.gone();
@@ -138,13 +143,13 @@ function handleMessages(
   setHandler(messages.machineDiedSignal, (death) =>
     signal('machineDied', () => {
       const { epoch, reason, detail } = death;
-      if (epoch === lifecycle.counters.epoch && lifecycle.status.state === 'running') queue.finish({ reason, detail });
+      return epoch === lifecycle.counters.epoch && lifecycle.status.state === 'running' && die({ reason, detail });
     }),
   );
   setHandler(messages.machineMissingSignal, () =>
     signal('machineMissing', async () => {
       const end = await lifecycle.checkMachine();
-      if (end) queue.finish(end);
+      if (end) await die(end);
     }),
   );
   setHandler(messages.hostLostSignal, ({ host }) => signal('hostLost', () => lifecycle.loseHost(host)));
@@ -190,14 +195,17 @@ function endOfFailedStart(error: unknown): SandboxEnd {
 /** One sandbox, from its start to its end. It fails if the platform, and not the user or the TTL, ended it. */
 export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd> {
   const lifecycle = new SandboxLifecycle(input);
-  const queue = new OperationQueue(input.facts.id, refuseIfReset);
+  const { recovery } = lifecycle;
+  const around = input.facts.checkpoints ? recovery.around.bind(recovery) : undefined;
+  const queue = new OperationQueue(input.facts.id, refuseIfReset, around);
   const answered = input.progress?.answered ?? [];
 
   const { start } = input;
   // Taken before any handler is set, so that it comes before every request.
   const started = queue.take(async () => {
     try {
-      if (start) await lifecycle.start(input, start.timeoutSeconds);
+      if (start && around) await around(() => lifecycle.start(input, start.timeoutSeconds));
+      else if (start) await lifecycle.start(input, start.timeoutSeconds);
       else lifecycle.states.republish();
     } catch (error) {
       queue.finish(endOfFailedStart(error));
@@ -218,7 +226,13 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
   end = queue.end ?? end;
   if (!end) {
     const { counters, status } = lifecycle;
-    const next = { ...input, status, indexed: true, start: undefined, progress: { ...counters, answered } };
+    const next = {
+      ...input,
+      status,
+      indexed: true,
+      start: undefined,
+      progress: { ...counters, answered, deaths: recovery.deaths },
+    };
     return makeContinueAsNewFunc<typeof sandbox>(messages.visibilityOf(next))(next);
   }
 

@@ -20,9 +20,16 @@ from .lines import JsonObject
 # Code may catch one, and go on.
 INTERRUPT_AGAIN_SECONDS = 5
 
-DIED = "The kernel's process ended, perhaps for lack of memory. The context's state is lost."
+DIED = "The kernel's process ended. The context's state is lost."
+# The host reads a step's cause from these words.
+OUT_OF_MEMORY = "The kernel's process ended, because the sandbox ran out of memory. The context's state is lost."
 
 OnMessage = Callable[[JsonObject], None]
+
+
+def kills_for_memory() -> str:
+    with open("/proc/vmstat") as counters:
+        return next((line for line in counters if line.startswith("oom_kill ")), "")
 
 
 class Kernel:
@@ -36,8 +43,9 @@ class Kernel:
         self._listeners: dict[str, OnMessage] = {}
         self._readers: list[asyncio.Task[None]] = []
 
+        self._kills = kills_for_memory()
         self._process = os.pidfd_open(pid)
-        asyncio.get_running_loop().add_reader(self._process, self.end, DIED)
+        asyncio.get_running_loop().add_reader(self._process, self._died)
         sockets = zmq.asyncio.Context.instance()
         # At the default limit, a flood of output would drop messages, the one that ends a run among them.
         sockets.rcvhwm = 0
@@ -72,6 +80,7 @@ class Kernel:
         """Interrupts the code once `abandoned` is set, and returns only when the kernel is free again."""
         # Any earlier, an interrupt would be ignored, or would hit the kernel's own code.
         begun = asyncio.Event()
+        self._kills = kills_for_memory()
 
         def listen(message: JsonObject) -> None:
             begun.set()
@@ -93,6 +102,9 @@ class Kernel:
         for reader in self._readers:
             reader.cancel()
         self._client.stop_channels()
+
+    def _died(self) -> None:
+        self.end(DIED if kills_for_memory() == self._kills else OUT_OF_MEMORY)
 
     async def _execute(self, code: str, on_message: OnMessage, *, silent: bool) -> None:
         if self.has_ended:

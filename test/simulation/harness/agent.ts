@@ -3,6 +3,7 @@ import { createServer } from 'node:http';
 import { posix } from 'node:path';
 import { Duplex, PassThrough } from 'node:stream';
 import { text } from 'node:stream/consumers';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { ByteQueue, costOf, encodeHeader, GREETING, Kind } from '../../../host/agent/frames.ts';
 
 export const CLOSED_PORT = 9999;
@@ -75,6 +76,13 @@ const OPERATIONS = {
     call.message({ pid, droppedBytes: 0 });
     const print = (channel, output) => call.send(Kind.data, output, CHANNELS[channel]);
     call.message({ code: await guest.run(pid, options.args.at(-1), options.env, print), signal: null, cause: null });
+  },
+
+  async awaitExit(guest, { process: { pid } }, call, machine) {
+    if (!guest.knows(pid)) throw failure('not-found', `process with pid ${pid} not found`);
+    call.message({});
+    while (guest.exitOf(pid) === undefined && machine.state !== 'gone') await sleep(20, undefined, { ref: false });
+    return { code: guest.exitOf(pid), signal: null, cause: null };
   },
 
   listProcesses(guest, _options, call) {

@@ -37,6 +37,15 @@ export class Guest {
     return pid;
   }
 
+  exitOf(pid) {
+    const code = this.read(`/dev/shm/.exit/${pid}`);
+    return code && Number(code);
+  }
+
+  knows(pid) {
+    return this.read(`/proc/${pid}`) !== undefined || this.exitOf(pid) !== undefined;
+  }
+
   /** Runs commands that are joined by `&&`. A command that it does not know fails, and says so. */
   async run(pid, script, env, print) {
     let code = 0;
@@ -53,6 +62,7 @@ export class Guest {
       else if (result) print('stdout', result);
     }
     this.write(`/proc/${pid}`, null);
+    this.write(`/dev/shm/.exit/${pid}`, String(code));
     return code;
   }
 

@@ -127,7 +127,7 @@ export class ManyHosts {
     const admission = new Admission(new Capacity({ home: fleet.folder, maxSandboxes: 1000 }), () => undefined);
     const ledger = await Ledger.open(join(fleet.folder, name), logger);
     const parts = { ...storage, launcher, admission, ledger, secret, timed: untimed, logger };
-    const supervisor = new Supervisor({ ...parts, pool: new Pool(parts) });
+    const supervisor = new Supervisor({ ...parts, pool: new Pool(parts), timelines: { open: () => undefined } });
     const { server, url } = await listen(name, { secret, tls: {}, address: '127.0.0.1', port: 0 });
     this.#cleanup.add(() => server.close().closeAllConnections());
     const record = { name, url, vmm };
@@ -142,7 +142,12 @@ export class ManyHosts {
     const orphans = new OrphanReclaimer({ client, supervisor, logger });
     void orphans.watch(this.#stopping.signal);
 
-    const host = { ...parts, supervisor, driver: { incompatibility: () => undefined } };
+    const host = {
+      ...parts,
+      supervisor,
+      recorder: { pending: () => [] },
+      driver: { incompatibility: () => undefined },
+    };
     const rpc = rpcServer(rpcHandlers({ host, membership, orphans, secret }), logger);
     await serveHost(server, { supervisor, membership, threads: 0, rpc, logger }, this.#cleanup);
     const count = ({ url: path, headers }) => onCall(headers[HOST_HEADERS.sandbox] ? 'traffic' : path);

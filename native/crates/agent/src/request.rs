@@ -22,6 +22,7 @@ pub enum Request {
 
     Start(process::Start),
     Attach(process::Target),
+    AwaitExit(process::AwaitExit),
     ListProcesses(Nothing),
     Input(process::Target),
     CloseInput(process::Target),
@@ -76,6 +77,7 @@ impl Request {
 
             Self::Start(request) => processes.run(request, call).await,
             Self::Attach(target) => processes.attach(target, call).await,
+            Self::AwaitExit(request) => processes.await_exit(request, call).await,
             Self::ListProcesses(_) => processes.list(call).await,
             Self::Input(target) => processes.running(&target.process)?.copy_input(call).await,
             Self::CloseInput(target) => processes.running(&target.process)?.close_input().await,

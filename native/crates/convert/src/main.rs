@@ -1,9 +1,11 @@
-//! Edits an ext4 file system in a file, so that the host's kernel never mounts one. src/host/images drives it.
+//! Edits and reads ext4 file systems in files, so that the host's kernel never mounts one.
 //!
 //! Each command prints one JSON object. A failure prints `{"failure": {"kind", "reason"}}`, exits with 1, and leaves a
 //! disk that must be thrown away.
 
 mod apply;
+mod confine;
+mod diff;
 mod ext4;
 mod failure;
 mod input;
@@ -11,10 +13,11 @@ mod paths;
 mod tar;
 mod tree;
 
-use ext4::{FileSystem, ROOT};
+use ext4::{FileSystem, FileType, ROOT};
 use failure::{Failure, Result};
 use input::{BUFFER_BYTES, Input};
 use serde_json::{Value, json};
+use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::Path;
 use std::process::ExitCode;
@@ -24,7 +27,9 @@ const USAGE: &str = "usage:
   aenv-convert prepare <disk>                          empty and settle a new file system
   aenv-convert settle <disk>                           leave no inode tables to zero and no blocks kept for root
   aenv-convert inspect <disk>                          print the file system's size and use
-  aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd";
+  aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd
+  aenv-convert diff <before> <after> paths|text        compare two disks; stdin has their written ranges, as JSON
+  aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex";
 
 fn apply(disk: &Path, max_bytes: u64, max_entries: u64) -> Result<Value> {
     let mut tree = Tree::new(FileSystem::open_for_editing(disk)?, max_entries)?;
@@ -68,12 +73,40 @@ fn inspect(disk: &Path) -> Result<Value> {
     }))
 }
 
+/// The disks are a guest's, so nothing of them is read before this process is confined.
+fn open_confined<const N: usize>(disks: [&str; N]) -> Result<Vec<FileSystem>> {
+    let files = disks.into_iter().map(File::open).collect::<io::Result<Vec<_>>>()?;
+    confine::confine()?;
+    files.into_iter().map(|file| FileSystem::on(file, false)).collect()
+}
+
+fn compare(before: &str, after: &str, with_text: bool) -> Result<Value> {
+    let written = diff::Written(serde_json::from_reader(BufReader::new(io::stdin())).map_err(io::Error::from)?);
+    let disks = open_confined([before, after])?;
+    diff::diff(&disks[0], &disks[1], &written, with_text)
+}
+
+fn read(disk: &str, offset: u64, length: u32) -> Result<Value> {
+    let path = io::read_to_string(io::stdin())?;
+    let fs = &open_confined([disk])?[0];
+    let ino = fs.look_up(&path)?.ok_or(Failure { kind: "not-found", reason: "it does not exist".into() })?;
+    let inode = fs.read_inode(ino)?;
+    if inode.file_type() != Some(FileType::Regular) {
+        return Err(Failure::invalid("it is not a regular file"));
+    }
+    let digits = fs.read_file(ino, offset, length)?.into_iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    let hex: String = digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect();
+    Ok(json!({ "size": inode.size(), "hex": hex }))
+}
+
 fn run(arguments: &[&str]) -> Option<Result<Value>> {
     Some(match *arguments {
         ["prepare", disk] => prepare(Path::new(disk)),
         ["settle", disk] => settle(Path::new(disk)),
         ["inspect", disk] => inspect(Path::new(disk)),
         ["apply", disk, bytes, entries] => apply(Path::new(disk), bytes.parse().ok()?, entries.parse().ok()?),
+        ["diff", before, after, shown @ ("paths" | "text")] => compare(before, after, shown == "text"),
+        ["read", disk, offset, length] => read(disk, offset.parse().ok()?, length.parse().ok()?),
         _ => return None,
     })
 }

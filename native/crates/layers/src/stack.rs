@@ -56,6 +56,19 @@ impl Stack {
         self.extents[self.extents.partition_point(|extent| extent.end() <= sector)..].iter()
     }
 
+    /// At most `limit` ascending ranges of bytes, which cover all that these layers decide.
+    pub fn ranges(&self, limit: usize) -> Vec<(u64, u64)> {
+        let mut ranges: Vec<_> = self.extents.iter().map(|it| (it.start * SECTOR, it.end() * SECTOR)).collect();
+        let mut gap = 0;
+        loop {
+            ranges.dedup_by(|next, last| (next.0 - last.1 <= gap).then(|| last.1 = next.1).is_some());
+            if ranges.len() <= limit.max(1) {
+                return ranges;
+            }
+            gap = 2 * gap + SECTOR;
+        }
+    }
+
     /// Whether these layers decide all of those bytes, and leave none to any below them.
     pub fn covers(&self, offset: u64, length: u64) -> bool {
         gaps(self.from(offset / SECTOR), offset / SECTOR..(offset + length).div_ceil(SECTOR)).is_empty()

@@ -1,5 +1,5 @@
 //! A cgroup for each command. It gives the command a fair share of the CPU however many processes it has, bounds
-//! their number, and lets all of them be killed at once.
+//! their number, lets all of them be killed at once, and tells whether the kernel has killed one for memory.
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
@@ -32,6 +32,8 @@ pub struct Cgroup {
     pub directory: Arc<File>,
     events: File,
     pid_events: File,
+    /// A kernel may lack the memory controller.
+    memory_events: Option<File>,
     max_tasks: u64,
     killed: Cell<bool>,
 }
@@ -39,8 +41,11 @@ pub struct Cgroup {
 impl Cgroups {
     pub fn new() -> Self {
         let _ = fs::create_dir(PARENT);
-        for (folder, controller) in [(ROOT, "+pids"), (PARENT, "+pids"), (ROOT, "+cpu"), (PARENT, "+cpu")] {
-            tolerate(fs::write(format!("{folder}/cgroup.subtree_control"), controller).doing("enable", controller));
+        for controller in ["+pids", "+cpu", "+memory"] {
+            for folder in [ROOT, PARENT] {
+                let enabled = fs::write(format!("{folder}/cgroup.subtree_control"), controller);
+                tolerate(enabled.doing("enable", controller));
+            }
         }
         // A fork bomb must reach this before it has used up the memory.
         let default_max_tasks = (2 * (memory_bytes() >> 20)).max(512);
@@ -74,6 +79,7 @@ impl Cgroups {
                 directory: Arc::new(File::open(&path)?),
                 events: File::open(format!("{path}/cgroup.events"))?,
                 pid_events: File::open(format!("{path}/pids.events"))?,
+                memory_events: File::open(format!("{path}/memory.events")).ok(),
                 max_tasks,
                 killed: Cell::new(false),
             })
@@ -84,7 +90,8 @@ impl Cgroups {
     pub fn give_back(&self, cgroup: Cgroup) {
         let mut spares = self.spares.borrow_mut();
         // Some kernels kill whatever is started into a cgroup that has once been killed.
-        if spares.len() < MAX_SPARES && !cgroup.killed.get() && !cgroup.has_overflowed() {
+        let is_marked = cgroup.killed.get() || cgroup.has_overflowed() || cgroup.has_run_out_of_memory();
+        if spares.len() < MAX_SPARES && !is_marked {
             spares.push(cgroup);
         }
     }
@@ -115,6 +122,14 @@ impl Cgroup {
 
     fn has_overflowed(&self) -> bool {
         starts_with(&self.pid_events, "max 0").is_ok_and(|never| !never)
+    }
+
+    pub fn has_run_out_of_memory(&self) -> bool {
+        let mut buffer = [0; 256];
+        let length = self.memory_events.as_ref().and_then(|events| events.read_at(&mut buffer, 0).ok()).unwrap_or(0);
+        buffer[..length]
+            .split(|byte| *byte == b'\n')
+            .any(|line| line.starts_with(b"oom_kill ") && line != b"oom_kill 0")
     }
 
     /// Whether one of its threads is running or waiting for the disk.

@@ -164,11 +164,13 @@ impl Life {
             Some(libc::SIGKILL) => process.cause.get().or_else(|| unexplained().then_some(Cause::OutOfMemory)),
             _ => None,
         };
+        let lost_a_child = || process.cgroup.borrow().as_ref().is_some_and(|cgroup| cgroup.has_run_out_of_memory());
+        let cause = cause.or_else(|| lost_a_child().then_some(Cause::OutOfMemory));
         Exit { code: status.and_then(WaitStatus::exit_status), signal, cause }
     }
 }
 
-/// Only the kernel's log says whom it killed for memory.
+/// For a kernel without the memory controller, and a process that has left its cgroup.
 fn was_out_of_memory(pid: i32) -> bool {
     let Ok(mut log) = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg") else {
         return false;

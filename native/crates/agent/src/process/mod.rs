@@ -59,6 +59,14 @@ pub struct Target {
     pub process: Selector,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct AwaitExit {
+    process: Selector,
+    /// How much of the end of its unread output to show.
+    tail_bytes: usize,
+}
+
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Scope {
@@ -83,7 +91,7 @@ pub struct Resize {
     pub size: Size,
 }
 
-/// Why the platform killed a command.
+/// Why the platform killed a command, or one of its processes.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {

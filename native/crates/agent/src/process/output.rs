@@ -155,6 +155,13 @@ impl Output {
         Next::Data { channel: chunk.channel, bytes, end: chunk.end() }
     }
 
+    /// At most that many of the newest bytes that no client has received, each run with its channel.
+    pub fn unread_tail(&self, bytes: usize) -> Vec<(u8, Vec<u8>)> {
+        let from = self.received.max(self.end.saturating_sub(bytes as u64));
+        let unread = |chunk: &Chunk| chunk.bytes[from.saturating_sub(chunk.start) as usize..].to_vec();
+        self.chunks.iter().filter(|chunk| chunk.end() > from).map(|chunk| (chunk.channel, unread(chunk))).collect()
+    }
+
     pub fn mark_received(&mut self, position: u64) {
         self.received = self.received.max(position);
         self.drop_unwanted();
@@ -194,6 +201,7 @@ mod tests {
         read_all(&mut output, first, false);
         output.detach(first);
         output.append(2, b"unread");
+        assert_eq!(output.unread_tail(9), [(1, b"ht ".to_vec()), (2, b"unread".to_vec())]);
         let (second, dropped) = output.attach();
         assert_eq!((read_all(&mut output, second, true), dropped), (b"in flight unread".to_vec(), 0));
         assert_eq!(output.size(), 0);

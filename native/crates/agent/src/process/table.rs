@@ -16,8 +16,8 @@ use super::output::Output;
 use super::reader::Reader;
 use super::reaper::Reaper;
 use super::running::Process;
-use super::{Selector, Start, Target};
-use crate::call::{Call, Reply, empty_reply};
+use super::{AwaitExit, Selector, Start, Target};
+use crate::call::{Call, Reply, empty_reply, reply};
 use crate::error::{Code, Error, Result};
 use crate::metrics::memory_bytes;
 use crate::tasks::{blocking, pollable, uncancelled};
@@ -78,12 +78,27 @@ impl Table {
         found.cloned().ok_or_else(|| selector.not_found())
     }
 
-    pub async fn attach(&self, Target { process: selector }: Target, call: &Call) -> Result<Reply> {
-        let found = {
-            let (running, ended) = (self.running.borrow(), self.ended.borrow());
-            ended.iter().chain(running.values()).rfind(|process| selector.matches(process)).cloned()
-        };
-        Reader::new(found.ok_or_else(|| selector.not_found())?).stream(call).await
+    /// Also finds one that has ended.
+    fn find(&self, selector: &Selector) -> Result<Rc<Process>> {
+        let (running, ended) = (self.running.borrow(), self.ended.borrow());
+        let found = ended.iter().chain(running.values()).rfind(|process| selector.matches(process));
+        found.cloned().ok_or_else(|| selector.not_found())
+    }
+
+    pub async fn attach(&self, Target { process }: Target, call: &Call) -> Result<Reply> {
+        Reader::new(self.find(&process)?).stream(call).await
+    }
+
+    /// Unlike a reader it neither slows the process nor takes its output.
+    pub async fn await_exit(&self, AwaitExit { process, tail_bytes }: AwaitExit, call: &Call) -> Result<Reply> {
+        let process = self.find(&process)?;
+        call.send_message(&json!({})).await?;
+        process.changes.until(|| process.exit.get().is_some()).await;
+        let tail = process.output.borrow().unread_tail(tail_bytes);
+        for (channel, bytes) in tail {
+            call.send_data(channel, &bytes).await;
+        }
+        reply(&process.exit.get())
     }
 
     pub async fn list(&self, call: &Call) -> Result<Reply> {

@@ -23,6 +23,8 @@ const PROTOCOL_VERSION: u32 = 1;
 /// A trim costs a round trip to the guest, and a commit of its journal.
 const LEAST_TRIMMED_BYTES: u64 = 4 << 20;
 
+const MAX_RANGES: usize = 65_536;
+
 /// How a disk is to be shown.
 #[derive(Clone, Copy, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -98,6 +100,10 @@ pub enum Request {
         layer: LayerSpec,
         path: PathBuf,
     },
+    /// Answers where these layers may differ from whatever lies below them.
+    Ranges {
+        stack: StackSpec,
+    },
     Flatten {
         stack: StackSpec,
         path: PathBuf,
@@ -168,6 +174,10 @@ impl Service {
                 let layer = self.catalog.open(&[layer], None)?;
                 convert::yield_to_guests();
                 convert::compress(&layer, self.plain(&path)?)?.replace()?;
+            }
+            Request::Ranges { stack } => {
+                stack.check()?;
+                return Ok(json!(self.catalog.open(&stack.layers, None)?.ranges(MAX_RANGES)));
             }
             Request::Flatten { stack, path } => {
                 stack.check()?;

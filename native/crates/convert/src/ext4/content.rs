@@ -14,8 +14,9 @@ const EXTENTS_IN_INODE: usize = 4;
 const EXTENT_MAGIC: u32 = 0xf30a;
 const MAX_SHORT_LINK_BYTES: usize = 59;
 
-pub(super) struct Extent {
-    logical: u64,
+#[derive(PartialEq)]
+pub struct Extent {
+    pub logical: u64,
     pub physical: u64,
     pub length: u64,
 }
@@ -141,12 +142,21 @@ impl FileSystem {
     }
 
     fn extents_of(&self, ino: Ino) -> Result<Vec<Extent>> {
+        self.blocks_of(ino, 0)
+    }
+
+    /// Without the blocks of the extent tree itself.
+    pub fn data_extents(&self, ino: Ino) -> Result<Vec<Extent>> {
+        self.blocks_of(ino, sys::BLOCK_FLAG_DATA_ONLY)
+    }
+
+    fn blocks_of(&self, ino: Ino, flags: c_int) -> Result<Vec<Extent>> {
         let mut extents: Vec<Extent> = Vec::new();
         let inode = self.read_inode(ino)?;
         // SAFETY: the handle is open, and the context is the vector that `collect_block` expects.
         unsafe {
             if sys::ext2fs_inode_has_valid_blocks2(self.handle, &inode) != 0 {
-                let (flags, context) = (sys::BLOCK_FLAG_READ_ONLY, (&raw mut extents).cast());
+                let (flags, context) = (flags | sys::BLOCK_FLAG_READ_ONLY, (&raw mut extents).cast());
                 check(sys::ext2fs_block_iterate3(self.handle, ino, flags, null_mut(), collect_block, context))?;
             }
         }

@@ -5,7 +5,7 @@ use super::BLOCK;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::fs::File;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::slice;
 
@@ -29,8 +29,8 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn new(file: File) -> io::Result<Self> {
-        let blocks = file.metadata()?.len() / BLOCK as u64;
+    pub fn new(mut file: File) -> io::Result<Self> {
+        let blocks = file.seek(SeekFrom::End(0))? / BLOCK as u64;
         Ok(Self { file, blocks, pages: HashMap::new(), run: Vec::new(), run_start: 0 })
     }
 

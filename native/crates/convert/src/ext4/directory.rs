@@ -24,7 +24,7 @@ unsafe extern "C" fn collect_entry(
     _: *mut c_char,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: `read_directory` passes its vector as the context. libext2fs has checked that the entry's 8 bytes of
+    // SAFETY: `all_entries` passes its vector as the context. libext2fs has checked that the entry's 8 bytes of
     // inode, record length, name length and type, and the name after them, lie within its block.
     unsafe {
         let name = slice::from_raw_parts(entry.add(8), usize::from(*entry.add(6)));
@@ -38,12 +38,22 @@ unsafe extern "C" fn collect_entry(
 }
 
 impl FileSystem {
-    /// Every entry but `.` and `..`.
-    pub fn read_directory(&self, ino: Ino) -> Result<Vec<OwnedEntry<FileType>>> {
+    fn all_entries(&self, ino: Ino) -> Result<Vec<OwnedEntry<u8>>> {
         let mut entries: Vec<OwnedEntry<u8>> = Vec::new();
         let context = (&raw mut entries).cast();
         // SAFETY: the handle is open, and the context is the vector that `collect_entry` expects.
         check(unsafe { sys::ext2fs_dir_iterate(self.handle, ino, 0, null_mut(), collect_entry, context) })?;
+        Ok(entries)
+    }
+
+    /// None for a directory that has been removed.
+    pub fn parent_of(&self, ino: Ino) -> Result<Option<Ino>> {
+        Ok(self.all_entries(ino)?.into_iter().find(|(name, ..)| **name == *b"..").map(|(_, parent, _)| parent))
+    }
+
+    /// Every entry but `.` and `..`.
+    pub fn read_directory(&self, ino: Ino) -> Result<Vec<OwnedEntry<FileType>>> {
+        let mut entries = self.all_entries(ino)?;
         entries.retain(|(name, ..)| !matches!(**name, [b'.'] | [b'.', b'.']));
         let file_type = |code| FileType::from_code(code).ok_or_else(|| Failure::failed("a directory is damaged"));
         entries.into_iter().map(|(name, ino, code)| Ok((name, ino, file_type(code)?))).collect()

@@ -116,6 +116,21 @@ impl Inode {
         }
     }
 
+    /// None for an inode that has no name.
+    pub fn file_type(&self) -> Option<FileType> {
+        (1..8).filter_map(FileType::from_code).find(|it| self.links > 0 && it.mode_bits() == self.mode & TYPE_MASK)
+    }
+
+    /// Its type, permissions, user and group.
+    pub fn access(&self) -> [u16; 5] {
+        [self.mode, self.uid_low, self.uid_high, self.gid_low, self.gid_high]
+    }
+
+    /// Differs once the inode's number has gone to another file.
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
     pub fn size(&self) -> u64 {
         u64::from(self.size_high) << 32 | u64::from(self.size_low)
     }

@@ -7,6 +7,7 @@ mod device;
 mod directory;
 mod directory_layout;
 mod inode;
+mod reading;
 mod sys;
 mod xattrs;
 
@@ -18,7 +19,7 @@ use crate::failure::{Failure, Result};
 use device::Device;
 use inode::INODE_BYTES;
 use std::ffi::{CStr, c_int};
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::path::Path;
 use std::ptr::null_mut;
 
@@ -47,10 +48,14 @@ fn check(code: sys::Code) -> Result<()> {
 impl FileSystem {
     /// Nothing is sure to be written before `finish`.
     pub fn open(path: &Path) -> Result<Self> {
-        let device = Device::new(OpenOptions::new().read(true).write(true).open(path)?)?;
+        Self::on(OpenOptions::new().read(true).write(true).open(path)?, true)
+    }
+
+    pub fn on(file: File, writable: bool) -> Result<Self> {
+        let device = Device::new(file)?;
         let mut fs = Self { handle: null_mut(), device: Box::into_raw(Box::new(device)), newest_inode: ROOT };
         // SAFETY: the device lives until `drop` has freed the handle.
-        check(unsafe { sys::shim_open(fs.device.cast(), &mut fs.handle) })?;
+        check(unsafe { sys::shim_open(fs.device.cast(), writable, &mut fs.handle) })?;
         Ok(fs)
     }
 

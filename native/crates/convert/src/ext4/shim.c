@@ -78,10 +78,10 @@ static struct struct_io_manager manager = {
     .flush = channel_flush,
 };
 
-errcode_t shim_open(void *device, ext2_filsys *fs) {
+errcode_t shim_open(void *device, _Bool writable, ext2_filsys *fs) {
   initialize_ext2_error_table();
   device_being_opened = device;
-  errcode_t error = ext2fs_open("disk", EXT2_FLAG_RW | EXT2_FLAG_64BITS, 0, 0, &manager, fs);
+  errcode_t error = ext2fs_open("disk", (writable ? EXT2_FLAG_RW : 0) | EXT2_FLAG_64BITS, 0, 0, &manager, fs);
   if (!error) (*fs)->default_bitmap_type = EXT2FS_BMAP64_RBTREE;
   return error;
 }
@@ -91,6 +91,28 @@ int shim_is_out_of_space(errcode_t error) {
 }
 
 int shim_is_bad_xattr(errcode_t error) { return error == EXT2_ET_EA_NO_SPACE || error == EINVAL; }
+
+int shim_is_missing(errcode_t error) {
+  return error == EXT2_ET_FILE_NOT_FOUND || error == EXT2_ET_NO_DIRECTORY || error == EXT2_ET_SYMLINK_LOOP;
+}
+
+/* Returns how many inodes of a group have ever been used, and gives the block of its first. */
+uint32_t shim_inode_table(ext2_filsys fs, dgrp_t group, uint64_t *block) {
+  uint32_t all = fs->super->s_inodes_per_group, unused = ext2fs_bg_itable_unused(fs, group);
+  *block = ext2fs_inode_table_loc(fs, group);
+  if (!ext2fs_has_group_desc_csum(fs)) return all;
+  return ext2fs_bg_flags_test(fs, group, EXT2_BG_INODE_UNINIT) || unused > all ? 0 : all - unused;
+}
+
+errcode_t shim_read_file(ext2_filsys fs, ext2_ino_t ino, uint64_t offset, void *data, unsigned length, unsigned *got) {
+  ext2_file_t file;
+  errcode_t error = ext2fs_file_open(fs, ino, 0, &file);
+  if (error) return error;
+  error = ext2fs_file_llseek(file, offset, EXT2_SEEK_SET, NULL);
+  if (!error) error = ext2fs_file_read(file, data, length, got);
+  ext2fs_file_close(file);
+  return error;
+}
 
 struct summary {
   uint64_t blocks, free_blocks;

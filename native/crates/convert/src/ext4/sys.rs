@@ -28,15 +28,19 @@ pub struct Summary {
     pub editable: bool,
 }
 
+pub const BLOCK_FLAG_DATA_ONLY: c_int = 4;
 pub const BLOCK_FLAG_READ_ONLY: c_int = 8;
 
 type VisitBlock = unsafe extern "C" fn(Handle, *mut u64, i64, u64, c_int, *mut c_void) -> c_int;
 type VisitEntry = unsafe extern "C" fn(*const u8, c_int, c_int, *mut c_char, *mut c_void) -> c_int;
 
 unsafe extern "C" {
-    pub fn shim_open(device: *mut c_void, fs: *mut Handle) -> Code;
+    pub fn shim_open(device: *mut c_void, writable: bool, fs: *mut Handle) -> Code;
     pub safe fn shim_is_out_of_space(code: Code) -> c_int;
     pub safe fn shim_is_bad_xattr(code: Code) -> c_int;
+    pub safe fn shim_is_missing(code: Code) -> c_int;
+    pub fn shim_inode_table(fs: Handle, group: u32, block: *mut u64) -> u32;
+    pub fn shim_read_file(fs: Handle, ino: u32, offset: u64, data: *mut u8, length: c_uint, got: *mut c_uint) -> Code;
     pub fn shim_summarize(fs: Handle, summary: *mut Summary);
     pub fn shim_hash_name(fs: Handle, name: *const u8, length: c_int, hash: *mut u32) -> Code;
     pub fn shim_read_block(fs: Handle, block: u64, data: *mut u8) -> Code;
@@ -85,6 +89,7 @@ unsafe extern "C" {
         visit: VisitEntry,
         context: *mut c_void,
     ) -> Code;
+    pub fn ext2fs_namei_follow(fs: Handle, root: u32, folder: u32, path: *const c_char, ino: *mut u32) -> Code;
     pub fn ext2fs_write_dir_block4(fs: Handle, block: u64, data: *mut u8, flags: c_int, ino: u32) -> Code;
 
     pub fn ext2fs_xattrs_open(fs: Handle, ino: u32, xattrs: *mut Handle) -> Code;

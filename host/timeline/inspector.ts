@@ -1,0 +1,150 @@
+import { randomUUID } from 'node:crypto';
+import { LRUCache } from 'lru-cache';
+import pLimit from 'p-limit';
+import type { Logger } from 'pino';
+import { AenvError } from '../../domain/errors.ts';
+import type { DiffRequest, FileRequest } from '../../domain/hosts/requests.ts';
+import { randomId } from '../../domain/ids.ts';
+import { quoted } from '../../domain/images/reference.ts';
+import type { LayerId } from '../../domain/layer.ts';
+import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
+import { Diff, FilePart } from '../../domain/timeline/changes.ts';
+import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
+import { Cleanup } from '../../util/cleanup.ts';
+import { runConverter } from '../images/converter.ts';
+import { hasLayer } from '../images/work-disk.ts';
+import type { Blocks, ByteRange, Stack } from '../layers/blocks.ts';
+import type { Launcher } from '../sandboxes/launcher.ts';
+import type { Supervisor } from '../sandboxes/supervisor.ts';
+import type { LocalSnapshots } from '../snapshots/local.ts';
+
+/** Each may run a machine for a moment, for which no room is reserved. */
+const PARALLEL = 2;
+const FLUSH_TIMEOUT_MS = 120_000;
+const REMEMBERED_FLUSHES = 1_000;
+const FILE_PART_BYTES = 4 * MIB;
+
+export interface InspectorOptions {
+  /** The path of `aenv-convert`. */
+  program: string;
+  blocks: Blocks;
+  snapshots: LocalSnapshots;
+  launcher: Launcher;
+  supervisor: Pick<Supervisor, 'captureDisk'>;
+  logger: Logger;
+}
+
+/** What one request holds until it is answered. */
+interface Job {
+  sandboxId: string;
+  signal: AbortSignal;
+  use: (ids: readonly string[]) => void;
+  cleanup: Cleanup;
+}
+
+/** Reads the file systems of snapshots. Only a confined `aenv-convert` parses them. */
+export class Inspector {
+  readonly #options: InspectorOptions;
+  readonly #limit = pLimit(PARALLEL);
+  /** Nothing names these layers, so their files may go at any time. */
+  readonly #flushes = new LRUCache<string, LayerId>({ max: REMEMBERED_FLUSHES });
+
+  constructor(options: InspectorOptions) {
+    this.#options = options;
+  }
+
+  diff({ id, from, to, text }: DiffRequest, signal: AbortSignal): Promise<Diff> {
+    return this.#run(id, signal, async (job) => {
+      const after = await this.#diskOf(job, to ?? (await this.#present(job)));
+      const before = await this.#diskOf(job, from);
+      const args = ['diff', await this.#open(job, before), await this.#open(job, after), text ? 'text' : 'paths'];
+      const written = JSON.stringify(await this.#rangesBetween(before, after));
+      return Diff.parse(await this.#convert(job, 'The disks cannot be compared', args, written));
+    });
+  }
+
+  read({ id, snapshotId, path, offset }: FileRequest, signal: AbortSignal): Promise<FilePart> {
+    return this.#run(id, signal, async (job) => {
+      const disk = await this.#open(job, await this.#diskOf(job, snapshotId));
+      const args = ['read', disk, String(offset), String(FILE_PART_BYTES)];
+      return FilePart.parse(await this.#convert(job, `${quoted(path)} cannot be read`, args, path));
+    });
+  }
+
+  #run<T>(sandboxId: string, signal: AbortSignal, work: (job: Job) => Promise<T>): Promise<T> {
+    const { snapshots, logger } = this.#options;
+    return this.#limit(() =>
+      snapshots.usage.during(async (use) => {
+        signal.throwIfAborted();
+        const cleanup = new Cleanup((err) => logger.warn({ err, sandbox: sandboxId }, 'clean-up failed'));
+        return work({ sandboxId, signal, use, cleanup }).finally(() => cleanup.run());
+      }),
+    );
+  }
+
+  async #present({ sandboxId, cleanup }: Job): Promise<string> {
+    const snapshotId = unnumberedSnapshotId(sandboxId, randomId());
+    cleanup.add(() => this.#options.snapshots.remove(snapshotId));
+    await this.#options.supervisor.captureDisk(sandboxId, snapshotId);
+    return snapshotId;
+  }
+
+  /** With the writes that were still in the snapshot's memory. */
+  async #diskOf(job: Job, snapshotId: string): Promise<Stack> {
+    const { blocks, snapshots } = this.#options;
+    const manifest = await snapshots.load(snapshotId);
+    job.use(layersOf(manifest).map(({ id }) => id));
+    const bytes = manifest.resources.diskMiB * MIB;
+    if (!manifest.memory) return { layers: manifest.disk, bytes };
+    const key = `${job.sandboxId} ${snapshotId}`;
+    let id = this.#flushes.get(key);
+    if (id) job.use([id]);
+    if (!id || !(await hasLayer(blocks, id))) {
+      job.use([(id = randomUUID())]);
+      await this.#flush(job, manifest, id);
+      this.#flushes.set(key, id);
+    }
+    return { layers: [...manifest.disk, { id }], bytes };
+  }
+
+  /** Runs a copy of the snapshot, with no network, for as long as it takes to freeze its file system. */
+  async #flush({ sandboxId, signal: wanted }: Job, manifest: Manifest, layerId: LayerId): Promise<void> {
+    const { blocks, launcher } = this.#options;
+    const timeout = AbortSignal.timeout(FLUSH_TIMEOUT_MS);
+    const signal = AbortSignal.any([wanted, timeout]);
+    const guest = await launcher.launch(manifest, signal);
+    try {
+      await guest.slot.mute();
+      // Under the sandbox's name, so that the files which hold it do not differ from a template's.
+      await launcher.run(guest, sandboxId, signal);
+      await guest.agent.freeze(signal);
+      await guest.machine.pause();
+      await blocks.sealDisk(guest.name, layerId);
+    } catch (cause) {
+      throw timeout.aborted
+        ? new AenvError('failed', 'The guest did not flush its file system in time.', { cause })
+        : cause;
+    } finally {
+      await launcher.destroy(guest);
+    }
+  }
+
+  #open({ cleanup }: Job, stack: Stack): Promise<string> {
+    const [{ blocks }, name] = [this.#options, `inspect-${randomId()}`];
+    cleanup.add(() => blocks.closeDisk(name));
+    return blocks.openDisk(name, stack, { asFile: true });
+  }
+
+  /** The two can differ only where the layers lie that they do not share. */
+  async #rangesBetween(one: Stack, other: Stack): Promise<ByteRange[]> {
+    let shared = 0;
+    while (shared < one.layers.length && one.layers[shared]?.id === other.layers[shared]?.id) shared++;
+    const layers = [...one.layers.slice(shared), ...other.layers.slice(shared)];
+    // A daemon that an earlier release started cannot tell, which makes the comparison slower but not wrong.
+    return this.#options.blocks.ranges({ layers, bytes: one.bytes }).catch(() => [[0, one.bytes]]);
+  }
+
+  #convert({ signal }: Job, failure: string, args: string[], input: string): Promise<unknown> {
+    return runConverter({ program: this.#options.program, failure, signal }, args, [Buffer.from(input)]);
+  }
+}
