@@ -1,38 +1,19 @@
 // What a host pays for a template that it has never seen.
 import { randomBytes } from 'node:crypto';
-import { once } from 'node:events';
 import { rm, writeFile } from 'node:fs/promises';
-import { createServer, request } from 'node:http';
 import { join } from 'node:path';
-import { pipeline } from 'node:stream';
-import { setTimeout as sleep } from 'node:timers/promises';
 import { Sandbox } from 'e2b';
 import { MIB } from '../domain/manifest.ts';
 import { TestFleet } from '../test/support/fleet.ts';
 import { debianLayer } from '../test/support/image-systems.ts';
 import { file, image, layer, ociArchive } from '../test/support/images.ts';
 import { eventually } from '../test/support/server.ts';
+import { startDistantStore } from './distant-store.ts';
 import { echo, NO_POOL, AS_SHIPPED } from './rig.ts';
 import { sample } from './timing.ts';
 
-const STORE_DELAY_MS = 20;
 const IMAGE_MIB = 2_048;
 const LAYER_MIB = 256;
-
-/** Forwards to `target`, and counts the bytes of the answers. */
-async function startRelay(ip, target, delayMs) {
-  const relay = { bytes: 0 };
-  relay.server = createServer(async (req, res) => {
-    await sleep(delayMs);
-    const upstream = request(new URL(req.url, target), { method: req.method, headers: req.headers }, (answer) => {
-      answer.on('data', ({ length }) => (relay.bytes += length));
-      pipeline(answer, res.writeHead(answer.statusCode, answer.headers), () => undefined);
-    });
-    req.pipe(upstream.on('error', () => res.destroy()));
-  });
-  await once(relay.server.listen(0, ip), 'listening');
-  return Object.assign(relay, { url: `http://${ip}:${relay.server.address().port}` });
-}
 
 async function buildLargeImage(fleet) {
   const layers = [await debianLayer()];
@@ -70,7 +51,7 @@ export const COLD_HOST_ROW = {
       hosts: 0,
       settings: { ...AS_SHIPPED, ...NO_POOL, AENV_HOST_LOST_SECONDS: 3_600 },
     });
-    const store = await startRelay(fleet.s3.ip, fleet.s3.endpoint, STORE_DELAY_MS);
+    const store = await startDistantStore(fleet.s3);
     try {
       await retire(fleet, await buildLargeImage(fleet));
       const [ours, baseline, read] = [[], [], []];

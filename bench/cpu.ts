@@ -7,9 +7,8 @@ import { buffer } from 'node:stream/consumers';
 import { Sandbox, Template } from 'e2b';
 import { AgentClient } from '../host/agent/client.ts';
 import { RELEASE_MISSING, releaseProgram } from '../test/support/release.ts';
-import { TestServer } from '../test/support/server.ts';
 import { cpuOf, statOf } from './processes.ts';
-import { AS_SHIPPED, echo, HOUR_MS, NO_POOL } from './rig.ts';
+import { echo, HOUR_MS, NO_POOL, withServers } from './rig.ts';
 import { DIRTY_10_MIB } from './storage.ts';
 import { interleave, quiet } from './timing.ts';
 
@@ -22,23 +21,6 @@ async function cpuDuring(pid, work) {
   await work();
   await quiet();
   return cpuOf(pid) - before;
-}
-
-/** The last release and this checkout, side by side. */
-async function withBothServers(use) {
-  const servers = [];
-  try {
-    for (const [at, launch] of [undefined, { program: await releaseProgram() }].entries()) {
-      servers.push(
-        await TestServer.start({ ...AS_SHIPPED, ...NO_POOL, AENV_NETWORK_RANGE: `10.21${at}.0.0/16` }, launch),
-      );
-      const { E2B_API_URL: apiUrl, E2B_SANDBOX_URL: sandboxUrl, E2B_API_KEY: apiKey } = servers[at].env;
-      servers[at].options = { apiUrl, sandboxUrl, apiKey };
-    }
-    return await use(servers);
-  } finally {
-    for (const server of servers) await server.destroy('SIGKILL');
-  }
 }
 
 async function cpuOfACycle(server) {
@@ -68,7 +50,7 @@ export const CPU_ROWS = [
     ownServers: true,
     async run(_rig, rounds = 3) {
       if (RELEASE_MISSING) return console.error(`Skipped server-cpu, which ${RELEASE_MISSING}.`) ?? [];
-      return withBothServers(async (servers) => {
+      return withServers([{}, { launch: { program: await releaseProgram() } }], async (servers) => {
         const [ours, baseline] = [[], []];
         while (ours.length <= rounds) {
           ours.push(await cpuOfACycle(servers[0]));

@@ -11,12 +11,14 @@ import { ORCHESTRATION_ROW } from './orchestration.ts';
 import { Rig } from './rig.ts';
 import { START_ROWS } from './starts.ts';
 import { STORAGE_ROWS } from './storage.ts';
+import { TIMELINE_ROWS } from './timeline.ts';
 import { percentile } from './timing.ts';
 
 const ROWS = [
   ...START_ROWS,
   ...STORAGE_ROWS,
   ...CPU_ROWS,
+  ...TIMELINE_ROWS,
   COLD_HOST_ROW,
   ...DENSITY_ROWS,
   ORCHESTRATION_ROW,

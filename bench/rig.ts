@@ -19,6 +19,22 @@ export async function echo(sandbox) {
 
 export const killAll = (sandboxes) => Promise.all(sandboxes.map((sandbox) => sandbox.kill()));
 
+/** Servers side by side, each with its own `settings` and `launch`. Each gets the SDK's `options`. */
+export async function withServers(kinds, use) {
+  const servers = [];
+  try {
+    for (const [at, { settings, launch }] of kinds.entries()) {
+      const range = { AENV_NETWORK_RANGE: `10.21${at}.0.0/16` };
+      servers.push(await TestServer.start({ ...AS_SHIPPED, ...NO_POOL, ...range, ...settings }, launch));
+      const { E2B_API_URL: apiUrl, E2B_SANDBOX_URL: sandboxUrl, E2B_API_KEY: apiKey } = servers[at].env;
+      servers[at].options = { apiUrl, sandboxUrl, apiKey };
+    }
+    return await use(servers);
+  } finally {
+    for (const server of servers) await server.destroy('SIGKILL');
+  }
+}
+
 /** A server, and the bare VMM for each of its templates. */
 export class Rig {
   #bares = new Map();

@@ -5,7 +5,7 @@ import { hasCode, unlessMissing } from '../util/errors.ts';
 /** A write that has stalled for less may still finish. */
 const LEAST_DRAFT_AGE_MS = 3600 * 1000;
 /** The folders that belong to one build, template or sandbox. The others are few, and are written again and again. */
-const OWN_FOLDER = /^(builds|index\/builds|index\/sandboxes)\/[^/]+\/./;
+const OWN_FOLDER = /^(builds|index\/builds|index\/sandboxes|records)\/[^/]+\/./;
 
 /** Removes what a directory store's listings do not show: the drafts of dead writers, and empty folders. */
 export async function removeLeftovers(root: string, folder: string, idleMs: number): Promise<void> {

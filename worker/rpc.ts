@@ -45,7 +45,7 @@ export function rpcServer(handlers: RpcHandlers, logger: Logger): Express {
     handlers[method](parseRequest(method, body), call);
 
   const onError: ErrorRequestHandler = (error, req, res, _next) => {
-    const isUsers = error instanceof AenvError && error.kind === 'not-found';
+    const isUsers = error instanceof AenvError && ['not-found', 'invalid'].includes(error.kind);
     logger[isUsers ? 'debug' : 'warn']({ err: error, path: req.path }, 'an RPC failed');
     if (res.headersSent) return void res.end();
     const failure: RpcFailure = {

@@ -3,11 +3,8 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import { encodeEnvelope } from '@connectrpc/connect/protocol';
 import { endStreamFlag } from '@connectrpc/connect/protocol-connect';
 import { errorLine } from '../../domain/guest.ts';
+import { STEP_INTERRUPTED } from '../../domain/timeline/steps.ts';
 import { sendJson } from '../../util/http.ts';
-
-const MESSAGE =
-  "This step was interrupted, because the sandbox's machine or the connection to its host was lost. " +
-  'A sandbox that has lost its machine goes on from its newest checkpoint.';
 
 const ENVELOPE_HEADER_BYTES = 5;
 const LINE_END = 0x0a;
@@ -15,7 +12,7 @@ const LINE_END = 0x0a;
 /** For a call that has had no answer. It is no 502 or 503, which clients take as leave to send it again. */
 export function answerInterrupted(path: string, res: ServerResponse): void {
   const isRpc = /^\/(process|filesystem)\./.test(path);
-  sendJson(res, 500, { code: isRpc ? 'internal' : 500, message: MESSAGE });
+  sendJson(res, 500, { code: isRpc ? 'internal' : 500, message: STEP_INTERRUPTED });
 }
 
 function followEnvelopes(answer: IncomingMessage): () => boolean {
@@ -37,10 +34,10 @@ export function followStream(answer: IncomingMessage): () => Uint8Array | string
   const type = answer.headers['content-type'] ?? '';
   if (type.startsWith('application/connect+')) {
     const isBetweenMessages = followEnvelopes(answer);
-    const end = Buffer.from(JSON.stringify({ error: { code: 'internal', message: MESSAGE } }));
+    const end = Buffer.from(JSON.stringify({ error: { code: 'internal', message: STEP_INTERRUPTED } }));
     return () => (isBetweenMessages() ? encodeEnvelope(endStreamFlag, end) : undefined);
   }
   let isBetweenLines = type === 'application/x-ndjson';
   if (isBetweenLines) answer.on('data', (chunk: Buffer) => (isBetweenLines = chunk.at(-1) === LINE_END));
-  return () => (isBetweenLines ? errorLine('Interrupted', MESSAGE) : undefined);
+  return () => (isBetweenLines ? errorLine('Interrupted', STEP_INTERRUPTED) : undefined);
 }

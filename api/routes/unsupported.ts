@@ -3,7 +3,6 @@ import { sendJson } from '../../util/http.ts';
 
 const NOT_BUILT: Record<string, string[]> = {
   'A retention for paused sandboxes is': ['/sandboxes/:id/paused-retention'],
-  "A sandbox's record is": ['/unstable/sandboxes/:id/record'],
   'Volumes are': ['/volumes', '/volumecontent'],
   'Secrets are': ['/secrets'],
 };

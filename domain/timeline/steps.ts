@@ -6,6 +6,10 @@ export const MAX_PATHS = 20;
 /** Of each of a step's two streams, the last so many bytes are kept. */
 export const MAX_OUTPUT_BYTES = 16 * 1024;
 
+export const STEP_INTERRUPTED =
+  "This step was interrupted, because the sandbox's machine or the connection to it was lost. " +
+  'A sandbox that has lost its machine goes on from its newest checkpoint.';
+
 export const StepKind = z.enum(['command', 'terminal', 'code', 'write', 'mkdir', 'move', 'remove', 'rollback']);
 
 export const StepCause = z.enum([

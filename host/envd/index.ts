@@ -3,8 +3,10 @@ import './base64.ts';
 import { addAbortListener, setMaxListeners } from 'node:events';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Logger } from 'pino';
+import { STEP_INTERRUPTED } from '../../domain/timeline/steps.ts';
 import { answerOpenRequest } from '../../fleet/relay/access.ts';
 import { parseUrl } from '../../fleet/relay/signed-url.ts';
+import { isAgentError } from '../agent/errors.ts';
 import { authenticate, queryUser } from './auth.ts';
 import { download } from './download.ts';
 import { Path } from './entries.ts';
@@ -109,6 +111,8 @@ export function createEnvd({ logger }: { logger: Logger }): Envd {
     const over = new AbortController();
     const route = ROUTES.get(`${req.method ?? ''} ${url.pathname}`) ?? UNKNOWN;
     function explain(error: unknown): EnvdError {
+      if (sandbox.checkpoints && isAgentError(error, 'disconnected'))
+        return new EnvdError('internal', STEP_INTERRUPTED);
       const known = toEnvdError(error);
       if (!known && !over.signal.aborted) {
         logger.error({ err: error, sandboxId: sandbox.id, path: url.pathname }, 'a sandbox request failed');

@@ -20,7 +20,7 @@ import {
   Signal,
   type StartRequest,
 } from './proto/process_pb.ts';
-import { beforeAnswer, beginStep, outcomeOfFailure } from './steps.ts';
+import { beforeAnswer, beginStep, failStep } from './steps.ts';
 
 type Event = MessageInitShape<typeof EventResponseSchema>;
 
@@ -114,10 +114,7 @@ async function* start(request: StartRequest, { sandbox, user, timeoutMs, signal 
     },
     signal,
   );
-  const process = await starting.catch(async (error: unknown) => {
-    await beforeAnswer(sandbox, sandbox.steps?.end(key, outcomeOfFailure(error)));
-    throw error;
-  });
+  const process = await starting.catch((error: unknown) => failStep(sandbox, key, error));
   sandbox.steps?.started(key, process.pid);
   const exit = yield* relayOutput(process, sandbox);
   if (exit.cause === 'deadline') throw deadlineExceeded();

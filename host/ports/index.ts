@@ -20,7 +20,7 @@ import type { Recorded } from '../envd/steps.ts';
 import { CodeStep } from './code-step.ts';
 import { interpreterHeaders, VARIABLES_HEADER } from './interpreter.ts';
 
-export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'env' | 'gone'>, Recorded {
+export interface PortSandbox extends Pick<EnvdSandbox, 'id' | 'agent' | 'accessToken' | 'env'>, Recorded {
   ingress?: Ingress;
 }
 

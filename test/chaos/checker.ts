@@ -44,7 +44,7 @@ export class Checker {
     } catch (error) {
       this.rig.note(`${what}: ${error.message}`);
       this.rig.count('failures', what.split(' ')[0]);
-      const isFinal = /^500\b/.test(error.message);
+      const isFinal = /^500\b/.test(error.message) && !error.message.includes('step was interrupted');
       if (isFinal && !mayFail && !this.model.harmedSince(begunAt)) {
         throw new Violation(`${what} failed, and no fault explains that: ${error.message}`);
       }
@@ -87,6 +87,23 @@ export class Checker {
     if (still.length > (state === 'running' ? 1 : 0)) {
       throw new Violation(`${id} is ${state}, and can be reached on ${still.join(' and ')}.`);
     }
+  }
+
+  /** Each step that was answered is in the record once, with its checkpoint. */
+  async checkRecord({ id, steps: answered }) {
+    const steps = [];
+    for (
+      let page;
+      (page = (await this.rig.get(`/sandboxes/${id}/steps?nextToken=${steps.length + 1}`)).steps).length > 0;
+    ) {
+      steps.push(...page);
+    }
+    for (const path of answered) {
+      const found = steps.filter((step) => step.path === path || step.command?.startsWith(`>> ${path} `));
+      if (found.length === 1 && found[0].checkpoint) continue;
+      throw new Violation(`The record of ${id} has ${JSON.stringify(found)} for ${path}.`);
+    }
+    return true;
   }
 
   async expectGone(id) {

@@ -32,6 +32,11 @@ export class Contents {
   differences(sizes) {
     const lost = this.must.filter((path) => sizes.get(path) !== textOf(path).length);
     const foreign = [...sizes.keys()].filter((path) => !this.must.includes(path) && !this.may.includes(path));
-    return [...lost.map((path) => `${path} is lost`), ...foreign.map((path) => `${path} should not be there`)];
+    const doubled = [...sizes].filter(([path, size]) => size > textOf(path).length);
+    return [
+      ...doubled.map(([path]) => `${path} was written twice`),
+      ...lost.map((path) => `${path} is lost`),
+      ...foreign.map((path) => `${path} should not be there`),
+    ];
   }
 }

@@ -9,6 +9,7 @@ import { hangDatabase, killDatabase } from './database.ts';
 import { flushFirewall } from './firewall.ts';
 import { hangTemporal, hangWorker } from './hangs.ts';
 import { Violation } from './model.ts';
+import { createFrom, kill, write } from './operations.ts';
 import { powerCut } from './power-cut.ts';
 import { HOUR_MS } from './rig.ts';
 
@@ -94,6 +95,19 @@ function killVmm({ rig, model, random }, host) {
   });
 }
 
+/** The machine dies in the very moment in which its client has an answer. */
+async function killAfterStep(client) {
+  const { rig, model, checker } = client;
+  const sandbox = await checker.until('A create', async () => {
+    const [born] = (await createFrom(client, undefined, { checkpoints: true })).born;
+    return born?.state === 'running' && born;
+  });
+  const pid = rig.fleet.hostOf({ sandboxId: sandbox.id })?.vmmOf(sandbox.id);
+  await write(client, sandbox, { byAppending: true });
+  await model.harming(async () => pid && signal(pid, 'SIGKILL'));
+  if (await checker.settle(sandbox)) await kill(client, sandbox);
+}
+
 async function crash(client) {
   const { rig, model, crashes, checker, random, request } = client;
   if (!(await crashes.provoke(random, () => model.builds === 0 && request('build')))) return false;
@@ -109,6 +123,7 @@ export const FAULTS = {
   'kill-daemon': { weight: 4, run: (_client, host) => signalDaemon(host, 'SIGKILL') !== undefined },
   'hang-daemon': { weight: 2, run: hangDaemon },
   'kill-vmm': { weight: 3, run: killVmm },
+  'kill-after-step': { weight: 2, run: killAfterStep },
   'kill-temporal': { weight: 3, run: killTemporal },
   'hang-temporal': { weight: 2, run: hangTemporal },
   'kill-database': { weight: 3, run: killDatabase },

@@ -9,7 +9,7 @@ import { createFrom, createFromName, kill } from './operations.ts';
 
 /** The collector's memory, and the record of how `base` starts. */
 const KEPT_KEYS = /^store\/(gc|cache\/starts)\//;
-const HOST_FILES = ['scratch/*', 'layers/*', 'layers/.*', 'snapshots/*', 'snapshots/.*'];
+const HOST_FILES = ['scratch/*', 'records/*', 'layers/*', 'layers/.*', 'snapshots/*', 'snapshots/.*'];
 
 export async function storedKeys({ fleet }) {
   const found = [];

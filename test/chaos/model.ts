@@ -23,10 +23,12 @@ export class Model {
 
   /**
    * `state` is `running`, `paused`, `unsure` after a call that got no clear answer, `expiring` or `ended`. `contents`
-   * lists the alternatives. It begins as the caller's to use.
+   * lists the alternatives. It begins as the caller's to use. One with checkpoints has `steps`: the paths whose writes
+   * were answered.
    */
-  add(sdk, contents) {
+  add(sdk, contents, { checkpoints } = {}) {
     const sandbox = { id: sdk.sandboxId, sdk, state: 'running', contents: [contents].flat(), busy: true, seenAt: 0 };
+    if (checkpoints) sandbox.steps = [];
     this.sandboxes.set(sandbox.id, sandbox);
     return sandbox;
   }
@@ -103,9 +105,10 @@ export class Model {
   explains(sandbox, { endReason, endDetail }) {
     const { id, seenAt, mayBeKilled, mayExpire } = sandbox;
     const isOfHost = ({ host, spared, endedAt }) => endDetail?.includes(host) && !spared.has(id) && endedAt > seenAt;
+    const ofItsUser = { killed: mayBeKilled, timeout: mayExpire };
+    if (sandbox.steps) return ofItsUser[endReason];
     return {
-      killed: mayBeKilled,
-      timeout: mayExpire,
+      ...ofItsUser,
       'machine-failed': this.#deaths.get(id) > seenAt,
       'host-lost': this.#losses.some(isOfHost),
     }[endReason];

@@ -6,6 +6,7 @@ import { HOUR_MS } from './rig.ts';
 
 const POPULATION = { least: 6, most: 12 };
 const MAX_SNAPSHOTS = 4;
+const MAX_ARGUMENT_BYTES = 100_000;
 const [RUNNING, PAUSED, EITHER] = [['running'], ['paused'], ['running', 'paused']];
 
 const hasRoom = ({ model }) => model.living().length + model.births.size < POPULATION.most;
@@ -18,11 +19,11 @@ async function afterFailure({ checker }, sandbox, { isFinal }, ...perhaps) {
 }
 
 /** `make` gives up to `count` new sandboxes, which must hold `contents`. They are checked, and stay the caller's. */
-export async function bear({ model, checker }, what, { make, contents, count = 1, mayFail }) {
+export async function bear({ model, checker }, what, { make, contents, count = 1, mayFail, checkpoints }) {
   const birth = checker.attempt(what, make, { mayFail }).then(({ value, ...failure }) => {
     const made = [value].flat().filter((sdk) => sdk instanceof Sandbox);
     model.unclaimed += count - made.length;
-    return { born: made.map((sdk) => model.add(sdk, contents)), ...failure };
+    return { born: made.map((sdk) => model.add(sdk, contents, { checkpoints })), ...failure };
   });
   model.births.add(birth);
   const result = await birth.finally(() => model.births.delete(birth));
@@ -40,10 +41,12 @@ async function withSnapshot({ model, random }, work) {
   await work(snapshot).finally(() => snapshot.users--);
 }
 
-export function createFrom(client, snapshot) {
+export function createFrom(client, snapshot, { checkpoints = false } = {}) {
   const { id = 'base', contents = new Contents() } = snapshot ?? {};
-  const make = (options) => Sandbox.create(id, { ...options, timeoutMs: HOUR_MS });
-  return bear(client, `create from ${id}`, { make, contents, mayFail: snapshot && client.model.mayBeLost(snapshot) });
+  const metadata = { 'aenv.checkpoints': String(checkpoints) };
+  const make = (options) => Sandbox.create(id, { ...options, metadata, timeoutMs: HOUR_MS });
+  const mayFail = snapshot && client.model.mayBeLost(snapshot);
+  return bear(client, `create from ${id}`, { make, contents, mayFail, checkpoints });
 }
 
 async function keepSnapshot({ rig, model, checker }, snapshot) {
@@ -59,12 +62,16 @@ async function keepSnapshot({ rig, model, checker }, snapshot) {
   }
 }
 
-/** Says whether it was acknowledged. */
-async function write({ rig, checker, random }, sandbox) {
-  const path = `${random.pick([DISK, DISK, MEMORY])}/w${rig.serial++}`;
+/** Says whether it was acknowledged. `byAppending` runs a command that must not run twice. */
+export async function write({ rig, checker, random }, sandbox, { byAppending = false } = {}) {
+  let path;
+  do path = `${random.pick([DISK, DISK, MEMORY])}/w${rig.serial++}`;
+  while (byAppending && textOf(path).length > MAX_ARGUMENT_BYTES);
+  const { commands, files } = sandbox.sdk;
   const { error } = await checker.attempt(`write ${sandbox.id} ${path}`, () =>
-    sandbox.sdk.files.write(path, textOf(path)),
+    byAppending ? commands.run(`>> ${path} printf ${textOf(path)}`) : files.write(path, textOf(path)),
   );
+  if (!error) sandbox.steps?.push(path);
   sandbox.contents = sandbox.contents.map((contents) => (error ? contents.perhapsWith(path) : contents.with(path)));
   return !error;
 }
@@ -134,13 +141,16 @@ async function pause(client, sandbox, keepMemory = true) {
     Sandbox.pause(sandbox.id, { ...options, mode: keepMemory ? 'full' : 'filesystem' }),
   );
   if (result.error) return afterFailure(client, sandbox, result, after);
-  Object.assign(sandbox, { state: 'paused', contents: [after] });
+  // A pause that is lost with its host gives way to the last checkpoint, which has its memory.
+  Object.assign(sandbox, { state: 'paused', contents: sandbox.steps ? [after, ...sandbox.contents] : [after] });
   await checker.checkMachines(sandbox);
   const detail = await rig.get(`/sandboxes/${sandbox.id}`).catch(() => undefined);
   if (detail?.state === 'running') throw new Violation(`${sandbox.id} is shown as running after its pause.`);
 }
 
 export async function kill({ checker }, sandbox) {
+  if (sandbox.steps && !sandbox.mayBeKilled)
+    await checker.until(`The record of ${sandbox.id}`, () => checker.checkRecord(sandbox));
   Object.assign(sandbox, { mayBeKilled: true, isDurable: false });
   await checker.until(`The kill of ${sandbox.id}`, async () => {
     const { error } = await checker.attempt(`kill ${sandbox.id}`, (options) => Sandbox.kill(sandbox.id, options));
@@ -215,7 +225,11 @@ async function race(client, sandbox) {
 }
 
 export const OPERATIONS = {
-  create: { weight: 12, when: hasRoom, run: (client) => createFrom(client).then(release) },
+  create: {
+    weight: 12,
+    when: hasRoom,
+    run: (client) => createFrom(client, undefined, { checkpoints: client.random.between(0, 2) === 0 }).then(release),
+  },
   restore: {
     weight: 8,
     when: (client) => hasRoom(client) && hasSnapshots(client),
@@ -225,6 +239,26 @@ export const OPERATIONS = {
     weight: 160,
     on: RUNNING,
     run: async (client, sandbox) => (await write(client, sandbox)) || client.checker.settle(sandbox),
+  },
+  append: {
+    weight: 12,
+    on: RUNNING,
+    run: async (client, sandbox) =>
+      (await write(client, sandbox, { byAppending: true })) || client.checker.settle(sandbox),
+  },
+  diff: {
+    weight: 3,
+    on: EITHER,
+    async run({ rig, checker }, sandbox) {
+      const { value } = await checker.attempt(`diff ${sandbox.id}`, () => rig.get(`/sandboxes/${sandbox.id}/diff`), {
+        mayFail: true,
+      });
+      const written = sandbox.contents.flatMap(({ must, may }) => [...must, ...may]);
+      const foreign = value?.changes.find(
+        ({ path, change }) => /\/w\d+$/.test(path) && change === 'added' && !written.includes(path),
+      );
+      if (foreign) throw new Violation(`The diff of ${sandbox.id} has ${foreign.path}, which it does not.`);
+    },
   },
   run: {
     weight: 20,
@@ -279,7 +313,12 @@ export const OPERATIONS = {
     async run(client, sandbox) {
       const count = client.random.between(1, 3);
       const make = (options) => Sandbox.fork(sandbox.id, { ...options, count, timeoutMs: HOUR_MS });
-      const result = await bear(client, `fork ${sandbox.id}`, { make, count, contents: sandbox.contents[0] });
+      const result = await bear(client, `fork ${sandbox.id}`, {
+        make,
+        count,
+        contents: sandbox.contents[0],
+        checkpoints: sandbox.steps !== undefined,
+      });
       release(result);
       if (result.error) await afterFailure(client, sandbox, result);
     },

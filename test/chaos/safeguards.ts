@@ -50,6 +50,11 @@ export const SAFEGUARDS = {
     change: ['crc32c(page).to_le_bytes() != checksum;', 'crc32c(page).to_le_bytes() != checksum && false;'],
     faults: ['flip-host'],
   },
+  'holding-the-answer': {
+    file: 'host/envd/steps.ts',
+    change: ['if (!checkpoints) return', 'if (true) return'],
+    faults: ['kill-after-step'],
+  },
   'the-later-deadline': {
     file: 'workflows/sandbox/lifecycle.ts',
     change: [

@@ -10,6 +10,7 @@ const FAULTS = [
   'crash',
   'kill-daemon',
   'kill-vmm',
+  'kill-after-step',
   'kill-temporal',
   'kill-database',
   'full-disk',
@@ -26,5 +27,5 @@ test('a short seeded run of random calls and faults breaks no promise', { timeou
     reject: false,
   });
   expect(exitCode, all).toBe(0);
-  expect(all).toMatch(/^No violation in \d{3,} operations and 10 faults/m);
+  expect(all).toMatch(/^No violation in \d{3,} operations and 11 faults/m);
 });

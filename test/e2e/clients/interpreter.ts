@@ -53,6 +53,13 @@ export function interpreter(world) {
     await sandbox.files.write('mine.py', 'factor = 2');
     expect(await run('import mine; x * mine.factor')).toMatchObject({ text: '42', executionCount: 3 });
     expect((await printed('!pwd')).trim()).toBe('/home/user');
+
+    const { steps } = (await world.server.api('GET', `/sandboxes/${sandbox.sandboxId}/steps`)).body;
+    expect(steps.slice(0, 3)).toMatchObject([
+      { kind: 'code', exitCode: 0 },
+      { kind: 'code', command: 'x += 1\nx / 0', exitCode: 1, error: 'ZeroDivisionError' },
+      { kind: 'write' },
+    ]);
   });
 
   test('output arrives while the code runs', async () => {
@@ -129,6 +136,19 @@ export function interpreter(world) {
     await sandbox.removeCodeContext(context);
     expect(await sandbox.listCodeContexts()).not.toContainEqual(context);
     await expect(run('1', { context })).rejects.toBeInstanceOf(NotFoundError);
+  });
+
+  test('a run has its checkpoint, and a death or a lack of memory is named', { tags: ['full'] }, async () => {
+    const own = await Sandbox.create({ ...OPTIONS, metadata: { 'aenv.checkpoints': 'true' } });
+    await own.runCode('kept = 1', SLOW);
+    const onStdout = () => process.kill(world.server.vmmOf(own.sandboxId), 'SIGKILL');
+    const cut = await own.runCode('kept = 2; print(); import time; time.sleep(999)', { ...SLOW, onStdout });
+    expect(cut.error.value).toContain('This step was interrupted');
+    expect((await own.runCode('kept', SLOW)).text).toBe('1');
+    await own.runCode('hog = []\nwhile True: hog.append(b"x" * 2**24)', SLOW);
+    const { steps } = (await world.server.api('GET', `/sandboxes/${own.sandboxId}/steps`)).body;
+    expect(steps.at(-1)).toMatchObject({ cause: 'out-of-memory', checkpoint: expect.any(String) });
+    await own.kill();
   });
 
   test('Bash keeps its state too', { tags: ['full'] }, async () => {
