@@ -17,6 +17,7 @@ export interface FleetActivities {
   chooseHost(need: Need): Promise<Placed>;
   awaitHost(need: Need): Promise<Placed>;
   isHostLost(request: { host: string }): Promise<boolean>;
+  isHostBack(request: { host: string }): Promise<boolean>;
   isDurable(request: { snapshotId: string }): Promise<boolean>;
   registerHost(request: { host: string }): Promise<void>;
   markHostLost(request: { host: string }): Promise<void>;
@@ -48,6 +49,11 @@ export const createFleetActivities = ({
   isHostLost: activity(async ({ host }) => {
     const known = await registry.confirm(host);
     return !known || (known.lostAt !== undefined && Date.parse(known.lostAt) + leaseMs < Date.now());
+  }),
+
+  isHostBack: activity(async ({ host }) => {
+    const known = await registry.confirm(host);
+    return known !== undefined && known.lostAt === undefined;
   }),
 
   isDurable: activity(async ({ snapshotId }) => (await durable.manifestOf(snapshotId)) !== undefined),

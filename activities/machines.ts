@@ -9,6 +9,7 @@ export interface MachineActivities {
   setEgress(request: EgressRequest): Promise<void>;
   endSandbox(request: { id: string }): Promise<void>;
   knowsMachine(machine: MachineRef): Promise<boolean>;
+  runsMachine(machine: MachineRef): Promise<boolean>;
 }
 
 /** None of these stops when its activity is cancelled: only `endSandbox` interrupts the others. */
@@ -19,5 +20,6 @@ export const createMachineActivities = (supervisor: Supervisor): MachineActiviti
   captureMachine: activity((request) => supervisor.capture(request)),
   setEgress: activity((request) => supervisor.setEgress(request)),
   knowsMachine: (machine) => Promise.resolve(supervisor.knows(machine)),
+  runsMachine: (machine) => Promise.resolve(supervisor.runs(machine)),
   endSandbox: activity(({ id }) => supervisor.end(id)),
 });

@@ -147,6 +147,20 @@ export class SandboxIndex {
     return new Map(rows.map(({ id, ended_at }) => [id, ended_at ?? Infinity]));
   }
 
+  /** In milliseconds. Undefined if no sandbox has ended. */
+  async lastEnd(): Promise<number | undefined> {
+    const last = await this.#database.run((db) =>
+      db
+        .selectFrom('sandboxes')
+        .select('ended_at')
+        .where('ended_at', 'is not', null)
+        .orderBy('ended_at', 'desc')
+        .limit(1)
+        .executeTakeFirst(),
+    );
+    return last?.ended_at ?? undefined;
+  }
+
   async runningOn(host: string): Promise<string[]> {
     const rows = await this.#database.run((db) => running(db).select('id').where('host', '=', host).execute());
     return rows.map(({ id }) => id);

@@ -18,7 +18,9 @@ async function step(from, command) {
   const sandbox = await Sandbox.create(from, { metadata: { 'aenv.checkpoints': 'true' } });
   try {
     const { stdout } = await sandbox.commands.run(command);
-    const answer = await fetch(`${E2B_API_URL}/sandboxes/${sandbox.sandboxId}/steps`, { headers: { 'X-API-Key': E2B_API_KEY } });
+    const answer = await fetch(`${E2B_API_URL}/sandboxes/${sandbox.sandboxId}/steps`, {
+      headers: { 'X-API-Key': E2B_API_KEY },
+    });
     const { steps } = await answer.json();
     return { value: Number(stdout), checkpoint: steps.at(-1).checkpoint };
   } finally {

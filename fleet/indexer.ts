@@ -48,6 +48,8 @@ function sandboxIn(execution: Execution): Sandbox {
 export class Indexer {
   readonly #options: IndexerOptions;
   readonly #stopped = new AbortController();
+  /** A database from a backup lacks the sandboxes that have ended since. Undefined once they are added. */
+  #lastEndAtStart: number | undefined;
 
   constructor(options: IndexerOptions) {
     this.#options = options;
@@ -93,7 +95,8 @@ export class Indexer {
 
   /** Resolves once the index has every open sandbox. That takes time only with a new database. */
   async build(): Promise<void> {
-    const { database, logger } = this.#options;
+    const { database, index, logger } = this.#options;
+    this.#lastEndAtStart = (await index.lastEnd()) ?? 0;
     if (await database.run((db) => getMeta(db, BUILT))) return;
     let count = 0;
     await forEach(this.#list("ExecutionStatus = 'Running'"), this.#stopped.signal, async ({ memo }) => {
@@ -139,9 +142,12 @@ export class Indexer {
       if (revision < status.revision) await this.refresh(facts.id);
     });
     await inParallel(unlisted.keys(), (id) => this.refresh(id));
-    if ((await database.run((db) => getMeta(db, BUILT))) !== 'all') {
-      await this.#putAll("ExecutionStatus != 'Running' AND ExecutionStatus != 'ContinuedAsNew'");
+    const since = (await database.run((db) => getMeta(db, BUILT))) === 'all' ? this.#lastEndAtStart : 0;
+    if (since !== undefined) {
+      const closed = `CloseTime > '${new Date(Math.max(since - LIST_LAG_MS, LIST_LAG_MS)).toISOString()}'`;
+      await this.#putAll(`ExecutionStatus != 'Running' AND ExecutionStatus != 'ContinuedAsNew' AND ${closed}`);
       await database.run((db) => setMeta(db, BUILT, 'all'));
+      this.#lastEndAtStart = undefined;
     }
     await index.prune(Date.now() - recordKeepMs - ROW_OUTLASTS_MS);
   }

@@ -301,6 +301,6 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     network,
     evictor,
     recorder,
-    inspector: new Inspector({ ...space, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),
+    inspector: new Inspector({ ...space, vmm, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),
   };
 }

@@ -1,6 +1,6 @@
 import { type ChildProcessByStdio, spawn } from 'node:child_process';
 import { openSync } from 'node:fs';
-import type { Socket } from 'node:net';
+import { Socket } from 'node:net';
 import { constants } from 'node:os';
 import { createInterface } from 'node:readline';
 import type { Readable, Writable } from 'node:stream';
@@ -103,7 +103,8 @@ export class Spawner {
       stdio: ['pipe', 'pipe', 'inherit'],
       env: { PATH: process.env.PATH },
     });
-    for (const handle of [child, child.stdin as Socket, child.stdout as Socket]) handle.unref();
+    child.unref();
+    for (const pipe of [child.stdin, child.stdout]) if (pipe instanceof Socket) pipe.unref();
     const helper: Helper = { child, pending: new Map(), awaited: 0 };
     const ended = (cause: unknown): void => {
       if (this.#helper === helper) this.#helper = undefined;

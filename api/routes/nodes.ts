@@ -8,7 +8,7 @@ import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
 const RemoveQuery = z.object({
-  force: z.stringbool('must be true or false').default(false).describe('Also if it answers and runs sandboxes'),
+  force: z.stringbool('must be true or false').default(false).describe('Also if it answers and is not empty'),
 });
 
 function stateOf({ lostAt, draining }: HostRecord, report: HostReport | undefined): NodeState {
@@ -79,9 +79,10 @@ export function nodeRoutes({ client, fleet, registry }: Services): Route[] {
       async ({ params: { id }, query: { force } }) => {
         const host = (await fleet.read()).find(({ name }) => name === id);
         if (!host) throw nodeNotFound(id);
-        if (!force && (await reportOf(host))?.load.sandboxCount) {
+        const report = force ? undefined : await reportOf(host);
+        if (report && report.load.sandboxCount + report.localSnapshotCount > 0) {
           const remedy = 'drain it, or with force end its machines and lose what is not durable';
-          throw new AenvError('conflict', `Node ${id} answers, and runs sandboxes; ${remedy}.`);
+          throw new AenvError('conflict', `Node ${id} answers, and has machines or snapshots of its own; ${remedy}.`);
         }
         // If it is alive after all, it stops its machines and joins again, and must then take no more.
         const draining = (await registry.setDraining(id, true)) ?? host;

@@ -1,14 +1,16 @@
+import { posix } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import type { Response } from 'express';
 import { z } from 'zod';
+import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { HostRecord } from '../../domain/hosts/host.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
-import { resourcesOf } from '../../domain/sandbox.ts';
 import { Diff } from '../../domain/timeline/changes.ts';
 import { checkpointName } from '../../domain/timeline/checkpoints.ts';
 import { type Step, StepView } from '../../domain/timeline/steps.ts';
-import { type CallOptions, hostUnreachable } from '../../fleet/channel/index.ts';
+import type { CallOptions } from '../../fleet/channel/index.ts';
+import { shuffled } from '../../fleet/placement.ts';
 import { retentionDays } from '../../temporal/namespace.ts';
 import { parse } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
@@ -20,6 +22,7 @@ import { RunRecord } from './sandbox-views.ts';
 
 /** A host may first have to fetch the layers, and let a copy of the guest flush its cache. */
 const INSPECTION_TIMEOUT_MS = 600_000;
+const HOSTS_TRIED = 4;
 const DAY_MS = 86_400_000;
 
 const StepNumber = z
@@ -34,13 +37,15 @@ const StepsQuery = Paging.extend({
     .optional()
     .describe("The number of the page's first step"),
 });
+const AbsolutePath = z.string().regex(/^\/[^\0]{0,4095}$/, 'must be an absolute path');
 const DiffQuery = z.object({
+  path: AbsolutePath.default('/').describe('Only this path and what is below it. Links in it are not followed'),
   from: StepNumber.optional().describe('By default the start'),
   to: StepNumber.optional().describe('By default now, or the last checkpoint of a sandbox that has ended'),
   text: z.stringbool('must be true or false').default(false).describe('Adds both versions of each text file'),
 });
 const FileParams = z.object({ step: StepNumber });
-const FileQuery = z.object({ path: z.string().regex(/^\/[^\0]{0,4095}$/, 'must be an absolute path') });
+const FileQuery = z.object({ path: AbsolutePath });
 
 function viewOf({ facts, hasCheckpoints }: Recorded, step: Step): StepView {
   const { number, kind, startedAt, endedAt, paths = [], error, stdout, stderr } = step;
@@ -72,7 +77,7 @@ function whileWanted(res: Response): CallOptions {
 }
 
 /** The routes that show what a sandbox did, and what that changed. */
-export function timelineRoutes({ client, fleet, placement, timeline, views }: Services): Route[] {
+export function timelineRoutes({ client, durable, fleet, timeline, views }: Services): Route[] {
   /** A sandbox without checkpoints has only its start, and that only until its end. */
   async function snapshotAt(sandbox: Recorded, step: number): Promise<SnapshotRef> {
     const { facts, status } = sandbox;
@@ -92,15 +97,21 @@ export function timelineRoutes({ client, fleet, placement, timeline, views }: Se
     return state === 'running' ? undefined : snapshot;
   }
 
+  async function isHealthy(host: HostRecord): Promise<boolean> {
+    const health = await fleet.tryCall(host, 'health', {});
+    return health !== undefined && health.problem === undefined;
+  }
+
   /** The sandbox's own host has most of its layers, and may be the only one that has them all. */
   async function hostFor(sandbox: Recorded, snapshot: SnapshotRef | undefined): Promise<HostRecord> {
-    const { host: own, state } = sandbox.status;
-    const host = await fleet.find(own);
-    if (host && (!snapshot || state === 'running' || (await fleet.tryCall(host, 'health', {})))) return host;
-    const other =
-      snapshot && (await fleet.find(await placement.require({ snapshot, resources: resourcesOf(sandbox) })));
-    if (!other) throw hostUnreachable(own);
-    return other;
+    const own = await fleet.find(sandbox.status.host);
+    if (own && (!snapshot || (await isHealthy(own)))) return own;
+    const manifest = snapshot && (await durable.manifestOf(snapshot.id));
+    const able = (await fleet.live()).filter(
+      (host) => manifest && host.name !== own?.name && restores(host.vmm, manifest.memory?.vmm),
+    );
+    for (const host of shuffled(able).slice(0, HOSTS_TRIED)) if (await isHealthy(host)) return host;
+    throw new AenvError('unavailable', `No healthy host can read sandbox ${sandbox.facts.id}; see \`aenv node ls\`.`);
   }
 
   return [
@@ -128,7 +139,7 @@ export function timelineRoutes({ client, fleet, placement, timeline, views }: Se
         const [options, sandbox] = [whileWanted(res), await timeline.get(id)];
         const from = await snapshotAt(sandbox, query.from ?? 0);
         const to = await (query.to === undefined ? latestOf(sandbox) : snapshotAt(sandbox, query.to));
-        const request = { id, from: from.id, to: to?.id, text: query.text };
+        const request = { id, from: from.id, to: to?.id, path: posix.normalize(query.path), text: query.text };
         return fleet.channel.call(await hostFor(sandbox, to), 'diff', request, options);
       },
     ),

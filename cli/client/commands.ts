@@ -222,6 +222,7 @@ function addTimelineCommands(program: Command): void {
     .option('--from <step>', 'since the end of this step (default: the start)', wholeNumber(0))
     .option('--to <step>', 'until the end of this step (default: now)', wholeNumber(0))
     .addOption(new Option('--step <step>', 'in this step').argParser(wholeNumber(1)).conflicts(['from', 'to']))
+    .option('--path <path>', 'only at or below this absolute path')
     .addOption(new Option('--patch', 'show the changes to text files').conflicts('output'))
     .addOption(output())
     .action(calling(timeline, 'diff'));
@@ -266,7 +267,7 @@ function addNodeCommands(program: Command): void {
     .command('remove <name>')
     .alias('rm')
     .description('declare a node lost now, so that its sandboxes with checkpoints go on elsewhere')
-    .option('--force', 'also if it answers and runs sandboxes')
+    .option('--force', 'also if it answers and is not empty')
     .action(calling(nodes, 'remove'));
   node.command('undrain <name>').description('let a node take sandboxes again').action(calling(nodes, 'undrain'));
 }

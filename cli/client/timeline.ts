@@ -45,7 +45,7 @@ export async function steps(api: Api, prefix: string, options: OutputOptions): P
     STARTED: (step) => formatTime(step.startedAt),
     TOOK: ({ durationMs }) => (durationMs === null ? undefined : formatDuration(durationMs)),
     EXIT: ({ exitCode, error }) => exitCode ?? (error && 'failed'),
-    CAUSE: (step) => step.cause ?? undefined,
+    CAUSE: (step) => step.cause ?? (step.error?.startsWith('exit status') ? undefined : step.error),
     ...(all.some(({ checkpointBefore }) => checkpointBefore) && {
       'STARTED FROM': (step: StepView) => step.checkpointBefore ?? undefined,
     }),
@@ -87,6 +87,7 @@ interface DiffOptions extends OutputOptions {
   from?: number;
   to?: number;
   step?: number;
+  path?: string;
   patch?: boolean;
 }
 
@@ -111,9 +112,12 @@ function patchOf({ path, change, text }: Change): string {
 export async function diff(api: Api, prefix: string, options: DiffOptions): Promise<void> {
   const path = await pathOf(api, prefix);
   const { from, to } = options.step === undefined ? options : await spanOfStep(api, path, options.step);
-  const given = Object.entries({ from, to, text: options.patch }).filter(([, value]) => value !== undefined);
-  const answer = await api.get(`${path}/diff?${given.map((pair) => pair.join('=')).join('&')}`, Diff);
-  if (answer.truncated) note('aenv: warning: more has changed than is listed.');
+  const given = Object.entries({ from, to, path: options.path, text: options.patch }).filter(
+    ([, value]) => value !== undefined,
+  );
+  const query = new URLSearchParams(given.map(([name, value]): [string, string] => [name, String(value)]));
+  const answer = await api.get(`${path}/diff?${query.toString()}`, Diff);
+  if (answer.truncated) note('aenv: warning: more has changed than is shown; narrow it with --path.');
   if (options.patch) return answer.changes.forEach((change) => process.stdout.write(patchOf(change)));
   if (wantsJson(options)) return printJson(answer);
   printList(answer.changes, options, {

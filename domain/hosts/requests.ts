@@ -90,7 +90,13 @@ export interface EgressRequest extends MachineRef {
 export interface MachineDeath extends MachineRef, SandboxEnd {}
 
 /** Each is a snapshot of that sandbox. Without `to`, its machine here is compared as it is now. */
-export const DiffRequest = z.object({ id: Id, from: SnapshotId, to: SnapshotId.optional(), text: z.boolean() });
+export const DiffRequest = z.object({
+  id: Id,
+  from: SnapshotId,
+  to: SnapshotId.optional(),
+  path: z.string(),
+  text: z.boolean(),
+});
 export type DiffRequest = z.infer<typeof DiffRequest>;
 
 export const FileRequest = z.object({ id: Id, snapshotId: SnapshotId, path: z.string(), offset: z.int().min(0) });

@@ -12,7 +12,7 @@ export type Change = z.infer<typeof Change>;
 
 export const Diff = z.object({
   changes: z.array(Change).describe('By path'),
-  truncated: z.boolean().describe('Whether more has changed than is listed'),
+  truncated: z.boolean().describe('Whether changes or their texts are left out; a narrower path then has them'),
 });
 export type Diff = z.infer<typeof Diff>;
 

@@ -1,4 +1,5 @@
 import { setMaxListeners } from 'node:events';
+import { AenvError } from '../../domain/errors.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { KeyedMutex } from '../../util/keyed-mutex.ts';
 import type { Timelines } from '../timeline/index.ts';
@@ -84,9 +85,14 @@ export class RunningMachines {
   }
 
   async capture(id: string, request: Omit<SnapshotRequest, 'id'>): Promise<void> {
-    const { ledger } = this.#tools;
+    const { ledger, snapshots } = this.#tools;
     const [entry, guest] = [ledger.get(id), this.get(id)?.guest];
     if (!guest || !entry?.machine) throw stale(id);
+    // A pause that has saved the machine is about to end it, and its guest must not run again.
+    const { capturing } = entry.machine;
+    if (!request.stop && capturing?.stop && (await snapshots.find(capturing.snapshotId))) {
+      throw new AenvError('unavailable', `Sandbox ${id} is pausing; try again.`);
+    }
     const saveRecord = (machine: MachineRecord): Promise<void> => ledger.put({ ...entry, machine });
     await capture(this.#tools, { guest, record: entry.machine, saveRecord }, { ...request, id });
   }

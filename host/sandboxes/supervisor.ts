@@ -22,8 +22,8 @@ import { type RunningSandbox, withEnv } from './running.ts';
 import { type RunningMachine, RunningMachines, type RunningMachinesTools } from './running-machines.ts';
 
 const START_TIMEOUT_MS = 600_000;
-/** Nobody asked for a suspension, so it lets the requests that are under way finish. */
 const SUSPEND_TIMEOUT_MS = 2_000;
+const CHECKPOINT_TIMEOUT_MS = 10_000;
 
 export interface SupervisorOptions extends RunningMachinesTools {
   pool: Pool;
@@ -83,6 +83,11 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   knows({ id, epoch }: MachineRef): boolean {
     const entry = this.#options.ledger.get(id);
     return (entry?.death ? entry.endedEpoch : entry?.machine?.epoch) === epoch;
+  }
+
+  runs({ id, epoch }: MachineRef): boolean {
+    const live = this.#machines.get(id);
+    return live?.sandbox.epoch === epoch && !live.gone.signal.aborted;
   }
 
   entries(): Entry[] {
@@ -179,12 +184,13 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     });
   }
 
-  capture(request: CaptureRequest): Promise<void> {
+  async capture(request: CaptureRequest): Promise<void> {
     const { id, epoch, operation, snapshotId } = request;
     const { ledger, snapshots } = this.#options;
     const machine = this.#machines.get(id);
     const early = machine && this.#earlyPauses.get(machine);
     early?.hear(request);
+    if (machine && request.purpose === 'suspend') await this.#windDown(machine, request);
     return this.#mutex.run(id, async () => {
       if (!(await snapshots.find(snapshotId))) {
         const entry = ledger.get(id);
@@ -193,9 +199,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         live.isClosed = request.stop;
         try {
           early?.rethrow(request);
-          const { traffic } = live.sandbox;
-          if (traffic.usedSince(request.idleAt ?? Infinity)) throw new AenvError('conflict', 'It is in use again.');
-          if (request.purpose === 'suspend') await traffic.calm(SUSPEND_TIMEOUT_MS);
+          if (live.sandbox.traffic.usedSince(request.idleAt ?? Infinity))
+            throw new AenvError('conflict', 'It is in use again.');
           await this.#machines.capture(id, request);
         } catch (error) {
           live.isClosed = false;
@@ -295,6 +300,17 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     this.#machines.detach();
   }
 
+  /** Nobody asked for a suspension, so it lets requests finish. That is out of turn, since their checkpoints need one. */
+  async #windDown(machine: RunningMachine, { id, epoch, operation, idleAt }: CaptureRequest): Promise<void> {
+    const entry = this.#options.ledger.get(id);
+    const { traffic } = machine.sandbox;
+    if (entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) return;
+    if (traffic.usedSince(idleAt ?? Infinity)) return;
+    machine.isClosed = true;
+    await traffic.calm(SUSPEND_TIMEOUT_MS);
+    if (machine.steps?.isCheckpointing) await traffic.calm(CHECKPOINT_TIMEOUT_MS);
+  }
+
   #interrupt(id: string): Promise<void> {
     this.#starting.get(id)?.abort(stale(id));
     return this.#machines.interrupt(id);
@@ -350,6 +366,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       await ledger.put({ ...entry, machine, pausedAs: undefined });
       const { steps } = this.#machines.add(entry, guest, machine);
       if (request.epoch > 1) void steps?.inherit({ keepsProcesses: continues });
+      // The rollback that it returns from may have left a checkpoint, which must not stay the newest.
+      if (request.returning) steps?.checkpoint().catch(() => undefined);
       return machine;
     } catch (error) {
       admission.leave(id);

@@ -114,7 +114,7 @@ export class Persister {
       const storeLayer = async (layer: Layer): Promise<void> => {
         const { id } = layer;
         const stored = known.get(id) ?? (fresh.includes(id) ? undefined : (await this.#asStored([layer]))[0]?.bytes);
-        sizes.set(id, stored ?? (await this.#urgentLimit(() => this.#upload(id))));
+        sizes.set(id, stored ?? (await this.#uploads.run(id, () => this.#urgentLimit(() => this.#upload(id)))));
       };
       const state = readFile(snapshots.statePath(snapshotId));
       await Promise.all([

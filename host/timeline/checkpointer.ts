@@ -16,6 +16,8 @@ import type { Recorder } from './recorder.ts';
 /** How long a step waits for a checkpoint that keeps failing. Clients give up after a minute. */
 const HOLD_MS = 20_000;
 const RETRY_MS = 1_000;
+/** Each capture that fails stops the guest and may add a layer, so one that nobody waits for is tried seldom. */
+const IDLE_RETRY_MS = 300_000;
 /** A large upload may take any time, for as long as the store answers. */
 const STORE_CHECK_MS = 10_000;
 
@@ -57,6 +59,7 @@ export class Checkpointer {
   readonly #tools: CheckpointTools;
   readonly #subject: CheckpointSubject;
   #waiting: Waiter[] = [];
+  #resting: AbortController | undefined;
   /** The layers of the last checkpoint, with their sizes in the store. */
   #stored = new Map<LayerId, number>();
 
@@ -66,11 +69,16 @@ export class Checkpointer {
     subject.gone.addEventListener('abort', () => this.#fail(this.#waiting, subject.gone.reason));
   }
 
+  get isBusy(): boolean {
+    return this.#waiting.length > 0;
+  }
+
   /** Resolves once the machine as it is now, or later, is durable. After a rejection the work still goes on. */
   save(end?: StepEnd, { hasTurn = false } = {}): Promise<void> {
     const waiter = { ...Promise.withResolvers<void>(), end, since: Date.now() };
     if (this.#subject.gone.aborted) this.#fail([waiter], this.#subject.gone.reason);
     else if (this.#waiting.push(waiter) === 1) void this.#run(hasTurn);
+    this.#resting?.abort();
     return waiter.promise;
   }
 
@@ -92,7 +100,8 @@ export class Checkpointer {
         this.#tools.logger[level]({ err, sandbox: id }, 'a checkpoint failed');
         const overdue = this.#waiting.filter(({ since }) => !mayPass(err) || since + HOLD_MS < Date.now());
         this.#fail(overdue, err);
-        await rest(Math.min(failures, 5) * RETRY_MS, gone);
+        if (taken || overdue.length < this.#waiting.length) await rest(Math.min(failures, 5) * RETRY_MS, gone);
+        else await rest(IDLE_RETRY_MS, AbortSignal.any([gone, (this.#resting = new AbortController()).signal]));
       }
     }
     if (taken) await this.#forget(taken.snapshotId);
@@ -111,9 +120,10 @@ export class Checkpointer {
 
   async #publish({ snapshotId, batch }: Taken): Promise<void> {
     const { recorder, persister, store, discardLayers } = this.#tools;
-    const { id, epoch } = this.#subject;
+    const { id, epoch, gone } = this.#subject;
     const publishing = persister.publishAtOnce(snapshotId, this.#stored);
-    const stored = publishing.then(() => undefined);
+    // Its steps have failed by then, and a rollback that has must not become the newest state.
+    const stored = publishing.then(() => gone.throwIfAborted());
     const committed = recorder.commit(id, { snapshotId, epoch, ends: batch.flatMap(({ end }) => end ?? []) }, stored);
     const [sizes] = await unlessCheckFails(Promise.all([publishing, stored, committed]), STORE_CHECK_MS, () =>
       withStoreTimeout(store.size(keys.fleet)),

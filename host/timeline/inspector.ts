@@ -2,11 +2,13 @@ import { randomUUID } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import pLimit from 'p-limit';
 import type { Logger } from 'pino';
+import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { DiffRequest, FileRequest } from '../../domain/hosts/requests.ts';
 import { randomId } from '../../domain/ids.ts';
 import { quoted } from '../../domain/images/reference.ts';
 import type { LayerId } from '../../domain/layer.ts';
+import type { Vmm } from '../../domain/machine.ts';
 import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
 import { Diff, FilePart } from '../../domain/timeline/changes.ts';
 import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
@@ -27,6 +29,7 @@ const FILE_PART_BYTES = 4 * MIB;
 export interface InspectorOptions {
   /** The path of `aenv-convert`. */
   program: string;
+  vmm: Vmm;
   blocks: Blocks;
   snapshots: LocalSnapshots;
   launcher: Launcher;
@@ -53,13 +56,13 @@ export class Inspector {
     this.#options = options;
   }
 
-  diff({ id, from, to, text }: DiffRequest, signal: AbortSignal): Promise<Diff> {
+  diff({ id, from, to, path, text }: DiffRequest, signal: AbortSignal): Promise<Diff> {
     return this.#run(id, signal, async (job) => {
       const after = await this.#diskOf(job, to ?? (await this.#present(job)));
       const before = await this.#diskOf(job, from);
       const args = ['diff', await this.#open(job, before), await this.#open(job, after), text ? 'text' : 'paths'];
-      const written = JSON.stringify(await this.#rangesBetween(before, after));
-      return Diff.parse(await this.#convert(job, 'The disks cannot be compared', args, written));
+      const input = JSON.stringify([path, await this.#rangesBetween(before, after)]);
+      return Diff.parse(await this.#convert(job, 'The disks cannot be compared', args, input));
     });
   }
 
@@ -91,7 +94,7 @@ export class Inspector {
 
   /** With the writes that were still in the snapshot's memory. */
   async #diskOf(job: Job, snapshotId: string): Promise<Stack> {
-    const { blocks, snapshots } = this.#options;
+    const { blocks, snapshots, vmm } = this.#options;
     const manifest = await snapshots.load(snapshotId);
     job.use(layersOf(manifest).map(({ id }) => id));
     const bytes = manifest.resources.diskMiB * MIB;
@@ -101,7 +104,9 @@ export class Inspector {
     if (id) job.use([id]);
     if (!id || !(await hasLayer(blocks, id))) {
       job.use([(id = randomUUID())]);
-      await this.#flush(job, manifest, id);
+      // A build has synced its disk, so a boot will do where this host cannot restore its memory.
+      const mayBoot = manifest.disk.at(-1)?.owner === undefined && !restores(vmm, manifest.memory.vmm);
+      await this.#flush(job, mayBoot ? { ...manifest, memory: undefined } : manifest, id);
       this.#flushes.set(key, id);
     }
     return { layers: [...manifest.disk, { id }], bytes };

@@ -88,10 +88,19 @@ export class StepLog implements StepCalls {
     this.#options = options;
   }
 
+  get isCheckpointing(): boolean {
+    return this.#options.checkpointer?.isBusy ?? false;
+  }
+
+  /** The same in each process, since a start that a crash has cut short is made again. */
+  get #rollbackKey(): string {
+    return `rollback-${this.#options.epoch}`;
+  }
+
   /** Takes over the steps that the record has as open. Their processes are in this machine, or they were interrupted. */
   async inherit({ keepsProcesses }: { keepsProcesses: boolean }): Promise<void> {
     const { id, gone, recorder } = this.#options;
-    const own = (this.#own = new Set());
+    const own = (this.#own = new Set([this.#rollbackKey]));
     let record;
     while (!gone.aborted && !(record = await recorder.read(id).catch(() => undefined))) await rest(BATCH_MS, gone);
     this.#own = undefined;
@@ -109,7 +118,7 @@ export class StepLog implements StepCalls {
 
   /** The first checkpoint of a machine whose past is not that of the last one. Call it in the sandbox's turn. */
   async open(rolledBackTo: string | undefined): Promise<void> {
-    const key = `rollback-${this.#options.epoch}`;
+    const key = this.#rollbackKey;
     if (rolledBackTo === undefined) return this.#options.checkpointer?.save(undefined, { hasTurn: true });
     this.begin(key, { kind: 'rollback', command: rolledBackTo });
     await this.#conclude({ type: 'end', key, at: Date.now(), outcome: {} }, { hasTurn: true });

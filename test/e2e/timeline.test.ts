@@ -163,6 +163,7 @@ test("a diff shows any sandbox's changes, also those in its cache, running, paus
   expect((await sandbox.getInfo()).state).toBe('paused');
   await sandbox.connect();
   expect(await changesOf(sandbox)).toEqual(expected);
+  expect(await changesOf(sandbox, '?path=/etc/issue')).toEqual([expected[1]]);
 
   await fork.commands.run('echo two >> twin && mv tree/empty moved', { user: 'root', cwd: HOME });
   expect(await changesOf(fork)).toEqual(

@@ -260,7 +260,7 @@ test("a sandbox's log has its life and its commands, also after its end", async 
     'end',
   ]);
   expect(lines.filter(({ logger }) => logger === 'process')).toMatchObject([
-    { level: 'info', user: 'user', command: '/bin/bash -l -c exit 3' },
+    { level: 'info', user: 'user', command: 'exit 3', step: '1' },
     { level: 'warn', status: 'exit status 3' },
   ]);
   expect(JSON.stringify(logs)).not.toContain('not-for-logs');

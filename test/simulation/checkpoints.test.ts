@@ -92,6 +92,33 @@ test('a dead VMM fails the step in flight, which leaves no trace, and the sandbo
   expect([status, body.message]).toEqual([404, expect.stringContaining(`before it is ${sandbox.sandboxId}@1`)]);
 });
 
+test('a pause whose VMM dies under it is made again on the next machine', async () => {
+  const sandbox = await withState();
+  const capture = fleet.steps.hold('machine.capture', { sandbox: sandbox.sandboxId });
+  const pause = sandbox.pause();
+  await capture.reached;
+  await (await machineOf(sandbox)).kill();
+  capture.release();
+  expect(await pause).toBe(true);
+  await expectState(await sandbox.connect());
+  expect(await recoveriesOf(sandbox)).toBe(1);
+});
+
+test('a move lets a step that is under way have its checkpoint and its answer', async () => {
+  const sandbox = await withState();
+  const { name } = fleet.hostOf(sandbox);
+  const write = fleet.steps.hold('agent.write', { sandbox: sandbox.sandboxId });
+  const written = sandbox.files.write('/late', 'text');
+  await write.reached;
+  await api('POST', `/nodes/${name}/drain`);
+  await eventually(async () => (await api('GET', `/nodes/${name}`)).body.sandboxIDs.length === 0);
+  write.release();
+  await written;
+  expect(await sandbox.files.read('/late')).toBe('text');
+  expect(fleet.hostOf(sandbox).name).not.toBe(name);
+  await api('DELETE', `/nodes/${name}/drain`);
+});
+
 test('a guest that keeps dying ends, but not one that takes steps in between', async () => {
   const sandbox = await withState();
   async function die() {
@@ -154,7 +181,7 @@ test('a lost host takes neither a running sandbox, nor a pause that is not durab
   const onHost = () => eventually(() => withState().then((made) => fleet.hostOf(made) === host && made));
   const [paused, pausing] = [await onHost(), await onHost()];
   const refusal = await fleet.aenv(['node', 'remove', host.name], { reject: false });
-  expect(refusal.stderr).toContain('answers, and runs sandboxes');
+  expect(refusal.stderr).toContain('answers, and has machines');
 
   fleet.steps.hold('blocks.compress', { host, every: true });
   await paused.pause();

@@ -104,7 +104,10 @@ test("each route in the SDK's own description of E2B is in the document, or says
 
 /** With no service behind it, a request that is accepted ends in a 500. */
 async function send(name, body, query = '') {
-  const [method, path] = name.replace('/uploads/x', `/uploads/${'0'.repeat(64)}`).split(' ');
+  const [method, path] = name
+    .replace('/uploads/x', `/uploads/${'0'.repeat(64)}`)
+    .replace('/steps/x', '/steps/1')
+    .split(' ');
   const answer = await fetch(url + path + query, { method, headers: { 'x-api-key': KEY }, body: JSON.stringify(body) });
   return `${answer.status} ${await answer.text()}`;
 }

@@ -18,7 +18,7 @@ async function connected(handlers) {
   const warnings = [];
   const sockets = [];
   const server = createHostServer({}, channelKey(secret, 'one'), {})
-    .on('request', rpcServer(handlers, { warn: ({ err }) => warnings.push(err.message) }))
+    .on('request', rpcServer(handlers, { debug() {}, warn: ({ err }) => warnings.push(err.message) }))
     .on('secureConnection', (socket) => sockets.push(socket));
   await once(server.listen(0, '127.0.0.1'), 'listening');
   const channel = new Channel(secret);

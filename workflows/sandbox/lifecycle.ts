@@ -41,7 +41,8 @@ const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 100
 export class SandboxLifecycle {
   readonly facts: SandboxFacts;
   readonly states: StateMachine;
-  readonly recovery: Recovery;
+  /** Present if it has checkpoints. */
+  readonly recovery: Recovery | undefined;
   /** Temporal limits a run's open children, abandoned ones included. */
   children = 0;
   /** Persists that have not started yet. This run must not close before they have. */
@@ -51,7 +52,7 @@ export class SandboxLifecycle {
   /** The latest of this run's pauses and suspensions that no name or fork has taken. They are garbage at its end. */
   #unshared: string[] = [];
 
-  constructor(input: SandboxInput) {
+  constructor(input: SandboxInput, end: (end: SandboxEnd) => void) {
     const { facts, status, progress, metadataHashes } = input;
     this.facts = facts;
     this.states = new StateMachine(input);
@@ -63,7 +64,8 @@ export class SandboxLifecycle {
     this.#machines.egress = status.egress;
     this.#machines.resources = resourcesOf(input);
     this.#metadataHashes = metadataHashes;
-    this.recovery = new Recovery(this.states, this.#machines, () => this.wake(), progress?.deaths);
+    const parts = { states: this.states, machines: this.#machines, wake: () => this.wake(), end };
+    this.recovery = facts.checkpoints ? new Recovery({ ...parts, deaths: progress?.deaths }) : undefined;
   }
 
   get status(): SandboxStatus {
@@ -168,6 +170,8 @@ export class SandboxLifecycle {
     const { state, snapshot } = this.status;
     if (this.status.host !== host) return;
     if (state === 'running') {
+      // While the news waited for its turn, the host may have come back and the sandbox recovered on it.
+      if (this.recovery && (await shared(`Is ${host} back?`, UNTIL_ANSWERED).isHostBack({ host }))) return;
       this.#machines.host = undefined;
       throw refusal('host-lost', `Host ${host} was lost while the sandbox ran on it.`);
     }

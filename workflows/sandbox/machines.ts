@@ -114,6 +114,10 @@ export class Machines implements Counters {
     return askHost(host, 'Is the machine there?', (h) => h.knowsMachine({ id: this.#facts.id, epoch: this.epoch }));
   }
 
+  runsOn(host: string): Promise<boolean> {
+    return askHost(host, 'Does the machine run?', (h) => h.runsMachine({ id: this.#facts.id, epoch: this.epoch }));
+  }
+
   /** A sandbox with no machine needs no host for its end. A host that is lost ends its machines if it comes back. */
   async end(summary: string): Promise<void> {
     if (this.host === undefined) return;

@@ -2,7 +2,7 @@ import { isCancellation, log } from '@temporalio/workflow';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
 import type { Checkpoint } from '../../domain/timeline/checkpoints.ts';
 import { after } from '../../domain/transitions.ts';
-import { reasonFor, refusal, shared, UNTIL_ANSWERED } from '../calls.ts';
+import { reasonFor, shared, UNTIL_ANSWERED } from '../calls.ts';
 import type { Machines } from './machines.ts';
 import type { Deaths } from './messages.ts';
 import type { StateMachine } from './state-machine.ts';
@@ -10,43 +10,67 @@ import type { StateMachine } from './state-machine.ts';
 /** A guest that dies again after so many recoveries, with no step in between, would do so for ever. */
 const MAX_RECOVERIES = 3;
 const DEATHS_COUNT_FOR_MS = 600_000;
-/** How many hosts one request may see lost. */
+/** How many losses one request may meet. */
 const MAX_LOSSES = 5;
+
+export interface RecoveryOptions {
+  states: StateMachine;
+  machines: Machines;
+  wake: () => Promise<unknown>;
+  /** Called if the sandbox cannot go on. */
+  end: (end: SandboxEnd) => void;
+  deaths: Deaths | undefined;
+}
 
 /** Lets a sandbox with checkpoints go on after the loss of its machine or its host. */
 export class Recovery {
   deaths: Deaths | undefined;
   readonly #states: StateMachine;
   readonly #machines: Machines;
-  readonly #wake: () => Promise<unknown>;
+  readonly #wake: RecoveryOptions['wake'];
+  readonly #end: RecoveryOptions['end'];
 
-  constructor(states: StateMachine, machines: Machines, wake: () => Promise<unknown>, deaths: Deaths | undefined) {
+  constructor({ states, machines, wake, end, deaths }: RecoveryOptions) {
     this.#states = states;
     this.#machines = machines;
     this.#wake = wake;
+    this.#end = end;
     this.deaths = deaths;
   }
 
-  /** Runs a request. If a host is lost under it, the sandbox recovers and the request runs again. */
+  /** Runs a request. If a machine or a host is lost under it, the sandbox recovers and the request runs again. */
   async around<T>(work: () => Promise<T> | T): Promise<T> {
     for (let losses = 0; ; losses++) {
       try {
         if (losses > 0) await this.#goOn();
         return await work();
       } catch (error) {
-        const { type, message: detail } = reasonFor(error);
-        if (isCancellation(error) || type !== 'host-lost' || losses === MAX_LOSSES) throw error;
-        const end = await this.#returnToCheckpoint({ reason: type, detail });
-        if (end) throw refusal(type, end.detail ?? detail);
+        const loss = isCancellation(error) || losses === MAX_LOSSES ? undefined : await this.#lossBehind(error);
+        if (!loss) throw error;
+        const end = await this.#returnToCheckpoint(loss);
+        if (!end) continue;
+        this.#end(end);
+        throw error;
       }
     }
   }
 
-  /** Returns the sandbox's end, unless it goes on. Call it within `around`. */
-  async afterDeath(death: SandboxEnd): Promise<SandboxEnd | undefined> {
+  /** Call it within `around`. */
+  async afterDeath(death: SandboxEnd): Promise<void> {
     const end = await this.#returnToCheckpoint(death);
-    if (!end) await this.#goOn();
-    return end;
+    if (end) this.#end(end);
+    else await this.#goOn();
+  }
+
+  async #lossBehind(error: unknown): Promise<SandboxEnd | undefined> {
+    const { type, message: detail } = reasonFor(error);
+    const { state, host } = this.#states.status;
+    if (type === 'host-lost') return { reason: type, detail };
+    if (type !== 'failed' || state !== 'running') return undefined;
+    return this.#machines.runsOn(host).then(
+      (runs) => (runs ? undefined : { reason: 'machine-failed', detail }),
+      (failure: unknown) => (reasonFor(failure).type === 'host-lost' ? this.#lossBehind(failure) : undefined),
+    );
   }
 
   /** Leaves the sandbox with no machine, and with the snapshot that has every step that was answered. */

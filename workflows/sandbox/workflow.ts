@@ -93,10 +93,8 @@ function handleMessages(
     });
   };
 
-  const die = async (death: SandboxEnd): Promise<void> => {
-    const end = lifecycle.facts.checkpoints ? await lifecycle.recovery.afterDeath(death) : death;
-    if (end) queue.finish(end);
-  };
+  const die = async (death: SandboxEnd): Promise<void> =>
+    lifecycle.recovery ? lifecycle.recovery.afterDeath(death) : queue.finish(death);
 
   setHandler(messages.startedUpdate, async () => {
     await condition(() => lifecycle.status.state !== 'starting');
@@ -194,10 +192,10 @@ function endOfFailedStart(error: unknown): SandboxEnd {
 
 /** One sandbox, from its start to its end. It fails if the platform, and not the user or the TTL, ended it. */
 export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd> {
-  const lifecycle = new SandboxLifecycle(input);
+  const lifecycle = new SandboxLifecycle(input, (end) => queue.finish(end));
   const { recovery } = lifecycle;
-  const around = input.facts.checkpoints ? recovery.around.bind(recovery) : undefined;
-  const queue = new OperationQueue(input.facts.id, refuseIfReset, around);
+  const around = recovery?.around.bind(recovery);
+  const queue: OperationQueue = new OperationQueue(input.facts.id, refuseIfReset, around);
   const answered = input.progress?.answered ?? [];
 
   const { start } = input;
@@ -231,7 +229,7 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
       status,
       indexed: true,
       start: undefined,
-      progress: { ...counters, answered, deaths: recovery.deaths },
+      progress: { ...counters, answered, deaths: recovery?.deaths },
     };
     return makeContinueAsNewFunc<typeof sandbox>(messages.visibilityOf(next))(next);
   }

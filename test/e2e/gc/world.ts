@@ -22,6 +22,7 @@ export class World {
     this.server = await TestServer.withBase({
       AENV_GC_INTERVAL_SECONDS: '1',
       AENV_GC_GRACE_SECONDS: '1',
+      AENV_RECORD_KEEP_SECONDS: '1',
       AENV_CACHE_SIZE: String(CACHE_BYTES),
       AENV_PERSIST_ATTEMPTS: '1',
       // Warm machines hold exports for minutes after the last create.

@@ -62,12 +62,23 @@ export function upgradeTests(startRelease) {
   test('a sandbox that had ended stays so, and keeps its history', async () => {
     expect((await server.api('GET', `/sandboxes/${scene.killed.sandboxId}`)).status).toBe(404);
     expect(await eventsOf(server, scene.killed)).toMatchObject({ endReason: 'killed' });
+    const ended = async () => (await server.api('GET', '/v2/sandboxes?state=ended&metadata=kept%3Dyes')).body;
+    await expect.poll(ended).toMatchObject([{ sandboxID: scene.killed.sandboxId, endReason: 'killed' }]);
   });
 
   test('an added key works, and a revoked one does not', async () => {
     const statusWith = async (key) =>
       (await server.api('GET', '/v2/sandboxes', undefined, { 'x-api-key': key })).status;
     expect([await statusWith(scene.keys.added), await statusWith(scene.keys.revoked)]).toEqual([200, 401]);
+  });
+
+  test("a sandbox with the release's agent and block daemon has steps and a diff", async () => {
+    const { fork } = scene;
+    const get = async (path) => (await server.api('GET', `/sandboxes/${fork.sandboxId}/${path}`)).body;
+    const unwatched = await fork.commands.run('sleep 2; echo x > /tmp/new; exit 5', { background: true });
+    await unwatched.disconnect();
+    await expect.poll(() => get('steps')).toMatchObject({ steps: [{ number: 1, exitCode: 5 }] });
+    expect((await get('diff?path=/tmp')).changes).toEqual([{ path: '/tmp/new', change: 'added', size: 2 }]);
   });
 
   test('a running sandbox keeps its processes, files, variables, port and signed URL', async () => {

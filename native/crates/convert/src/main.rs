@@ -28,7 +28,7 @@ const USAGE: &str = "usage:
   aenv-convert settle <disk>                           leave no inode tables to zero and no blocks kept for root
   aenv-convert inspect <disk>                          print the file system's size and use
   aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd
-  aenv-convert diff <before> <after> paths|text        compare two disks; stdin has their written ranges, as JSON
+  aenv-convert diff <before> <after> paths|text        compare two disks; stdin has [path, written ranges] as JSON
   aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex";
 
 fn apply(disk: &Path, max_bytes: u64, max_entries: u64) -> Result<Value> {
@@ -81,9 +81,10 @@ fn open_confined<const N: usize>(disks: [&str; N]) -> Result<Vec<FileSystem>> {
 }
 
 fn compare(before: &str, after: &str, with_text: bool) -> Result<Value> {
-    let written = diff::Written(serde_json::from_reader(BufReader::new(io::stdin())).map_err(io::Error::from)?);
+    let (under, written): (String, _) =
+        serde_json::from_reader(BufReader::new(io::stdin())).map_err(io::Error::from)?;
     let disks = open_confined([before, after])?;
-    diff::diff(&disks[0], &disks[1], &written, with_text)
+    diff::diff(&disks[0], &disks[1], &diff::Written(written), &under, with_text)
 }
 
 fn read(disk: &str, offset: u64, length: u32) -> Result<Value> {

@@ -9,11 +9,12 @@ use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
+const FIRST_FILE: Ino = 11;
 const MAX_CHANGES: usize = 100_000;
 const MAX_PATH_BYTES: usize = 4096;
 const COMPARED_BYTES: u32 = 1 << 20;
 const MAX_TEXT_BYTES: u32 = 1 << 20;
-const MAX_ALL_TEXT_BYTES: usize = 16 << 20;
+const MAX_ALL_TEXT_BYTES: u64 = 16 << 20;
 
 /// Ascending ranges of bytes, outside which the two disks are equal.
 pub struct Written(pub Vec<(u64, u64)>);
@@ -54,22 +55,28 @@ fn size_of(file: Option<&File>) -> u64 {
     file.filter(|file| file.file_type != FileType::Directory).map_or(0, |file| file.inode.size())
 }
 
+fn is_within(path: &[u8], folder: &[u8]) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| rest.first().is_none_or(|byte| *byte == b'/'))
+}
+
 struct Diff<'a> {
     before: &'a FileSystem,
     after: &'a FileSystem,
     written: &'a Written,
+    /// Only this path and what is below it is listed. It has no `/` at its end.
+    under: &'a [u8],
     /// The inodes that may differ, and the directories that lead to them.
     suspects: HashSet<Ino>,
-    /// How much text may still be shown.
-    text_budget: usize,
+    /// How much text may still be shown, if any is wanted.
+    text_budget: Option<u64>,
     changes: Vec<Value>,
     truncated: bool,
 }
 
-pub fn diff(before: &FileSystem, after: &FileSystem, written: &Written, with_text: bool) -> Result<Value> {
-    let text_budget = if with_text { MAX_ALL_TEXT_BYTES } else { 0 };
+pub fn diff(before: &FileSystem, after: &FileSystem, written: &Written, under: &str, with_text: bool) -> Result<Value> {
+    let (under, text_budget) = (under.trim_end_matches('/').as_bytes(), with_text.then_some(MAX_ALL_TEXT_BYTES));
     let (suspects, changes) = Default::default();
-    let mut diff = Diff { before, after, written, suspects, text_budget, changes, truncated: false };
+    let mut diff = Diff { before, after, written, under, suspects, text_budget, changes, truncated: false };
     diff.find_suspects()?;
     diff.compare(&mut Vec::new(), file(before, ROOT)?, file(after, ROOT)?)?;
     Ok(json!({ "changes": diff.changes, "truncated": diff.truncated }))
@@ -81,7 +88,8 @@ impl Diff<'_> {
         let mut directories = Vec::new();
         // A file that was changed in place has not changed its directory, which must be found.
         let mut nameless = HashMap::new();
-        for ino in self.written.inodes_of(self.after) {
+        // The journal is among the reserved inodes, and no directory names it.
+        for ino in self.written.inodes_of(self.after).into_iter().filter(|ino| *ino == ROOT || *ino >= FIRST_FILE) {
             let Some(new) = file(self.after, ino)? else { continue };
             let old = if existed.contains(&ino) { file(self.before, ino)? } else { None };
             match old {
@@ -105,6 +113,9 @@ impl Diff<'_> {
     }
 
     fn compare(&mut self, path: &mut Vec<u8>, old: Option<File>, new: Option<File>) -> Result<()> {
+        if !is_within(path, self.under) && !is_within(self.under, path) {
+            return Ok(());
+        }
         if self.changes.len() >= MAX_CHANGES || path.len() > MAX_PATH_BYTES {
             self.truncated = true;
             return Ok(());
@@ -115,7 +126,7 @@ impl Diff<'_> {
             (Some(_), None) => Some("deleted"),
             (None, None) => None,
         };
-        if let Some(change) = change {
+        if let Some(change) = change.filter(|_| is_within(path, self.under)) {
             self.report(path, change, old.as_ref(), new.as_ref())?;
         }
 
@@ -153,8 +164,13 @@ impl Diff<'_> {
         }
         let block = u64::from(self.after.summary().block_size);
         let mut parts = Vec::new();
-        if extents.is_empty() || extents != self.before.data_extents(old.ino)? {
-            parts.push(0..new.inode.size());
+        let old_extents = self.before.data_extents(old.ino)?;
+        if extents != old_extents {
+            let mapped = extents.iter().chain(&old_extents);
+            parts.extend(mapped.map(|it| it.logical * block..(it.logical + it.length) * block));
+        } else if extents.is_empty() {
+            // Its content is all holes, or lies in the inode.
+            parts.push(0..block);
         } else {
             for extent in extents {
                 let (on_disk, in_file) = (extent.physical * block, extent.logical * block);
@@ -176,11 +192,12 @@ impl Diff<'_> {
     fn report(&mut self, path: &[u8], change: &str, old: Option<&File>, new: Option<&File>) -> Result<()> {
         let path = if path.is_empty() { "/".into() } else { String::from_utf8_lossy(path) };
         let mut entry = json!({ "path": path, "change": change, "size": size_of(new) });
-        let bytes = size_of(old).saturating_add(size_of(new)) as usize;
-        if bytes < self.text_budget
+        if let Some(budget) = self.text_budget.filter(|budget| *budget > 0)
             && let (Some(before), Some(after)) = (text_of(self.before, old)?, text_of(self.after, new)?)
         {
-            self.text_budget -= bytes;
+            let left = budget.saturating_sub(size_of(old) + size_of(new));
+            self.text_budget = Some(left);
+            self.truncated |= left == 0;
             entry["text"] = json!({ "before": before, "after": after });
         }
         self.changes.push(entry);
