@@ -5,7 +5,8 @@ import { type Check, vitest } from './checks.ts';
 import { EXTRA_TAGS, USUAL_TAGS } from './tally.ts';
 
 /** Files that only `npm run test:full` runs. */
-const FULL_ONLY = /^test\/e2e\/(bad-input|chaos|install|overload|recovery|upgrade)\./;
+const FULL_ONLY =
+  /^test\/(e2e\/(bad-input|chaos|install|overload|recovery|upgrade)|integration\/(blocks-hangs|install-scripts|setup))[./]/;
 
 /** These start first, so that no long suite runs alone at the end. */
 const LONGEST = ['e2e/templates', 'integration/machine', 'e2e/clients', 'e2e/fleet', 'integration/envd', 'e2e/cli'];

@@ -95,17 +95,21 @@ describe.skipIf(S3_MISSING)(`two API servers and three hosts${S3_MISSING ? ` (${
 
   secured.describeTests(() => fleet);
 
-  test('a worker restarts, now with TLS and a key for Temporal, without its machines, and a command sent meanwhile waits for it', async () => {
-    const { sandbox, expectIntact } = await create();
-    const host = fleet.hostOf(sandbox);
-    const vmm = host.vmmOf(sandbox.sandboxId);
-    expect(await host.stop('SIGTERM')).toBe(0);
-    expect((await nodeOf(host)).state).toBe('unreachable');
-    Object.assign(host.settings, gate.env);
-    await Promise.all([expectIntact(), host.start()]);
-    expect(host.vmmOf(sandbox.sandboxId)).toBe(vmm);
-    await sandbox.kill();
-  });
+  test(
+    'a worker restarts, now with TLS and a key for Temporal, without its machines, and a command sent meanwhile waits for it',
+    { tags: ['full'] },
+    async () => {
+      const { sandbox, expectIntact } = await create();
+      const host = fleet.hostOf(sandbox);
+      const vmm = host.vmmOf(sandbox.sandboxId);
+      expect(await host.stop('SIGTERM')).toBe(0);
+      expect((await nodeOf(host)).state).toBe('unreachable');
+      Object.assign(host.settings, gate.env);
+      await Promise.all([expectIntact(), host.start()]);
+      expect(host.vmmOf(sandbox.sandboxId)).toBe(vmm);
+      await sandbox.kill();
+    },
+  );
 
   test(
     'a drain moves sandboxes with their processes, while they are in use, and ends once all is durable',

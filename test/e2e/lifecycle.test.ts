@@ -51,7 +51,7 @@ test('files written without sync survive ten pauses, also once the caches are dr
   await sbx.kill();
 });
 
-test('a disk-only pause keeps the last write, and the next start is a boot', async () => {
+test('a disk-only pause keeps the last write, and the next start is a boot', { tags: ['full'] }, async () => {
   const sbx = await Sandbox.create();
   const bootId = () => output(sbx, 'cat /proc/sys/kernel/random/boot_id');
   const before = await bootId();

@@ -187,7 +187,7 @@ test('commands work while Temporal hangs, and it is restarted when it dies', asy
   await sandbox.kill();
 });
 
-test('a second server on the same home, or on a port in use, stops with one sentence', async () => {
+test('a second server on the same home, or on a port in use, stops with one sentence', { tags: ['full'] }, async () => {
   const serve = (settings) =>
     execa(process.execPath, [AENV, 'serve'], { env: { ...server.settings, ...settings }, reject: false });
   expect(await serve({})).toMatchObject({

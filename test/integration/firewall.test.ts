@@ -52,18 +52,22 @@ describe('after a flush', () => {
     expect(await warningsOf(host)).toEqual([expect.stringMatching(/table aenv_\w+ is gone/)]);
   });
 
-  test('outbound access and DNS return by themselves, also when only a chain was emptied', async () => {
-    const { host, guest } = await serving();
-    const [table] = /aenv_\w+/.exec(await host.sh('nft list tables'));
-    for (const what of ['ruleset', `table inet ${table}`, `chain inet ${table} prerouting`]) {
-      await host.sh(`nft flush ${what}`);
-      await untilOnline(guest);
-    }
-    expect(await warningsOf(host)).toEqual([]);
-    expect(await host.call('log')).toContainEqual(expect.stringContaining('is restored'));
-  });
+  test(
+    'outbound access and DNS return by themselves, also when only a chain was emptied',
+    { tags: ['full'] },
+    async () => {
+      const { host, guest } = await serving();
+      const [table] = /aenv_\w+/.exec(await host.sh('nft list tables'));
+      for (const what of ['ruleset', `table inet ${table}`, `chain inet ${table} prerouting`]) {
+        await host.sh(`nft flush ${what}`);
+        await untilOnline(guest);
+      }
+      expect(await warningsOf(host)).toEqual([]);
+      expect(await host.call('log')).toContainEqual(expect.stringContaining('is restored'));
+    },
+  );
 
-  test('rules that cannot be restored are a problem until they are', async () => {
+  test('rules that cannot be restored are a problem until they are', { tags: ['full'] }, async () => {
     const { host, guest } = await serving();
     expect(await host.call('problem', HOME)).toBeUndefined();
     await host.sh('nft flush ruleset');

@@ -194,7 +194,7 @@ describe('snapshots', () => {
     }
   });
 
-  test('pages that only the disk or the network device wrote are captured', async () => {
+  test('pages that only the disk or the network device wrote are captured', { tags: ['full'] }, async () => {
     const guest = await rig.restore(template);
     const sent = randomBytes(48 * 1024);
     const listener = [
@@ -267,7 +267,7 @@ describe('snapshots', () => {
     },
   );
 
-  test('after a capture that may be lost, the next does not need it', async () => {
+  test('after a capture that may be lost, the next does not need it', { tags: ['full'] }, async () => {
     const guest = await rig.restore(template);
     await guest.sh('echo before > /ram/one');
     const lost = await rig.snapshot(guest);
@@ -387,24 +387,28 @@ describe('failure', () => {
     expect(await remainsOf(guest)).toEqual([]);
   });
 
-  test('a VMM that stops answering gives an error, keeps the order of calls, and can be killed', async () => {
-    const guest = await rig.restore(template);
-    await handOver(guest, { timeoutMs: SHORT_TIMEOUT_MS });
-    const { machine } = guest;
-    process.kill(machine.pid, 'SIGSTOP');
-    await expect(machine.pause()).rejects.toThrow('has not answered');
-    await expect(machine.resume()).rejects.toThrow('has not answered');
-    process.kill(machine.pid, 'SIGCONT');
-    expect(await guest.sh('echo running')).toBe('running');
+  test(
+    'a VMM that stops answering gives an error, keeps the order of calls, and can be killed',
+    { tags: ['full'] },
+    async () => {
+      const guest = await rig.restore(template);
+      await handOver(guest, { timeoutMs: SHORT_TIMEOUT_MS });
+      const { machine } = guest;
+      process.kill(machine.pid, 'SIGSTOP');
+      await expect(machine.pause()).rejects.toThrow('has not answered');
+      await expect(machine.resume()).rejects.toThrow('has not answered');
+      process.kill(machine.pid, 'SIGCONT');
+      expect(await guest.sh('echo running')).toBe('running');
 
-    process.kill(machine.pid, 'SIGSTOP');
-    const pausing = expect(machine.pause()).rejects.toThrow();
-    await machine.kill();
-    await pausing;
-    expect(await remainsOf(guest)).toEqual([]);
-  });
+      process.kill(machine.pid, 'SIGSTOP');
+      const pausing = expect(machine.pause()).rejects.toThrow();
+      await machine.kill();
+      await pausing;
+      expect(await remainsOf(guest)).toEqual([]);
+    },
+  );
 
-  test('a VMM that waits for its storage is not taken for dead', async () => {
+  test('a VMM that waits for its storage is not taken for dead', { tags: ['full'] }, async () => {
     const guest = await rig.restore(template);
     await handOver(guest, { timeoutMs: SHORT_TIMEOUT_MS });
     await guest.sh(

@@ -97,7 +97,7 @@ export function storeContract(open) {
     expect([await keysIn('t/', 't/aa/3'), await keysIn('none/')]).toEqual([all.slice(3), []]);
   });
 
-  test('lists past 1,000 keys', async () => {
+  test('lists past 1,000 keys', { tags: ['full'] }, async () => {
     const all = Array.from({ length: 1150 }, (_, n) => `many/${n % 7}/${n}`).sort();
     await pLimit(16).map(all, (key) => store.put(key, '', null));
     expect(await keysIn('many/')).toEqual(all);

@@ -200,7 +200,7 @@ test('a lost host takes neither a running sandbox, nor a pause that is not durab
   }
 });
 
-test('a create whose host is lost before its first checkpoint starts elsewhere', async () => {
+test('a create whose host is lost before its first checkpoint starts elsewhere', { tags: ['full'] }, async () => {
   const upload = fleet.steps.hold('blocks.compress', { every: true });
   const creating = withState();
   await upload.reached;
@@ -225,24 +225,28 @@ test(
   },
 );
 
-test('checkpoints outlast their sandbox, and then the record, and the collector takes each in its time', async () => {
-  const [ended, open] = [await withState(), await withState()];
-  const name = `${ended.sandboxId}@1`;
-  await ended.kill();
-  const copy = await Sandbox.create(name, { timeoutMs: 600_000 });
+test(
+  'checkpoints outlast their sandbox, and then the record, and the collector takes each in its time',
+  { tags: ['full'] },
+  async () => {
+    const [ended, open] = [await withState(), await withState()];
+    const name = `${ended.sandboxId}@1`;
+    await ended.kill();
+    const copy = await Sandbox.create(name, { timeoutMs: 600_000 });
 
-  await eventually(async () => (await stepsOf(ended))[0].checkpoint === null);
-  await expect(Sandbox.create(name)).rejects.toThrow('have expired');
-  await eventually(() => stored('records', ended).flatMap((folder) => globSync(`${folder}/*`)).length === 0);
-  expect((await api('GET', `/sandboxes/${ended.sandboxId}/steps`)).status).toBe(404);
-  expect((await api('GET', `/unstable/sandboxes/${ended.sandboxId}/record`)).body.retentionExpired).toBe(true);
-  expect((await api('GET', '/v2/sandboxes?state=ended')).body.map(({ sandboxID }) => sandboxID)).not.toContain(
-    ended.sandboxId,
-  );
-  // The copy started from one of the two.
-  await eventually(() => stored('snapshots', ended).length === 2);
-  await expectState(copy);
-  await expectState(await Sandbox.create(`${open.sandboxId}@1`));
-  await copy.kill();
-  await eventually(() => stored('snapshots', ended).length === 0);
-});
+    await eventually(async () => (await stepsOf(ended))[0].checkpoint === null);
+    await expect(Sandbox.create(name)).rejects.toThrow('have expired');
+    await eventually(() => stored('records', ended).flatMap((folder) => globSync(`${folder}/*`)).length === 0);
+    expect((await api('GET', `/sandboxes/${ended.sandboxId}/steps`)).status).toBe(404);
+    expect((await api('GET', `/unstable/sandboxes/${ended.sandboxId}/record`)).body.retentionExpired).toBe(true);
+    expect((await api('GET', '/v2/sandboxes?state=ended')).body.map(({ sandboxID }) => sandboxID)).not.toContain(
+      ended.sandboxId,
+    );
+    // The copy started from one of the two.
+    await eventually(() => stored('snapshots', ended).length === 2);
+    await expectState(copy);
+    await expectState(await Sandbox.create(`${open.sandboxId}@1`));
+    await copy.kill();
+    await eventually(() => stored('snapshots', ended).length === 0);
+  },
+);

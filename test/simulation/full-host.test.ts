@@ -68,26 +68,32 @@ test('a suspended sandbox wakes on a full host, ahead of creates, and one that s
   expect([kept, alsoKept, plain].map(({ sandboxId }) => server.vmmOf(sandboxId))).toEqual([...pids, undefined]);
 });
 
-test('on a full disk, a kill frees the pauses that could not be uploaded, but none that has a name', async () => {
-  const [{ sandbox, expectIntact }, hog] = [await marked(), await Sandbox.create()];
-  disk.leave(diskSpace(disk.path).reserveBytes / 4);
-  await Promise.all([sandbox.pause(), hog.pause()]);
-  const { snapshotId } = await sandbox.createSnapshot();
-  const detail = async () => (await server.api('GET', `/sandboxes/${hog.sandboxId}`)).body;
-  await expect.poll(detail).toMatchObject({ durability: 'failed', durabilityError: expect.stringMatching(/is full/) });
+test(
+  'on a full disk, a kill frees the pauses that could not be uploaded, but none that has a name',
+  { tags: ['full'] },
+  async () => {
+    const [{ sandbox, expectIntact }, hog] = [await marked(), await Sandbox.create()];
+    disk.leave(diskSpace(disk.path).reserveBytes / 4);
+    await Promise.all([sandbox.pause(), hog.pause()]);
+    const { snapshotId } = await sandbox.createSnapshot();
+    const detail = async () => (await server.api('GET', `/sandboxes/${hog.sandboxId}`)).body;
+    await expect
+      .poll(detail)
+      .toMatchObject({ durability: 'failed', durabilityError: expect.stringMatching(/is full/) });
 
-  const manifests = () => globSync(join(server.home, `host/snapshots/${hog.sandboxId}-1.*`));
-  const { disk: layers } = JSON.parse(readFileSync(manifests().find((path) => path.endsWith('.json'))));
-  const layer = join(server.home, 'host/layers', layers.at(-1).id);
-  expect(existsSync(layer)).toBe(true);
-  await sandbox.kill();
-  await hog.kill();
-  await expect.poll(() => [manifests(), existsSync(layer)]).toEqual([[], false]);
+    const manifests = () => globSync(join(server.home, `host/snapshots/${hog.sandboxId}-1.*`));
+    const { disk: layers } = JSON.parse(readFileSync(manifests().find((path) => path.endsWith('.json'))));
+    const layer = join(server.home, 'host/layers', layers.at(-1).id);
+    expect(existsSync(layer)).toBe(true);
+    await sandbox.kill();
+    await hog.kill();
+    await expect.poll(() => [manifests(), existsSync(layer)]).toEqual([[], false]);
 
-  disk.release();
-  await expect.poll(async () => (await server.api('GET', '/health')).status).toBe(204);
-  await expectIntact(await Sandbox.create(snapshotId));
-});
+    disk.release();
+    await expect.poll(async () => (await server.api('GET', '/health')).status).toBe(204);
+    await expectIntact(await Sandbox.create(snapshotId));
+  },
+);
 
 test('a kill works on a disk that something else has filled to the last byte', async () => {
   const sandbox = await Sandbox.create();

@@ -190,7 +190,7 @@ test('a kill that meets the start of a fork ends the parent, and the child runs 
   await expect.poll(() => listed()).toEqual(refusal ? {} : { [child]: 'running' });
 });
 
-test('a running sandbox is found while Temporal and the database are both down', async () => {
+test('a running sandbox is found while Temporal and the database are both down', { tags: ['full'] }, async () => {
   const sandbox = await create();
   await Promise.all([fleet.database.stop(), fleet.killTemporal()]);
   try {
@@ -200,7 +200,7 @@ test('a running sandbox is found while Temporal and the database are both down',
   }
 });
 
-test('an index that is lost is built again, and one that is behind is repaired', async () => {
+test('an index that is lost is built again, and one that is behind is repaired', { tags: ['full'] }, async () => {
   const { sandbox: running, expectIntact } = await marked(await create({ metadata: { kept: 'yes' } }));
   const [paused, ended] = [await create(), await create()];
   const database = await Database.open({ databaseUrl: fleet.database.env.AENV_DATABASE_URL });

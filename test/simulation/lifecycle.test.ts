@@ -129,30 +129,36 @@ test('a workflow that is reset fails without calling the host, which then reclai
   await eventually(() => server.vmmOf(sbx.sandboxId) === undefined);
 });
 
-test('a workflow that continues as new keeps its sandbox, its listing and its answered requests', async () => {
-  const sbx = await Sandbox.create({ metadata: { long: 'lived' } });
-  const workflow = server.workflow(sbx.sandboxId);
-  const { runId } = await workflow.describe();
-  let sent = 0;
-  const send = (number) =>
-    acrossRuns(() => workflow.executeUpdate('setTimeout', { args: [{ timeoutSeconds: 900 }], updateId: `u${number}` }));
-  while ((await workflow.describe()).runId === runId) await Promise.all(times(8, () => send(sent++)));
-  // The index is always behind meanwhile, which must not keep the run going.
-  const first = await server.temporal.workflow.getHandle(workflow.workflowId, runId).describe();
-  expect(first.historyLength).toBeLessThan(2_200);
+test(
+  'a workflow that continues as new keeps its sandbox, its listing and its answered requests',
+  { tags: ['full'] },
+  async () => {
+    const sbx = await Sandbox.create({ metadata: { long: 'lived' } });
+    const workflow = server.workflow(sbx.sandboxId);
+    const { runId } = await workflow.describe();
+    let sent = 0;
+    const send = (number) =>
+      acrossRuns(() =>
+        workflow.executeUpdate('setTimeout', { args: [{ timeoutSeconds: 900 }], updateId: `u${number}` }),
+      );
+    while ((await workflow.describe()).runId === runId) await Promise.all(times(8, () => send(sent++)));
+    // The index is always behind meanwhile, which must not keep the run going.
+    const first = await server.temporal.workflow.getHandle(workflow.workflowId, runId).describe();
+    expect(first.historyLength).toBeLessThan(2_200);
 
-  // These updates pass no API server, so the index gets them a moment after their answers.
-  const { endAt } = await recordedStatus(server.temporal, sbx.sandboxId);
-  await send(sent - 12);
-  expect(await recordedStatus(server.temporal, sbx.sandboxId)).toMatchObject({ endAt });
-  await expect.poll(() => endAtOf(sbx)).toBe(Date.parse(endAt));
-  await sbx.pause();
-  await sbx.connect();
-  expect(await output(sbx, 'echo alive')).toBe('alive');
-  const listed = await Sandbox.list({ query: { metadata: { long: 'lived' } } }).nextItems();
-  expect(listed.map(({ sandboxId }) => sandboxId)).toEqual([sbx.sandboxId]);
-  await sbx.kill();
-});
+    // These updates pass no API server, so the index gets them a moment after their answers.
+    const { endAt } = await recordedStatus(server.temporal, sbx.sandboxId);
+    await send(sent - 12);
+    expect(await recordedStatus(server.temporal, sbx.sandboxId)).toMatchObject({ endAt });
+    await expect.poll(() => endAtOf(sbx)).toBe(Date.parse(endAt));
+    await sbx.pause();
+    await sbx.connect();
+    expect(await output(sbx, 'echo alive')).toBe('alive');
+    const listed = await Sandbox.list({ query: { metadata: { long: 'lived' } } }).nextItems();
+    expect(listed.map(({ sandboxId }) => sandboxId)).toEqual([sbx.sandboxId]);
+    await sbx.kill();
+  },
+);
 
 test('a run that fills during an operation takes only new deadlines, and the next run answers what waited', async () => {
   const sbx = await Sandbox.create();

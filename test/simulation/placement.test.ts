@@ -60,47 +60,60 @@ test('forks fill their own host and spill to the others', async () => {
   await killAll([sandbox, ...forks]);
 });
 
-test('a wake whose own host takes no sandboxes makes room on one other, and its log has both parts', async () => {
-  const sleeper = await Sandbox.create({ metadata: { 'aenv.idleSeconds': '1' } });
-  const own = fleet.hostOf(sleeper);
-  await sleeper.files.write('/dev/shm/mark', 'kept');
-  await output(sleeper, 'echo before');
-  await eventually(() => !fleet.hostOf(sleeper));
-  await fleet.aenv(['node', 'drain', own.name]);
-  const others = await Promise.all(times(2 * PER_HOST, () => Sandbox.create()));
+test(
+  'a wake whose own host takes no sandboxes makes room on one other, and its log has both parts',
+  { tags: ['full'] },
+  async () => {
+    const sleeper = await Sandbox.create({ metadata: { 'aenv.idleSeconds': '1' } });
+    const own = fleet.hostOf(sleeper);
+    await sleeper.files.write('/dev/shm/mark', 'kept');
+    await output(sleeper, 'echo before');
+    await eventually(() => !fleet.hostOf(sleeper));
+    await fleet.aenv(['node', 'drain', own.name]);
+    const others = await Promise.all(times(2 * PER_HOST, () => Sandbox.create()));
 
-  expect(await sleeper.files.read('/dev/shm/mark')).toBe('kept');
-  expect(others.filter((sandbox) => !fleet.hostOf(sandbox)).length).toBeGreaterThan(0);
-  await output(sleeper, 'echo after');
-  const { logs } = (await api('GET', `/v2/sandboxes/${sleeper.sandboxId}/logs?search=echo`)).body;
-  expect(logs.map(({ fields }) => fields.command.split(' ').at(-1))).toEqual(['before', 'after']);
-  await killAll([sleeper, ...others]);
-  await fleet.aenv(['node', 'undrain', own.name]);
-});
+    expect(await sleeper.files.read('/dev/shm/mark')).toBe('kept');
+    expect(others.filter((sandbox) => !fleet.hostOf(sandbox)).length).toBeGreaterThan(0);
+    await output(sleeper, 'echo after');
+    const { logs } = (await api('GET', `/v2/sandboxes/${sleeper.sandboxId}/logs?search=echo`)).body;
+    expect(logs.map(({ fields }) => fields.command.split(' ').at(-1))).toEqual(['before', 'after']);
+    await killAll([sleeper, ...others]);
+    await fleet.aenv(['node', 'undrain', own.name]);
+  },
+);
 
-test("a host with another CPU boots a template for itself, which the collector keeps, and takes no user's snapshot", async () => {
-  const [server] = fleet.apiServers;
-  const original = await Sandbox.create();
-  const { snapshotId } = await original.createSnapshot();
-  const other = await fleet.addHost({ SIMULATED_CPU: 'another' });
-  await Promise.all(fleet.apiServers.map((apiServer) => apiServer.api('GET', '/nodes')));
-  const bootsOfBase = async () => (await buildOf(server, 'base')).boots ?? [];
+test(
+  "a host with another CPU boots a template for itself, which the collector keeps, and takes no user's snapshot",
+  { tags: ['full'] },
+  async () => {
+    const [server] = fleet.apiServers;
+    const original = await Sandbox.create();
+    const { snapshotId } = await original.createSnapshot();
+    const other = await fleet.addHost({ SIMULATED_CPU: 'another' });
+    await Promise.all(fleet.apiServers.map((apiServer) => apiServer.api('GET', '/nodes')));
+    const bootsOfBase = async () => (await buildOf(server, 'base')).boots ?? [];
 
-  const sandbox = await eventually(async () => {
-    const made = await Sandbox.create();
-    return fleet.hostOf(made) === other ? made : void (await made.kill());
-  });
-  expect(await output(sandbox, 'echo alive')).toBe('alive');
-  expect(await bootsOfBase()).toMatchObject([{ snapshot: { host: other.name } }]);
-  const marks = new Marks();
-  await markNames({ store: await storeOf(server), marks, doubts: new Doubts(), signal: new AbortController().signal });
-  expect(marks.has(keys.manifest((await bootsOfBase())[0].snapshot.id))).toBe(true);
+    const sandbox = await eventually(async () => {
+      const made = await Sandbox.create();
+      return fleet.hostOf(made) === other ? made : void (await made.kill());
+    });
+    expect(await output(sandbox, 'echo alive')).toBe('alive');
+    expect(await bootsOfBase()).toMatchObject([{ snapshot: { host: other.name } }]);
+    const marks = new Marks();
+    await markNames({
+      store: await storeOf(server),
+      marks,
+      doubts: new Doubts(),
+      signal: new AbortController().signal,
+    });
+    expect(marks.has(keys.manifest((await bootsOfBase())[0].snapshot.id))).toBe(true);
 
-  const copies = await Promise.all(times(4, () => Sandbox.create(snapshotId)));
-  expect(copies.map((copy) => fleet.hostOf(copy))).not.toContain(other);
-  await killAll([original, sandbox, ...copies]);
-  await api('POST', `/nodes/${other.name}/drain`);
-});
+    const copies = await Promise.all(times(4, () => Sandbox.create(snapshotId)));
+    expect(copies.map((copy) => fleet.hostOf(copy))).not.toContain(other);
+    await killAll([original, sandbox, ...copies]);
+    await api('POST', `/nodes/${other.name}/drain`);
+  },
+);
 
 test('a size that only one class of host can hold starts there every time, and one that none can hold is a 400', async () => {
   const large = await fleet.addHost({ SIMULATED_CPU: 'large', AENV_MAX_GUEST_MEMORY: '64GiB' });
@@ -117,30 +130,34 @@ test('a size that only one class of host can hold starts there every time, and o
   await api('POST', `/nodes/${large.name}/drain`);
 });
 
-test('a worker in a pod moves its sandboxes before it stops, or saves them if nothing can take them', async () => {
-  const pod = await fleet.addHost({ AENV_KUBERNETES_NODE: 'node-1', AENV_MAX_SANDBOXES: 100 });
-  await Promise.all(fleet.apiServers.map((apiServer) => apiServer.api('GET', '/nodes')));
-  const createInPod = () =>
-    eventually(async () => {
-      const made = await create();
-      return fleet.hostOf(made.sandbox) === pod ? made : void (await made.sandbox.kill());
-    });
-  const moved = await createInPod();
-  expect(await pod.stop('SIGTERM')).toBe(0);
-  expect(fleet.hostOf(moved.sandbox)).not.toBe(pod);
-  await moved.expectIntact();
+test(
+  'a worker in a pod moves its sandboxes before it stops, or saves them if nothing can take them',
+  { tags: ['full'] },
+  async () => {
+    const pod = await fleet.addHost({ AENV_KUBERNETES_NODE: 'node-1', AENV_MAX_SANDBOXES: 100 });
+    await Promise.all(fleet.apiServers.map((apiServer) => apiServer.api('GET', '/nodes')));
+    const createInPod = () =>
+      eventually(async () => {
+        const made = await create();
+        return fleet.hostOf(made.sandbox) === pod ? made : void (await made.sandbox.kill());
+      });
+    const moved = await createInPod();
+    expect(await pod.stop('SIGTERM')).toBe(0);
+    expect(fleet.hostOf(moved.sandbox)).not.toBe(pod);
+    await moved.expectIntact();
 
-  await moved.sandbox.kill();
-  await pod.start();
-  const others = fleet.hosts.slice(0, 3).map(({ name }) => `/nodes/${name}/drain`);
-  await Promise.all(others.map((path) => api('POST', path)));
-  const saved = await createInPod();
-  expect(await pod.stop('SIGTERM')).toBe(0);
-  expect(fleet.simulation.machines(saved.sandbox.sandboxId)).toEqual([]);
-  await Promise.all(others.map((path) => api('DELETE', path)));
-  await saved.expectIntact();
-  await saved.sandbox.kill();
-});
+    await moved.sandbox.kill();
+    await pod.start();
+    const others = fleet.hosts.slice(0, 3).map(({ name }) => `/nodes/${name}/drain`);
+    await Promise.all(others.map((path) => api('POST', path)));
+    const saved = await createInPod();
+    expect(await pod.stop('SIGTERM')).toBe(0);
+    expect(fleet.simulation.machines(saved.sandbox.sandboxId)).toEqual([]);
+    await Promise.all(others.map((path) => api('DELETE', path)));
+    await saved.expectIntact();
+    await saved.sandbox.kill();
+  },
+);
 
 test('a snapshot starts elsewhere once its host has lost power', async () => {
   const { sandbox, expectIntact } = await marked();

@@ -53,19 +53,23 @@ test('a store that hangs is an outage after ten seconds', async () => {
   expect(await found).toMatchObject(OUTAGE);
 });
 
-test('a start gives up in an outage once the block daemon waits for a layer whose file is here', async () => {
-  const read = () => Promise.reject(new StoreOutage('The store is away.'));
-  const chunks = await serveChunks({ directory: home, read, logger: pino({ level: 'silent' }) });
-  onTestFinished(() => chunks.close());
-  const snapshots = await openSnapshots({ store: { readRange: read }, isAwaited: chunks.isAwaited });
-  const layerId = await saveOneLayer(snapshots, 's-1');
-  expect(chunks.isAwaited(layerId)).toBe(false);
-  const daemon = connect(join(home, 'chunks.sock'));
-  daemon.write(`${JSON.stringify({ layerId, offset: 0, length: 1 })}\n`);
-  expect(await json(daemon)).toMatchObject({ status: 'retry' });
-  const stuck = new Promise(() => undefined);
-  await expect(snapshots.unlessOutage(await snapshots.find('s-1'), stuck)).rejects.toMatchObject(OUTAGE);
-});
+test(
+  'a start gives up in an outage once the block daemon waits for a layer whose file is here',
+  { tags: ['full'] },
+  async () => {
+    const read = () => Promise.reject(new StoreOutage('The store is away.'));
+    const chunks = await serveChunks({ directory: home, read, logger: pino({ level: 'silent' }) });
+    onTestFinished(() => chunks.close());
+    const snapshots = await openSnapshots({ store: { readRange: read }, isAwaited: chunks.isAwaited });
+    const layerId = await saveOneLayer(snapshots, 's-1');
+    expect(chunks.isAwaited(layerId)).toBe(false);
+    const daemon = connect(join(home, 'chunks.sock'));
+    daemon.write(`${JSON.stringify({ layerId, offset: 0, length: 1 })}\n`);
+    expect(await json(daemon)).toMatchObject({ status: 'retry' });
+    const stuck = new Promise(() => undefined);
+    await expect(snapshots.unlessOutage(await snapshots.find('s-1'), stuck)).rejects.toMatchObject(OUTAGE);
+  },
+);
 
 test('a directory store whose folder has gone is an outage, and not an empty store', async () => {
   await store.put('a/b', 'x');

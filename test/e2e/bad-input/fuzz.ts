@@ -37,7 +37,7 @@ export function fuzzTests(world) {
 
   test(
     'no request that is made from the OpenAPI document gets a 5xx or hangs',
-    { timeout: sized(240_000, 1_800_000) },
+    { tags: ['full'], timeout: sized(240_000, 1_800_000) },
     async () => {
       const [subject, failures, statuses] = [{ id: 'none' }, [], {}];
       for (const route of world.routes) {

@@ -76,7 +76,7 @@ export function interpreter(world) {
     expect(await printed(read)).toBe(`sandbox None ${sandbox.sandboxId}\n`);
   });
 
-  test('a table comes with its data, and a plot as a PNG with its charts', async () => {
+  test('a table comes with its data, and a plot as a PNG with its charts', { tags: ['full'] }, async () => {
     const [table] = (await run('import pandas; pandas.DataFrame({"a": [1, None], "b": ["x", "y"]})')).results;
     expect(table).toMatchObject({ data: { a: [1, null], b: ['x', 'y'] }, html: expect.stringContaining('<table') });
 

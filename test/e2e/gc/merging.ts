@@ -38,7 +38,7 @@ export function merging(world) {
     await sandbox.kill();
   });
 
-  test('so they do through many snapshots of a machine that keeps running', async () => {
+  test('so they do through many snapshots of a machine that keeps running', { tags: ['full'] }, async () => {
     const { sandbox, expectIntact } = await marked({});
     for (let turn = 0; turn < TURNS; turn++) {
       await write(sandbox, turn);

@@ -20,15 +20,19 @@ export function agentEnvCli(world) {
     return body;
   }
 
-  test('it watches a first build, which to the SDK does not exist until it has succeeded', async () => {
-    expect((await get('/templates/aliases/watched')).status).toBe(404);
-    const { templateID, buildID } = (await world.api('POST', '/v3/templates', { name: 'watched', ...SMALL })).body;
-    expect([(await watch('watched')).status, await Template.exists('watched')]).toEqual(['waiting', false]);
-    await world.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, { fromImage: 'busybox:1' });
-    await eventually(async () => (await watch('watched')).status === 'ready', 100_000);
-    expect(await Template.exists('watched')).toBe(true);
-    expect((await watch('base')).status).toBe('ready');
-  });
+  test(
+    'it watches a first build, which to the SDK does not exist until it has succeeded',
+    { tags: ['full'] },
+    async () => {
+      expect((await get('/templates/aliases/watched')).status).toBe(404);
+      const { templateID, buildID } = (await world.api('POST', '/v3/templates', { name: 'watched', ...SMALL })).body;
+      expect([(await watch('watched')).status, await Template.exists('watched')]).toEqual(['waiting', false]);
+      await world.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, { fromImage: 'busybox:1' });
+      await eventually(async () => (await watch('watched')).status === 'ready', 100_000);
+      expect(await Template.exists('watched')).toBe(true);
+      expect((await watch('base')).status).toBe('ready');
+    },
+  );
 
   test('it is told why a first build failed', async () => {
     await (await world.submit('unwatchable', { fromImage: 'absent:1' })).ended();

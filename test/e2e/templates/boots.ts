@@ -23,42 +23,46 @@ export function boots(world) {
     return { started, cpuCount: Number(cpus), memoryMB: Math.ceil(/\d+/.exec(memory) / 1024 / 128) * 128 };
   }
 
-  test('a size is chosen at create, within the maximum, and its one boot serves all who ask', async () => {
-    const templateID = await build('sized');
-    for (const wanted of [{ cpuCount: 3 }, { memoryMB: 128 }, { memoryMB: 300 }, { memoryMB: 640 }]) {
-      expect((await create(wanted)).body).toMatchObject({
-        code: 400,
-        message: expect.stringContaining(Object.keys(wanted)[0]),
-      });
-    }
+  test(
+    'a size is chosen at create, within the maximum, and its one boot serves all who ask',
+    { tags: ['full'] },
+    async () => {
+      const templateID = await build('sized');
+      for (const wanted of [{ cpuCount: 3 }, { memoryMB: 128 }, { memoryMB: 300 }, { memoryMB: 640 }]) {
+        expect((await create(wanted)).body).toMatchObject({
+          code: 400,
+          message: expect.stringContaining(Object.keys(wanted)[0]),
+        });
+      }
 
-    const size = { cpuCount: 1, memoryMB: 384 };
-    const answers = [...(await Promise.all([create(size), create(size)])), await create(size)];
-    expect(answers.map(({ status }) => status)).toEqual([201, 201, 201]);
-    const [sandbox, ...others] = await Promise.all(answers.map(({ body }) => Sandbox.connect(body.sandboxID)));
-    await Promise.all(others.map((other) => other.kill()));
-    expect(await machineOf(sandbox)).toEqual({ started: 'sleep', ...size });
-    expect((await world.api('GET', `/sandboxes/${sandbox.sandboxId}`)).body).toMatchObject({
-      ...size,
-      maxMemoryMB: 512,
-    });
-    expect((await buildOf(world.server, 'sized')).boots).toHaveLength(1);
-    expect((await world.api('GET', `/templates/${templateID}`)).body.builds).toMatchObject([{ maxCpuCount: 2 }]);
-
-    expect((await connect(sandbox, { cpuCount: 2 })).status).toBe(200);
-    await sandbox.pause();
-    for (const [body, message] of [
-      [{ memoryMB: 512 }, 'paused with its memory'],
-      [{ memoryMB: 256, memory: false }, 'must be from 384 to 512'],
-    ]) {
-      expect((await connect(sandbox, body)).body).toMatchObject({
-        code: 400,
-        message: expect.stringContaining(message),
+      const size = { cpuCount: 1, memoryMB: 384 };
+      const answers = [...(await Promise.all([create(size), create(size)])), await create(size)];
+      expect(answers.map(({ status }) => status)).toEqual([201, 201, 201]);
+      const [sandbox, ...others] = await Promise.all(answers.map(({ body }) => Sandbox.connect(body.sandboxID)));
+      await Promise.all(others.map((other) => other.kill()));
+      expect(await machineOf(sandbox)).toEqual({ started: 'sleep', ...size });
+      expect((await world.api('GET', `/sandboxes/${sandbox.sandboxId}`)).body).toMatchObject({
+        ...size,
+        maxMemoryMB: 512,
       });
-    }
-    expect(await sandbox.getInfo()).toMatchObject({ state: 'paused', ...size });
-    await sandbox.kill();
-  });
+      expect((await buildOf(world.server, 'sized')).boots).toHaveLength(1);
+      expect((await world.api('GET', `/templates/${templateID}`)).body.builds).toMatchObject([{ maxCpuCount: 2 }]);
+
+      expect((await connect(sandbox, { cpuCount: 2 })).status).toBe(200);
+      await sandbox.pause();
+      for (const [body, message] of [
+        [{ memoryMB: 512 }, 'paused with its memory'],
+        [{ memoryMB: 256, memory: false }, 'must be from 384 to 512'],
+      ]) {
+        expect((await connect(sandbox, body)).body).toMatchObject({
+          code: 400,
+          message: expect.stringContaining(message),
+        });
+      }
+      expect(await sandbox.getInfo()).toMatchObject({ state: 'paused', ...size });
+      await sandbox.kill();
+    },
+  );
 
   test(
     'a template that another VMM saved is booted, and a resume that boots takes a new size',

@@ -65,24 +65,28 @@ export function requests(world) {
     expect((await world.api('GET', '/templates/missing')).status).toBe(404);
   });
 
-  test('a start can be repeated but not changed, and deleting the template ends its build and its machine', async () => {
-    const body = { fromImage: 'busybox:1', steps: [{ type: 'RUN', args: ['echo begun; sleep 999'] }] };
-    const machines = () =>
-      world.server.processes().filter(({ command }) => /^\S*(qemu-system|firecracker)/.test(command));
-    const before = machines().length;
-    const { templateID, buildID, status, logged } = await world.submit('doomed', body);
-    const start = async (again) =>
-      (await world.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, again)).status;
-    expect((await status()).status).toBe('building');
-    expect(await start(body)).toBe(202);
-    expect(await start({ fromImage: 'debian:12' })).toBe(409);
+  test(
+    'a start can be repeated but not changed, and deleting the template ends its build and its machine',
+    { tags: ['full'] },
+    async () => {
+      const body = { fromImage: 'busybox:1', steps: [{ type: 'RUN', args: ['echo begun; sleep 999'] }] };
+      const machines = () =>
+        world.server.processes().filter(({ command }) => /^\S*(qemu-system|firecracker)/.test(command));
+      const before = machines().length;
+      const { templateID, buildID, status, logged } = await world.submit('doomed', body);
+      const start = async (again) =>
+        (await world.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, again)).status;
+      expect((await status()).status).toBe('building');
+      expect(await start(body)).toBe(202);
+      expect(await start({ fromImage: 'debian:12' })).toBe(409);
 
-    await logged('begun');
-    expect(machines()).toHaveLength(before + 1);
-    expect((await world.api('DELETE', '/templates/doomed')).status).toBe(204);
-    expect(await status()).toMatchObject({ status: 'error', reason: { message: 'The template was deleted.' } });
-    await eventually(() => machines().length === before);
-  });
+      await logged('begun');
+      expect(machines()).toHaveLength(before + 1);
+      expect((await world.api('DELETE', '/templates/doomed')).status).toBe(204);
+      expect(await status()).toMatchObject({ status: 'error', reason: { message: 'The template was deleted.' } });
+      await eventually(() => machines().length === before);
+    },
+  );
 
   test('a build that shares a run does the work itself when the first is deleted', { tags: ['full'] }, async () => {
     const body = { fromImage: 'busybox:1', steps: [{ type: 'RUN', args: ['echo leading; sleep 600'] }] };

@@ -151,18 +151,22 @@ export function sdkBuilds(world) {
     }
   });
 
-  test('the Python SDK builds from a private registry, and no history holds the password', async () => {
-    const registry = await startRegistry({ auth: 'bearer' });
-    onTestFinished(() => registry.stop());
-    const name = await registry.push('private:1', image([world.busybox]));
-    await expect(world.build(Template().fromImage(name), 'python')).rejects.toThrow('give credentials');
+  test(
+    'the Python SDK builds from a private registry, and no history holds the password',
+    { tags: ['full'] },
+    async () => {
+      const registry = await startRegistry({ auth: 'bearer' });
+      onTestFinished(() => registry.stop());
+      const name = await registry.push('private:1', image([world.busybox]));
+      await expect(world.build(Template().fromImage(name), 'python')).rejects.toThrow('give credentials');
 
-    writeFileSync(at('index.html'), 'page\n');
-    const { username, password } = REGISTRY_LOGIN;
-    const script = join(import.meta.dirname, 'build.py');
-    const { stdout } = await execa(await pythonWithSdk(), [script, world.folder, name, username, password]);
-    expect((await world.history(stdout)).text).not.toContain(password);
-  });
+      writeFileSync(at('index.html'), 'page\n');
+      const { username, password } = REGISTRY_LOGIN;
+      const script = join(import.meta.dirname, 'build.py');
+      const { stdout } = await execa(await pythonWithSdk(), [script, world.folder, name, username, password]);
+      expect((await world.history(stdout)).text).not.toContain(password);
+    },
+  );
 
   test(
     "a build on a sandbox's snapshot has its unflushed files, and the free space that was asked for",

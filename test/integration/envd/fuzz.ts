@@ -78,7 +78,7 @@ export function fuzzTests(rig) {
     return 'hung up';
   }
 
-  test('the agent answers nonsense or hangs up, and never crashes', { tags: ['again'] }, async () => {
+  test('the agent answers nonsense or hangs up, and never crashes', { tags: ['full'] }, async () => {
     // An agent that had started again would not know it.
     const witness = await rig.sdk.commands.run('sleep 9999', { background: true, timeoutMs: 0 });
     const outcomes = [];

@@ -152,16 +152,20 @@ export function streamTests(rig: EnvdRig): void {
     expect(kept.length + (first?.event?.start?.droppedBytes ?? 0)).toBe(12 * MIB + 4);
   });
 
-  test("floods together keep a bounded amount, and do not push out a quiet command's line", async () => {
-    const quiet = await runUnwatched('echo precious');
-    for (let count = 0; count < 8; count++) {
-      const flood = await rig.guest.agent.processes.start({ command: 'head', args: ['-c', '5M', '/dev/zero'] });
-      flood.detach();
-      await ended(flood.pid);
-    }
-    expect(await agentBytes()).toBeLessThan((MEMORY_MIB / 16 + 8) * MIB);
-    expect((await (await rig.sdk.commands.connect(quiet)).wait()).stdout).toBe('precious\n');
-  });
+  test(
+    "floods together keep a bounded amount, and do not push out a quiet command's line",
+    { tags: ['full'] },
+    async () => {
+      const quiet = await runUnwatched('echo precious');
+      for (let count = 0; count < 8; count++) {
+        const flood = await rig.guest.agent.processes.start({ command: 'head', args: ['-c', '5M', '/dev/zero'] });
+        flood.detach();
+        await ended(flood.pid);
+      }
+      expect(await agentBytes()).toBeLessThan((MEMORY_MIB / 16 + 8) * MIB);
+      expect((await (await rig.sdk.commands.connect(quiet)).wait()).stdout).toBe('precious\n');
+    },
+  );
 
   test('output that is held for a pause that then fails goes on in the same stream', async () => {
     const { agent } = rig.guest;
