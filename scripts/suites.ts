@@ -5,8 +5,12 @@ import { type Check, vitest } from './checks.ts';
 import { EXTRA_TAGS, USUAL_TAGS } from './tally.ts';
 
 /** Files that only `npm run test:full` runs. */
-const FULL_ONLY =
-  /^test\/(e2e\/(bad-input|chaos|install|overload|recovery|upgrade)|integration\/(blocks-hangs|install-scripts|setup))[./]/;
+const FULL_ONLY = [
+  /^test\/e2e\/(bad-input|chaos|install|overload|recovery|upgrade)\./,
+  /^test\/integration\/(blocks-hangs|embedded-temporal|images\/resize|install-scripts|setup)[./]/,
+  /^test\/simulation\/(details|full-host)\./,
+];
+const isFullOnly = (file: string): boolean => FULL_ONLY.some((pattern) => pattern.test(file));
 
 /** These start first, so that no long suite runs alone at the end. */
 const LONGEST = ['e2e/templates', 'integration/machine', 'e2e/clients', 'e2e/fleet', 'integration/envd', 'e2e/cli'];
@@ -36,7 +40,7 @@ function suitesOf(files: string[], flags: string[], env: Record<string, string>)
 }
 
 export async function usualSuites(): Promise<Check[]> {
-  const files = (await testFiles()).filter((file) => !FULL_ONLY.test(file));
+  const files = (await testFiles()).filter((file) => !isFullOnly(file));
   return suitesOf(files, [`--tags-filter=${USUAL_TAGS}`], {});
 }
 
@@ -47,7 +51,7 @@ export const allSuites = async (): Promise<Check[]> => suitesOf(await testFiles(
 /** What `allSuites` has and `usualSuites` lacks. */
 export async function extraSuites(): Promise<Check[]> {
   const { whole = [], tagged = [] } = Object.groupBy(await testFiles(), (file) =>
-    FULL_ONLY.test(file) ? 'whole' : 'tagged',
+    isFullOnly(file) ? 'whole' : 'tagged',
   );
   return [...suitesOf(whole, [], FULL_SIZE), ...suitesOf(tagged, [`--tags-filter=${EXTRA_TAGS}`], FULL_SIZE)];
 }

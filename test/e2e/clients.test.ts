@@ -14,4 +14,5 @@ const PATIENT = { timeout: 300_000 };
 describe('SDKs:', PATIENT, () => sdks(world));
 describe("E2B's CLI:", PATIENT, () => cli(world));
 describe('examples:', PATIENT, () => examples(world));
-describe('the code interpreter:', PATIENT, () => interpreter(world));
+// Its template takes two minutes to build.
+describe('the code interpreter:', { ...PATIENT, tags: ['full'] }, () => interpreter(world));

@@ -184,7 +184,7 @@ describe('snapshots', () => {
     expect(await (await rig.restore(snapshot)).sh('echo 3 > /proc/sys/vm/drop_caches; cksum /kept /late')).toBe(sums);
   });
 
-  test('a paused machine can be captured twice in a row, and then goes on', async () => {
+  test('a paused machine can be captured twice in a row, and then goes on', { tags: ['full'] }, async () => {
     const guest = await rig.restore(template);
     await guest.sh('echo kept > /ram/note');
     const snapshots = [await rig.snapshot(guest, { stayPaused: true }), await rig.snapshot(guest)];

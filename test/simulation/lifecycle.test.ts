@@ -260,27 +260,31 @@ test('the SDK does not repeat a create or a fork that failed after work had begu
   expect(await listed()).toEqual([sandbox.sandboxId]);
 });
 
-test('a machine stands still for its pause, and is adopted after kill -9 of the server', async () => {
-  const { sandbox, expectIntact } = await marked();
-  const { sandboxId } = sandbox;
-  expect(await output(sandbox, 'hostname')).toBe(sandboxId);
-  const headers = { 'e2b-sandbox-id': sandboxId, 'e2b-sandbox-port': '8000' };
-  expect(await (await fetch(server.url, { headers })).text()).toBe(sandboxId);
+test(
+  'a machine stands still for its pause, and is adopted after kill -9 of the server',
+  { tags: ['full'] },
+  async () => {
+    const { sandbox, expectIntact } = await marked();
+    const { sandboxId } = sandbox;
+    expect(await output(sandbox, 'hostname')).toBe(sandboxId);
+    const headers = { 'e2b-sandbox-id': sandboxId, 'e2b-sandbox-port': '8000' };
+    expect(await (await fetch(server.url, { headers })).text()).toBe(sandboxId);
 
-  const capture = server.steps.hold('machine.capture', { sandbox: sandboxId });
-  const pausing = sandbox.pause();
-  await capture.reached;
-  expect(server.simulation.machines(sandboxId)).toMatchObject([{ state: 'paused' }]);
-  capture.release();
-  await pausing;
-  await expectIntact(await Sandbox.connect(sandboxId));
+    const capture = server.steps.hold('machine.capture', { sandbox: sandboxId });
+    const pausing = sandbox.pause();
+    await capture.reached;
+    expect(server.simulation.machines(sandboxId)).toMatchObject([{ state: 'paused' }]);
+    capture.release();
+    await pausing;
+    await expectIntact(await Sandbox.connect(sandboxId));
 
-  await server.stop('SIGKILL');
-  await server.start();
-  await expectIntact();
-  await sandbox.kill();
-  await expect.poll(() => server.simulation.machines()).toEqual([]);
-});
+    await server.stop('SIGKILL');
+    await server.start();
+    await expectIntact();
+    await sandbox.kill();
+    await expect.poll(() => server.simulation.machines()).toEqual([]);
+  },
+);
 
 test('a machine is saved while its pause waits for Temporal, and goes on whole if that does not come', async () => {
   const { sandbox, expectIntact } = await marked();

@@ -33,7 +33,7 @@ export function interpreter(world) {
   }
 
   beforeAll(async () => {
-    const { exitCode, stderr } = await world.interpreterBuild;
+    const { exitCode, stderr } = await world.buildInterpreter();
     expect(exitCode, stderr).toBe(0);
     sandbox = await Sandbox.create({ ...OPTIONS, envs: { A: 'sandbox' }, network: { allowPublicTraffic: false } });
   }, 700_000);
@@ -76,7 +76,7 @@ export function interpreter(world) {
     expect(await printed(read)).toBe(`sandbox None ${sandbox.sandboxId}\n`);
   });
 
-  test('a table comes with its data, and a plot as a PNG with its charts', { tags: ['full'] }, async () => {
+  test('a table comes with its data, and a plot as a PNG with its charts', async () => {
     const [table] = (await run('import pandas; pandas.DataFrame({"a": [1, None], "b": ["x", "y"]})')).results;
     expect(table).toMatchObject({ data: { a: [1, null], b: ['x', 'y'] }, html: expect.stringContaining('<table') });
 
@@ -118,7 +118,7 @@ export function interpreter(world) {
     expect((await run('steps')).results[0].json).toEqual(['stop']);
   });
 
-  test('contexts are separate, and can be listed, restarted and removed', { tags: ['full'] }, async () => {
+  test('contexts are separate, and can be listed, restarted and removed', async () => {
     const context = await sandbox.createCodeContext({ cwd: '/tmp' });
     expect(context).toMatchObject({ language: 'python', cwd: '/tmp' });
     expect((await sandbox.listCodeContexts()).at(-1)).toEqual(context);
@@ -138,7 +138,7 @@ export function interpreter(world) {
     await expect(run('1', { context })).rejects.toBeInstanceOf(NotFoundError);
   });
 
-  test('a run has its checkpoint, and a death or a lack of memory is named', { tags: ['full'] }, async () => {
+  test('a run has its checkpoint, and a death or a lack of memory is named', async () => {
     const own = await Sandbox.create({ ...OPTIONS, metadata: { 'aenv.checkpoints': 'true' } });
     await own.runCode('kept = 1', SLOW);
     const onStdout = () => process.kill(world.server.vmmOf(own.sandboxId), 'SIGKILL');
@@ -151,7 +151,7 @@ export function interpreter(world) {
     await own.kill();
   });
 
-  test('Bash keeps its state too', { tags: ['full'] }, async () => {
+  test('Bash keeps its state too', async () => {
     await run('kept=1', { language: 'bash' });
     expect(await printed('echo "$kept $A $B"', { language: 'bash', envs: { B: "it's\t!" } })).toBe(
       "1 sandbox it's\t!\n",

@@ -24,14 +24,15 @@ export class World {
     this.registry = await startRegistry();
     await this.registry.push('library/busybox:1', image([await busyboxLayer()]));
     this.server = await TestServer.withBase({ AENV_REGISTRY_MIRROR: this.registry.host });
-    // It takes a minute, in which the other tests run.
+  }
+
+  buildInterpreter() {
     const cache = { env: { AENV_CACHE_DIR: process.env.AENV_CACHE_DIR }, reject: false };
-    this.interpreterBuild = this.node([AENV, 'interpreter', '--cpu', '1'], cache);
+    return this.node([AENV, 'interpreter', '--cpu', '1'], cache);
   }
 
   async stop() {
-    this.interpreterBuild?.kill();
-    await Promise.all([this.interpreterBuild, this.server?.destroy(), this.registry?.stop()]);
+    await Promise.all([this.server?.destroy(), this.registry?.stop()]);
     rmSync(this.home, { recursive: true });
   }
 

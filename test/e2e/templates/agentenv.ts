@@ -42,7 +42,7 @@ export function agentEnvCli(world) {
   });
 
   test('it runs a command and finds its file in binary protobuf, routed by its own headers', async () => {
-    const { sandboxID, envdAccessToken } = (await world.api('POST', '/sandboxes', { templateID: 'watched' })).body;
+    const { sandboxID, envdAccessToken } = (await world.api('POST', '/sandboxes', { templateID: 'base' })).body;
     const headers = { 'x-agentenv-sandbox-id': sandboxID, 'x-agentenv-target-port': '49983' };
     const client = (service) => rpcClient(service, world.server.url, envdAccessToken ?? '');
     const process = { cmd: 'sh', args: ['-c', 'printf made | tee /tmp/made'] };

@@ -8,7 +8,7 @@ import { marked } from '../../support/server.ts';
 import { sized, times } from '../../support/size.ts';
 import { linearize } from './model.ts';
 
-const RACES = sized(4, 100);
+const RACES = sized(2, 100);
 const ROUNDS = 5;
 /** TTLs are multiples of this, so a deadline tells which call set it. */
 const TTL_STEP_SECONDS = 2000;
