@@ -165,7 +165,8 @@ export class SandboxProxy {
       upstream.on('error', () => undefined);
       upstream.once('error', () => {
         if (!taken) giveBack('unreachable');
-        else if (!res.headersSent) void breakOff(carriesSteps ? (): void => answerInterrupted(path, res) : undefined);
+        else if (!res.headersSent)
+          void breakOff(carriesSteps ? (): void => answerInterrupted(req, path, res) : undefined);
       });
     });
   }

@@ -8,9 +8,19 @@ import { sendJson } from '../../util/http.ts';
 
 const ENVELOPE_HEADER_BYTES = 5;
 const LINE_END = 0x0a;
+const STREAM_TYPE = 'application/connect+';
+
+const streamEnd = (): Uint8Array =>
+  encodeEnvelope(
+    endStreamFlag,
+    Buffer.from(JSON.stringify({ error: { code: 'internal', message: STEP_INTERRUPTED } })),
+  );
 
 /** For a call that has had no answer. It is no 502 or 503, which clients take as leave to send it again. */
-export function answerInterrupted(path: string, res: ServerResponse): void {
+export function answerInterrupted(req: IncomingMessage, path: string, res: ServerResponse): void {
+  const type = req.headers['content-type'] ?? '';
+  // A stream's client reads no error but the one in its last message.
+  if (type.startsWith(STREAM_TYPE)) return void res.writeHead(200, { 'content-type': type }).end(streamEnd());
   const isRpc = /^\/(process|filesystem)\./.test(path);
   sendJson(res, 500, { code: isRpc ? 'internal' : 500, message: STEP_INTERRUPTED });
 }
@@ -32,10 +42,9 @@ function followEnvelopes(answer: IncomingMessage): () => boolean {
 /** Follows a stream that is being piped. The result gives what would end it in good order now, if anything would. */
 export function followStream(answer: IncomingMessage): () => Uint8Array | string | undefined {
   const type = answer.headers['content-type'] ?? '';
-  if (type.startsWith('application/connect+')) {
+  if (type.startsWith(STREAM_TYPE)) {
     const isBetweenMessages = followEnvelopes(answer);
-    const end = Buffer.from(JSON.stringify({ error: { code: 'internal', message: STEP_INTERRUPTED } }));
-    return () => (isBetweenMessages() ? encodeEnvelope(endStreamFlag, end) : undefined);
+    return () => (isBetweenMessages() ? streamEnd() : undefined);
   }
   let isBetweenLines = type === 'application/x-ndjson';
   if (isBetweenLines) answer.on('data', (chunk: Buffer) => (isBetweenLines = chunk.at(-1) === LINE_END));

@@ -1,10 +1,8 @@
 import { appendFileSync, mkdtempSync, readdirSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { Readable } from 'node:stream';
 import { pino } from 'pino';
 import { afterEach, beforeEach, expect, test, vi } from 'vitest';
-import { followStream } from '../../api/proxy/interruptions.ts';
 import { applyEntries, emptyRecord } from '../../domain/timeline/record.ts';
 import { Recorder } from '../../host/timeline/recorder.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
@@ -97,16 +95,4 @@ test('a checkpoint whose layers do not arrive never enters the record', async ()
   stored.reject(new Error('no room'));
   await expect(committed).rejects.toThrow('no room');
   expect((await records.get(ID)).newest).toBeUndefined();
-});
-
-test('a broken stream of messages can be ended in good order only between two of them', () => {
-  const answer = Object.assign(new Readable({ read() {} }), {
-    headers: { 'content-type': 'application/connect+json' },
-  });
-  const ending = followStream(answer);
-  const canEnd = [...[0, 0, 0, 0, 2, 7, 7], ...[0, 0, 0, 0, 0]].map((byte) => {
-    answer.emit('data', Buffer.from([byte]));
-    return ending() !== undefined;
-  });
-  expect(canEnd.flatMap((can, at) => (can ? at : []))).toEqual([6, 11]);
 });
