@@ -1,9 +1,10 @@
 // What the record and checkpoints add to a step.
+import { randomUUID } from 'node:crypto';
 import { Sandbox } from 'e2b';
 import { TestFleet } from '../test/support/fleet.ts';
 import { startDistantStore } from './distant-store.ts';
 import { AS_SHIPPED, echo, HOUR_MS, NO_POOL, withServers } from './rig.ts';
-import { interleave, stopwatch } from './timing.ts';
+import { interleave } from './timing.ts';
 
 const STEPS = 1_000;
 const SPAN = 50;
@@ -51,31 +52,20 @@ export const TIMELINE_ROWS = [
     ownServers: true,
     run: () =>
       withDistantStore(async (store) => {
-        async function stepsOf(sandbox, count) {
-          const steps = [];
-          while (steps.length < count) {
-            const before = store.written;
-            const { milliseconds } = await stopwatch(() =>
-              sandbox.files.write(`file-${steps.length}`, 'x'.repeat(10_000)),
-            );
-            steps.push({ milliseconds, kib: (store.written - before) / 1024 });
-          }
-          await sandbox.kill();
-          return steps;
+        const write = (sandbox) => sandbox.files.write(randomUUID(), 'x'.repeat(10_000));
+        const old = await create(CHECKPOINTS);
+        // Sums, since a merge now and then is what a median would hide.
+        const spans = [];
+        while (spans.length < STEPS / SPAN) {
+          const before = store.written;
+          for (let step = 0; step < SPAN; step++) await write(old);
+          spans.push((store.written - before) / 1024);
         }
-        // The servers' code is still being compiled in these.
-        await stepsOf(await create(CHECKPOINTS), SPAN);
-        const steps = await stepsOf(await create(CHECKPOINTS), STEPS);
-        const [ours, baseline] = [steps.slice(-SPAN), steps.slice(0, SPAN)];
-        const times = (span) => span.map(({ milliseconds }) => milliseconds);
-        // A sum, since a merge now and then is what a median would hide.
-        const total = (span) => span.reduce((sum, { kib }) => sum + kib, 0);
-        const spans = Array.from({ length: STEPS / SPAN }, (_, at) => total(steps.slice(at * SPAN, (at + 1) * SPAN)));
+        // In turns with a new sandbox's, since a host's speed drifts over the minutes that these steps take.
+        const timed = (sandbox) => (time) => time(() => write(sandbox));
+        const times = await interleave({ rounds: SPAN }, timed(old), timed(await create(CHECKPOINTS)));
         const note = `MiB for each ${SPAN} steps: ${spans.map((kib) => Math.round(kib / 1024)).join(', ')}`;
-        return [
-          { ours: times(ours), baseline: times(baseline) },
-          { name: 'checkpoint-bytes', unit: 'KiB', ours: [total(ours)], baseline: [total(baseline)], note },
-        ];
+        return [times, { name: 'checkpoint-bytes', unit: 'KiB', ours: [spans.at(-1)], baseline: [spans[0]], note }];
       }),
   },
 ];
