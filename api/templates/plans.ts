@@ -136,7 +136,9 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret:
   const parent = (reference && (await catalog.resolve(reference)))?.build;
   if (!parent) throw new AenvError('not-found', `The base template ${quoted(fromTemplate)} was not found.`);
   const inherited = parent.sealedStart === undefined ? {} : secret.decrypt(parent.sealedStart, StartPlan);
-  const start = startCmd ? startOf(startCmd, readyCmd) : { ...inherited, ...(readyCmd && { readyCommand: readyCmd }) };
+  const start = startCmd
+    ? startOf(startCmd, readyCmd)
+    : { ...inherited, ...(readyCmd && { readyCommand: readyCmd, mayFail: undefined }) };
   const from = { template: fromTemplate, snapshot: parent.snapshot, unflushed: parent.sandboxId !== undefined };
   return { stages: [{ from, steps }], start, force };
 }
@@ -147,7 +149,7 @@ function dockerTitle(step: DockerStep): string {
   return `${/^\S+:\d+ /.exec(step.label)?.[0] ?? ''}ENV ${Object.keys(step.variables).join(' ')}`;
 }
 
-function dockerWork({ stages, startCmd, readyCmd, readyPort, force = false }: DockerBuild): Work {
+function dockerWork({ stages, startCmd, startMayFail, readyCmd, readyPort, force = false }: DockerBuild): Work {
   let count = 0;
   const planned = stages.map(({ from, login, steps }, index): Work['stages'][number] => {
     const used = ['stage' in from ? from.stage : undefined, ...steps.map(sourceStageOf)];
@@ -162,7 +164,8 @@ function dockerWork({ stages, startCmd, readyCmd, readyPort, force = false }: Do
       }),
     };
   });
-  return { stages: planned, start: startOf(startCmd, readyCmd, readyPort), force };
+  const start = { ...startOf(startCmd, readyCmd, readyPort), mayFail: startMayFail || undefined };
+  return { stages: planned, start, force };
 }
 
 export async function workOf(body: z.infer<typeof StartBody>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {

@@ -120,6 +120,8 @@ export async function submit(
   const { data: build, error } = DockerBuild.safeParse({
     ...plan,
     startCmd: (startCmd ?? plan.startCmd) || undefined,
+    // Whoever names a command, or says what ready means, wants it to run.
+    startMayFail: (keepsReadyCmd && !readyCmd && plan.startMayFail) || undefined,
     readyCmd: (readyCmd ?? (keepsReadyCmd ? plan.readyCmd : undefined)) || undefined,
     readyPort: probe,
   });

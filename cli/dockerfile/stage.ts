@@ -33,10 +33,11 @@ export const stateOf = ({ env, entrypoint, cmd, shell }: Omit<InspectedImage, 'i
 
 export function commandsOf({ starts, entrypoint, cmd, health }: StageState): {
   startCmd?: string[];
+  startMayFail?: true;
   readyCmd?: string[];
 } {
   const argv = starts ? [...entrypoint, ...cmd] : [];
-  return argv.length === 0 ? {} : { startCmd: argv, readyCmd: health?.length ? health : undefined };
+  return argv.length === 0 ? {} : { startCmd: argv, startMayFail: true, readyCmd: health?.length ? health : undefined };
 }
 
 /** The names of an ARG, each with its default as it is written. */

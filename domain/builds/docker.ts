@@ -65,6 +65,8 @@ export const DockerBuild = z.strictObject({
     .max(64),
   /** Left running in the template. */
   startCmd: Command.optional(),
+  /** It is an image's own command, which nobody has asked for by name. So its failure is only a warning. */
+  startMayFail: z.boolean().optional(),
   /** Retried until it succeeds. */
   readyCmd: Command.optional(),
   /** A port that must accept a connection, for images with no tool that could check it. */

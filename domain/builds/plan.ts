@@ -59,6 +59,8 @@ export const StartPlan = z.object({
   command: Command.optional(),
   readyCommand: Command.optional(),
   readyPort: z.int().optional(),
+  /** If the command fails, the template is saved without it. */
+  mayFail: z.literal(true).optional(),
 });
 export type StartPlan = z.infer<typeof StartPlan>;
 

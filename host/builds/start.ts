@@ -2,6 +2,8 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Command, StartPlan } from '../../domain/builds/plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { START_COMMAND_TAG } from '../../domain/guest.ts';
+import { messageOf } from '../../util/errors.ts';
+import { isAgentError } from '../agent/errors.ts';
 import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext, warmUpShell } from './guest.ts';
 import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
 
@@ -11,6 +13,10 @@ const LAST_RETRY_MS = 2_000;
 /** What a start command gets when nothing says that it is ready. */
 const UNCHECKED_START_MS = 20_000;
 const MAX_READY_OUTPUT = 8192;
+/** What the agent says of a program that is missing, or that is not one. */
+const UNRUNNABLE = ['no-program', 'denied', 'invalid'] as const;
+
+class StartFailure extends AenvError {}
 
 interface Started {
   /** Resolves if the command succeeds, and rejects if it fails. */
@@ -25,15 +31,17 @@ const programOf = (command: Command): ReturnType<typeof shellCommand> =>
 async function start({ agent, settings, log, signal }: StepContext, command: Command): Promise<Started> {
   const program = programOf(command);
   const label = JSON.stringify({ cmd: program.command, args: program.args });
-  const process = await agent.processes.start(
-    { ...program, ...optionsOf(settings), label, tag: START_COMMAND_TAG },
-    signal,
-  );
+  const process = await agent.processes
+    .start({ ...program, ...optionsOf(settings), label, tag: START_COMMAND_TAG }, signal)
+    .catch((cause: unknown) => {
+      if (!UNRUNNABLE.some((code) => isAgentError(cause, code))) throw cause;
+      throw new StartFailure('invalid', `the start command failed: ${messageOf(cause).replace(/\.$/, '')}`, { cause });
+    });
   const output = log.output();
   const ended = process.wait(output.write).then(({ code, signal: endedBy, cause }) => {
     if (code === 0) return;
     const exit = describeExit({ exitCode: code ?? 128 + (endedBy ?? 0), cause: cause ?? undefined });
-    throw new AenvError('invalid', `the start command failed with ${exit}`);
+    throw new StartFailure('invalid', `the start command failed with ${exit}`);
   });
   ended.catch(() => undefined);
   return {
@@ -78,12 +86,8 @@ async function waitUntilReady(context: StepContext, { readyCommand, readyPort }:
   }
 }
 
-/** Leaves a machine as each sandbox of the template will find it. */
-export async function startTemplate(context: StepContext, plan: StartPlan): Promise<void> {
-  const { agent, settings, log, signal } = context;
-  await agent.lookUpUser(settings.user, signal);
-  if (settings.workdir !== undefined) await ensureDirectory(context, settings.workdir);
-
+async function startAndWait(context: StepContext, plan: StartPlan): Promise<void> {
+  const { log, signal } = context;
   if (plan.command !== undefined) log.write('Running the start command');
   const started = plan.command === undefined ? undefined : await start(context, plan.command);
   const finished = new AbortController();
@@ -100,6 +104,20 @@ export async function startTemplate(context: StepContext, plan: StartPlan): Prom
   } finally {
     finished.abort();
     started?.detach();
+  }
+}
+
+/** Leaves a machine as each sandbox of the template will find it. */
+export async function startTemplate(context: StepContext, plan: StartPlan): Promise<void> {
+  const { agent, settings, log, signal } = context;
+  await agent.lookUpUser(settings.user, signal);
+  if (settings.workdir !== undefined) await ensureDirectory(context, settings.workdir);
+
+  try {
+    await startAndWait(context, plan);
+  } catch (error) {
+    if (!(error instanceof StartFailure && plan.mayFail)) throw error;
+    log.write(`Warning: ${error.message}. It is the image's own command, so the template is saved without it.`, 'warn');
   }
 
   // Once in the snapshot's memory, the shell's files are shared by every sandbox.
