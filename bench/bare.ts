@@ -89,6 +89,10 @@ export class BareVmm {
     const disk = { layers: manifest.disk, bytes: resources.diskMiB * MIB };
     await blocks.flatten(disk, files.diskPath);
     await blocks.flatten({ layers: memory.layers, bytes: resources.memoryMiB * MIB }, files.memoryPath);
+    if (memory.modules) {
+      const { layers, diskMiB } = memory.modules;
+      await blocks.flatten({ layers, bytes: diskMiB * MIB }, (files.modulesPath = join(folder, 'modules')));
+    }
     await copyFile(stored(keys.vmmState(snapshotId)), files.statePath, constants.COPYFILE_FICLONE);
     await Promise.all(Object.values(files).map(syncPath));
     const remove = () => rm(folder, { recursive: true });

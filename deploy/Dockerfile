@@ -9,7 +9,7 @@ FROM node:24.16.0-bookworm-slim
 # so a worker does it at its first start, into /var/cache/aenv.
 RUN apt-get update \
   && apt-get install --yes --no-install-recommends \
-    ca-certificates curl e2fsprogs gcc iproute2 libc6-dev libext2fs-dev mmdebstrap mount nftables pkg-config \
+    ca-certificates curl e2fsprogs gcc iproute2 kmod libc6-dev libext2fs-dev mmdebstrap mount nftables pkg-config \
     qemu-system-x86 tini util-linux xz-utils zstd \
   && rm -rf /var/lib/apt/lists/*
 COPY --from=package /tmp/aenv-*.tgz /tmp/aenv.tgz

@@ -20,6 +20,10 @@ export const GuestConfig = z.object({
 });
 export type GuestConfig = z.infer<typeof GuestConfig>;
 
+/** The read-only disk of a kernel's modules. It goes with the memory, since only the kernel in there can load them. */
+export const ModulesDisk = z.object({ layers: z.array(Layer).length(1), diskMiB: z.int().positive() });
+export type ModulesDisk = z.infer<typeof ModulesDisk>;
+
 /** A template, a snapshot, a paused sandbox or a fork point. Layers are listed bottom first. */
 export const Manifest = z.object({
   format: Format,
@@ -29,11 +33,17 @@ export const Manifest = z.object({
   guest: GuestConfig,
   disk: z.array(Layer),
   /** Without it, starting is a boot. With it, the VMM's state is stored beside the manifest. */
-  memory: z.object({ layers: z.array(Layer), vmm: Vmm, stateSha256: z.hex().length(64) }).optional(),
+  memory: z
+    .object({ layers: z.array(Layer), vmm: Vmm, stateSha256: z.hex().length(64), modules: ModulesDisk.optional() })
+    .optional(),
 });
 export type Manifest = z.infer<typeof Manifest>;
 
-export const layersOf = (manifest: Manifest): Layer[] => [...manifest.disk, ...(manifest.memory?.layers ?? [])];
+export const layersOf = ({ disk, memory }: Manifest): Layer[] => [
+  ...disk,
+  ...(memory?.layers ?? []),
+  ...(memory?.modules?.layers ?? []),
+];
 
 /** The manifest with `change` applied to each of its chains. */
 export async function mapChains(manifest: Manifest, change: (chain: Layer[]) => Promise<Layer[]>): Promise<Manifest> {
@@ -41,7 +51,11 @@ export async function mapChains(manifest: Manifest, change: (chain: Layer[]) => 
   return {
     ...manifest,
     disk: await change(disk),
-    memory: memory && { ...memory, layers: await change(memory.layers) },
+    memory: memory && {
+      ...memory,
+      layers: await change(memory.layers),
+      modules: memory.modules && { ...memory.modules, layers: await change(memory.modules.layers) },
+    },
   };
 }
 

@@ -33,7 +33,7 @@ import { Launcher } from './sandboxes/launcher.ts';
 import { Ledger } from './sandboxes/ledger.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
 import type { Toolchain } from './setup/toolchain.ts';
-import { saveBaseDisk } from './snapshots/base.ts';
+import { installLayer, saveBaseDisk } from './snapshots/base.ts';
 import { Evictor } from './snapshots/evictor.ts';
 import { HostInventory } from './snapshots/inventory.ts';
 import { layerReader } from './snapshots/layer-reader.ts';
@@ -170,6 +170,10 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const hasRebooted = await removeUnsyncedLayers(folder('boot-id'), folder('layers'), snapshots.usage);
   cleanup.add(() => snapshots.syncAll());
 
+  const { base, modules } = toolchain;
+  const installedLayers = [base, modules].flatMap((disk) => disk?.layerId ?? []);
+  if (modules) await installLayer(blocks, modules);
+
   const launcherOf = (driver: MachineDriver, spareVmms?: number): Launcher =>
     new Launcher({
       directory: folder('machines'),
@@ -180,13 +184,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
       spareVmms,
       timed,
       kernelArguments: settings.kernelArguments,
+      modules: modules && { layers: [{ id: modules.layerId }], diskMiB: modules.diskMiB },
       logger,
     });
   const probe = async (candidate: MachineDriver): Promise<void> => {
     // A machine that still runs is proof enough, and a full disk must not keep it from being adopted.
     const records = ledger.all().map(({ machine }) => machine && readVmmRecord(join(folder('machines'), machine.name)));
     if (records.some((record) => record?.vmm.name === candidate.vmm.name && isAlive(record.process))) return;
-    await saveBaseDisk({ base: toolchain.base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
+    await saveBaseDisk({ base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
     const launcher = launcherOf(candidate);
     const manifest = await snapshots.load('probe');
     const signal = AbortSignal.timeout(PROBE_TIMEOUT_MS);
@@ -234,7 +239,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     scratchDirectory: await privateFolder(folder('scratch')),
   });
 
-  const space = { baseLayerId: toolchain.base.layerId, blocks, snapshots, merger, launcher };
+  const space = { installedLayers, blocks, snapshots, merger, launcher };
   const folders = { layersDirectory: folder('layers'), linksDirectory: join(folder('blockd'), 'pins') };
   const inventory = new HostInventory({ ...space, ...folders, ledger, pool });
   const recorder = await Recorder.open(folder('records'), new SandboxRecords(store), logger);
@@ -284,7 +289,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   void evictor.run();
   cleanup.add(() => evictor.stop());
   // Until this host has joined the fleet, its pins keep nothing.
-  await holdLayer(store, toolchain.base.layerId);
+  await Promise.all(installedLayers.map((id) => holdLayer(store, id)));
   return {
     name,
     vmm,

@@ -1,5 +1,7 @@
 import type { MessageInitShape } from '@bufbuild/protobuf';
 import { z } from 'zod';
+import { messageOf } from '../../util/errors.ts';
+import { isAgentError } from '../agent/errors.ts';
 import {
   type AttachedProcess,
   type ListedProcess,
@@ -96,24 +98,33 @@ function configOf({ label }: ListedProcess): z.infer<typeof Config> {
   }
 }
 
+/** Without it, a shell's line editor mangles all but ASCII. */
+const TERMINAL_ENV = { LANG: 'C.UTF-8' };
+
 async function* start(request: StartRequest, { sandbox, user, timeoutMs, signal }: Rpc): AsyncGenerator<Event> {
   const { process: config, pty } = parse(Start, request);
   const key = beginStep(sandbox, { kind: pty ? 'terminal' : 'command', command: commandOf(config), user });
-  const starting = sandbox.agent.processes.start(
-    {
-      command: config.cmd,
-      args: config.args,
-      env: { ...sandbox.env, ...config.envs },
-      cwd: config.cwd || sandbox.workdir || undefined,
-      terminal: pty?.size,
-      label: JSON.stringify(config),
-      user,
-      stdin: request.stdin ?? true,
-      tag: request.tag,
-      timeoutMs,
-    },
-    signal,
-  );
+  const startIn = (cwd?: string): Promise<AttachedProcess> =>
+    sandbox.agent.processes.start(
+      {
+        command: config.cmd,
+        args: config.args,
+        env: { ...(pty && TERMINAL_ENV), ...sandbox.env, ...config.envs },
+        cwd,
+        terminal: pty?.size,
+        label: JSON.stringify(config),
+        user,
+        stdin: request.stdin ?? true,
+        tag: request.tag,
+        timeoutMs,
+      },
+      signal,
+    );
+  const starting = startIn(config.cwd || sandbox.workdir || undefined).catch((error: unknown) => {
+    // Once the image's working directory is gone, commands start at the user's home. One of them may bring it back.
+    if (!config.cwd && isAgentError(error, 'invalid') && messageOf(error).startsWith("cwd '")) return startIn();
+    throw error;
+  });
   const process = await starting.catch((error: unknown) => failStep(sandbox, key, error));
   sandbox.steps?.started(key, process.pid);
   const exit = yield* relayOutput(process, sandbox);

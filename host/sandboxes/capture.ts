@@ -103,6 +103,7 @@ async function captureMemory(
   return {
     layers: [...below, { id: layerId, owner }],
     vmm: guest.machine.vmm,
+    modules: record.modules,
     stateSha256: await snapshots.stateDigest(snapshotId),
   };
 }

@@ -4,7 +4,7 @@ import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
-import { type Manifest, MIB } from '../../domain/manifest.ts';
+import { type Manifest, MIB, type ModulesDisk } from '../../domain/manifest.ts';
 import type { Egress } from '../../domain/network.ts';
 import { privateFolder } from '../../store/files.ts';
 import type { Timed } from '../../util/timed.ts';
@@ -28,6 +28,8 @@ export interface LauncherOptions {
   /** How many VMM processes to keep ready for a restore. @default 0 */
   spareVmms?: number;
   kernelArguments: string[];
+  /** Those of the kernel that this host boots. */
+  modules?: ModulesDisk;
   timed: Timed;
   logger: Logger;
 }
@@ -37,6 +39,7 @@ interface MachineResources {
   name: string;
   slot?: Slot;
   memoryImage?: string;
+  modules?: ModulesDisk;
 }
 
 export interface Guest extends MachineResources {
@@ -54,6 +57,12 @@ interface Spare extends MachineResources {
 }
 
 const agentAt = (slot: Slot): AgentClient => new AgentClient({ host: slot.address, port: AGENT_PORT });
+
+const modulesExport = ({ layers }: ModulesDisk): string => `modules_${layers[0]?.id}`;
+
+/** The exports that a machine shares with others. */
+const imagesOf = ({ memoryImage, modules }: MachineResources): string[] =>
+  [memoryImage, modules && modulesExport(modules)].filter((name) => name !== undefined);
 
 /** Puts together the disk, memory, network and VMM of a machine, and takes them apart again. */
 export class Launcher {
@@ -90,8 +99,9 @@ export class Launcher {
     if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
 
     const spare = memory && this.#spares.take(resources);
-    const held: MachineResources = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id };
-    if (held.memoryImage) this.#memory.retain(held.memoryImage);
+    const { modules } = memory ?? this.#options;
+    const held: MachineResources = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id, modules };
+    for (const image of imagesOf(held)) this.#memory.retain(image);
     const parts = [
       privateFolder(this.#directoryOf(held.name)),
       Promise.resolve(spare?.slot ?? network.acquire()).then((slot) => (held.slot = slot)),
@@ -99,11 +109,14 @@ export class Launcher {
       Promise.resolve(
         memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
       ),
+      Promise.resolve(
+        modules && this.#memory.open(modulesExport(modules), { layers: modules.layers, bytes: modules.diskMiB * MIB }),
+      ),
     ] as const;
     try {
-      const [directory, slot, diskPath, memoryPath] = await timed('start', 'prepare', Promise.all(parts));
+      const [directory, slot, diskPath, memoryPath, modulesPath] = await timed('start', 'prepare', Promise.all(parts));
       if (!memory) await slot.enforce(egressAtBoot);
-      const options = { ...resources, directory, diskPath, namespacePath: slot.namespacePath, signal };
+      const options = { ...resources, directory, diskPath, modulesPath, namespacePath: slot.namespacePath, signal };
       const starting = memoryPath
         ? (spare?.vmm ?? driver).restore({
             ...options,
@@ -140,9 +153,9 @@ export class Launcher {
     const machine = await this.#options.driver.adopt(this.#directoryOf(name));
     if (!machine) return undefined;
     const slot = this.#options.network.adopt(record.slot, machine.pid, record.egress);
-    const memoryImage = record.restored?.snapshotId;
-    if (memoryImage) this.#memory.retain(memoryImage);
-    return { name, slot, machine, memoryImage, agent: agentAt(slot) };
+    const held = { name, memoryImage: record.restored?.snapshotId, modules: record.modules };
+    for (const image of imagesOf(held)) this.#memory.retain(image);
+    return { ...held, slot, machine, agent: agentAt(slot) };
   }
 
   /** Ends the VMM, and leaves the rest to `destroy`. */
@@ -199,13 +212,14 @@ export class Launcher {
   }
 
   /** Never fails: what is left here, the next start reclaims. */
-  async #release({ name, slot, memoryImage }: MachineResources): Promise<void> {
+  async #release(held: MachineResources): Promise<void> {
+    const { name, slot } = held;
     const { blocks, network, logger } = this.#options;
     if (slot) network.release(slot);
     const results = await Promise.allSettled([
       blocks.closeDisk(name),
       rm(this.#directoryOf(name), { recursive: true, force: true }),
-      memoryImage === undefined ? Promise.resolve() : this.#memory.release(memoryImage),
+      ...imagesOf(held).map((image) => this.#memory.release(image)),
     ]);
     for (const result of results) {
       if (result.status === 'rejected') logger.warn({ err: result.reason, machine: name }, 'clean-up failed');

@@ -360,6 +360,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         resources,
         guest: guestConfig,
         disk,
+        modules: guest.modules,
         restored: memory && { snapshotId: prepared.snapshotId, layers: memory.layers },
         captured: memory?.layers ?? [],
       };

@@ -3,8 +3,10 @@ import { resolve } from 'node:path';
 import { AenvError } from '../../domain/errors.ts';
 import { packAgent } from './initramfs.ts';
 import { ensureKernel } from './kernel.ts';
+import { ensureModulesLayer } from './modules-layer.ts';
 import { ensureNative } from './native.ts';
 import type { SetupOptions } from './step.ts';
+import type { Toolchain } from './toolchain.ts';
 
 export interface BootOptions extends SetupOptions {
   /** An uncompressed `vmlinux` to boot instead of Debian's. It needs virtio and ext4 built in. */
@@ -18,10 +20,13 @@ export async function readVmlinux(path: string): Promise<Buffer> {
 }
 
 /** What a VMM needs to boot a guest. */
-export async function ensureBootFiles(options: BootOptions): Promise<{ kernel: string; initramfs: string }> {
+export async function ensureBootFiles(
+  options: BootOptions,
+): Promise<Pick<Toolchain, 'kernel' | 'initramfs' | 'modules'>> {
   const chosen = options.kernel === undefined ? undefined : await readVmlinux(options.kernel);
   const debian = await ensureKernel(options);
   const modulesFit = chosen?.includes(`Linux version ${debian.release} `) ?? true;
   const initramfs = await packAgent(options, await ensureNative(options, 'agent'), modulesFit ? debian : undefined);
-  return { kernel: resolve(options.kernel ?? debian.vmlinux), initramfs };
+  const modules = modulesFit ? await ensureModulesLayer(options, debian) : undefined;
+  return { kernel: resolve(options.kernel ?? debian.vmlinux), initramfs, modules };
 }

@@ -6,10 +6,11 @@ import { readModules, type KernelModule } from './modules.ts';
 import { ensureStep, sha256, type SetupOptions } from './step.ts';
 import { ensurePackages } from './system-packages.ts';
 
-const DEVICE_MODULES = ['virtio_mmio', 'virtio_blk', 'virtio_net', 'virtio_balloon', 'virtio_rng'];
-// An image brings no modules for this kernel, so what its programs commonly expect is loaded at boot.
+/** What the agent needs before it has a disk. */
+const BOOT_MODULES = ['virtio_mmio', 'virtio_blk', 'virtio_net', 'virtio_balloon', 'virtio_rng', 'veth'];
+/** Programs look for these in /proc and /dev, or use them without root, so they cannot wait to be asked for. */
 const USER_MODULES = ['overlay', 'loop', 'tun', 'tcp_diag', 'udp_diag', 'unix_diag'];
-const MODULES = [...DEVICE_MODULES, ...USER_MODULES];
+const MODULES = [...BOOT_MODULES, ...USER_MODULES];
 
 export function packInitramfs(init: Buffer, modules: KernelModule[]): Buffer {
   return packCpio([

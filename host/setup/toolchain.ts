@@ -1,5 +1,12 @@
 import type { LayerId } from '../../domain/layer.ts';
 
+/** A disk as one sealed layer. The id changes whenever the content does. */
+export interface InstalledDisk {
+  layerId: LayerId;
+  path: string;
+  diskMiB: number;
+}
+
 /** What set-up provides and serving needs. Every value is an absolute path unless it says otherwise. */
 export interface Toolchain {
   temporal: string;
@@ -11,8 +18,10 @@ export interface Toolchain {
   jailer?: string;
   /** An uncompressed `vmlinux`. */
   kernel: string;
-  /** Holds the guest agent as `/init`, and the kernel's modules. */
+  /** Holds the guest agent as `/init`, and the modules that it loads at boot. */
   initramfs: string;
-  /** The file system of the `base` template, as one sealed layer. The id changes whenever the content does. */
-  base: { layerId: LayerId; path: string; diskMiB: number };
+  /** All of the kernel's modules. A kernel other than Debian's has none. */
+  modules?: InstalledDisk;
+  /** The file system of the `base` template. */
+  base: InstalledDisk;
 }

@@ -5,16 +5,18 @@ import { FORMAT } from '../../domain/record.ts';
 import { draftOf } from '../../store/files.ts';
 import { hasCode } from '../../util/errors.ts';
 import type { Blocks } from '../layers/blocks.ts';
-import type { Toolchain } from '../setup/toolchain.ts';
+import type { InstalledDisk } from '../setup/toolchain.ts';
 import type { LocalSnapshots } from './local.ts';
 
 export interface BaseDiskOptions {
-  base: Toolchain['base'];
+  base: InstalledDisk;
   blocks: Blocks;
   snapshots: LocalSnapshots;
 }
 
-async function linkOrCopy(source: string, target: string): Promise<void> {
+/** Puts a layer that set-up made where the block daemon finds it. */
+export async function installLayer(blocks: Blocks, { layerId, path: source }: InstalledDisk): Promise<void> {
+  const target = blocks.layerPath(layerId);
   try {
     await link(source, target);
   } catch (error) {
@@ -31,7 +33,7 @@ export async function saveBaseDisk(
   snapshotId: string,
   size: Omit<Resources, 'diskMiB'>,
 ): Promise<Resources> {
-  await linkOrCopy(base.path, blocks.layerPath(base.layerId));
+  await installLayer(blocks, base);
   const resources = { ...size, diskMiB: base.diskMiB };
   await snapshots.save({
     format: FORMAT,

@@ -25,7 +25,7 @@ const LEAST_CACHE_BYTES = 64 * MIB;
 
 export interface EvictorOptions extends Pick<
   HostInventoryOptions,
-  'baseLayerId' | 'blocks' | 'snapshots' | 'merger' | 'launcher'
+  'installedLayers' | 'blocks' | 'snapshots' | 'merger' | 'launcher'
 > {
   inventory: HostInventory;
   cacheBytes: number;
@@ -88,15 +88,15 @@ export class Evictor {
     this.#chunkLimit = chunkLimit;
   }
 
-  /** The base disk belongs to the installation, and what is not persisted is no cache. */
+  /** Set-up's disks belong to the installation, and what is not persisted is no cache. */
   async #countedFiles(): Promise<LayerFile[]> {
-    const { blocks, inventory, snapshots, baseLayerId } = this.#options;
+    const { blocks, inventory, snapshots, installedLayers } = this.#options;
     const files = new Map<LayerId, LayerFile>();
     for (const id of await inventory.layerFiles()) {
       const known = this.#files.get(id);
       const found = known ? undefined : await unlessMissing(stat(blocks.layerPath(id)));
       const file = known ?? (found && { id, bytes: found.size, madeAt: found.mtimeMs });
-      if (file && id !== baseLayerId) files.set(id, file);
+      if (file && !installedLayers.includes(id)) files.set(id, file);
     }
     this.#files = files;
     return [...files.values()].filter(({ id }) => !snapshots.usage.isNeeded(id));

@@ -16,7 +16,8 @@ export interface HostInventoryOptions {
   layersDirectory: string;
   /** Where the block daemon links each layer file that an open export stands on. */
   linksDirectory: string;
-  baseLayerId: LayerId;
+  /** What set-up has made. */
+  installedLayers: LayerId[];
   blocks: Blocks;
   snapshots: LocalSnapshots;
   merger: Merger;
@@ -37,7 +38,7 @@ export class HostInventory {
 
   /** What must stay whether or not any name or workflow refers to it. */
   async pins(): Promise<References> {
-    const { blocks, snapshots, merger, baseLayerId, linksDirectory } = this.#options;
+    const { blocks, snapshots, merger, installedLayers, linksDirectory } = this.#options;
     // An export needs the store only for the layers of which it has no file.
     const exported = await blocks.layersInUse();
     const linked = new Set(await unlessMissing(readdir(linksDirectory)));
@@ -46,7 +47,9 @@ export class HostInventory {
     merger.prune((id) => machines.has(id) || snapshots.usage.isNamed(id));
     const busy = snapshots.usage.busy();
     return {
-      layers: [...new Set([baseLayerId, ...remote, ...machines, ...merger.outputs(), ...busy.filter(isLayerId)])],
+      layers: [
+        ...new Set([...installedLayers, ...remote, ...machines, ...merger.outputs(), ...busy.filter(isLayerId)]),
+      ],
       snapshots: busy.filter((id) => !isLayerId(id)),
     };
   }
@@ -94,7 +97,12 @@ export class HostInventory {
   machineLayers(): Set<LayerId> {
     const chains = this.#options.ledger
       .all()
-      .flatMap(({ machine }) => [machine?.disk, machine?.captured, machine?.restored?.layers]);
+      .flatMap(({ machine }) => [
+        machine?.disk,
+        machine?.captured,
+        machine?.restored?.layers,
+        machine?.modules?.layers,
+      ]);
     return new Set(chains.flatMap((chain) => chain?.map(({ id }) => id) ?? []));
   }
 }

@@ -32,7 +32,7 @@ export interface DriverOptions {
 export type SpawnMode = VmmRecord['origin'] | 'spare';
 
 /** A spare has no disk yet. */
-export type Spawning = SpawnOptions & Partial<Pick<MachineOptions, 'diskPath'>>;
+export type Spawning = SpawnOptions & Partial<Pick<MachineOptions, 'diskPath' | 'modulesPath'>>;
 
 /** What differs between VMMs before their process exists. */
 export interface VmmKind {
@@ -47,8 +47,11 @@ export interface VmmKind {
   commandLine: (machine: Spawning, mode: SpawnMode) => string[];
 }
 
-const disk = ({ diskPath }: MachineOptions): Grant => ({ name: FILES.disk, path: diskPath, writable: true });
 const readOnly = (name: string, path: string): Grant => ({ name, path, writable: false });
+const disks = ({ diskPath, modulesPath }: MachineOptions): Grant[] => [
+  { name: FILES.disk, path: diskPath, writable: true },
+  ...(modulesPath ? [readOnly(FILES.modules, modulesPath)] : []),
+];
 
 export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriver {
   const { kernel, initramfs, blocks, logger, rateLimits = {}, timeoutMs = DEFAULT_TIMEOUT_MS } = options;
@@ -56,7 +59,7 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
   const tools = { blocks, dumpRoom: new DumpRoom(), logger, rateLimits, timeoutMs };
 
   const snapshotFiles = (wanted: RestoreOptions): Grant[] => [
-    disk(wanted),
+    ...disks(wanted),
     readOnly(FILES.memory, wanted.memoryPath),
     ...(kind.opensState ? [readOnly(FILES.state, wanted.statePath)] : []),
   ];
@@ -92,7 +95,7 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
     incompatibility: (saved) => incompatibility(saved, vmm),
     async boot(wanted) {
       wanted.signal?.throwIfAborted();
-      const files = [disk(wanted), readOnly(FILES.kernel, kernel), readOnly(FILES.initramfs, initramfs)];
+      const files = [...disks(wanted), readOnly(FILES.kernel, kernel), readOnly(FILES.initramfs, initramfs)];
       const [machine] = await spawn(wanted, 'boot', files);
       await machine.start((control) => control.boot(wanted), wanted.signal);
       return machine;

@@ -21,6 +21,14 @@ const CONSOLE_LIMIT = { rate_limiter: { size: 256 * 1024, refill_time: 24 * 60 *
 /** Firecracker ends when the guest resets through the keyboard controller. */
 const BOOT_ARGUMENTS = [...KERNEL_ARGUMENTS, 'reboot=k'];
 
+const MODULES_DRIVE = {
+  drive_id: 'modules',
+  path_on_host: FILES.modules,
+  is_root_device: false,
+  is_read_only: true,
+  io_engine: 'Sync',
+};
+
 /** The most that a difference holds: a page that the guest has written is the process's own, in memory or in swap. */
 async function writtenBytes(pid: number): Promise<number> {
   const status = await readFile(`/proc/${pid}/status`, 'utf8');
@@ -37,7 +45,7 @@ export class FirecrackerControl implements VmmControl {
     this.#api = new FirecrackerApi(join(context.workFolder, FILES.controlSocket), context.signal);
   }
 
-  async boot({ cpuCount, memoryMiB, kernelArguments = [] }: MachineOptions): Promise<void> {
+  async boot({ cpuCount, memoryMiB, modulesPath, kernelArguments = [] }: MachineOptions): Promise<void> {
     const { rateLimits } = this.#context;
     const configuration = {
       '/serial': CONSOLE_LIMIT,
@@ -56,6 +64,7 @@ export class FirecrackerControl implements VmmControl {
         io_engine: 'Sync', // No request is in flight once a pause has been answered.
         ...diskLimiter(rateLimits),
       },
+      ...(modulesPath && { '/drives/modules': MODULES_DRIVE }),
       '/network-interfaces/net': {
         iface_id: 'net',
         host_dev_name: GUEST_NETWORK.tap,

@@ -8,10 +8,11 @@ import { ProcessId } from '../../util/process.ts';
 
 /**
  * The names in a VMM's working folder; only the log is in the machine's own. A VMM is given only these relative paths.
- * Firecracker's snapshots hold the disk's, so it can never change.
+ * Firecracker's snapshots hold the disks', so those can never change.
  */
 export const FILES = {
   disk: 'disk',
+  modules: 'modules',
   memory: 'memory',
   state: 'state',
   dump: 'dump',

@@ -18,6 +18,8 @@ export interface SpawnOptions extends MachineSize {
 export interface MachineOptions extends SpawnOptions {
   /** The writable root disk. The guest sees it as `/dev/vda`. */
   diskPath: string;
+  /** The read-only disk of the kernel's modules, `/dev/vdb`. A restore needs the one that the machine booted with. */
+  modulesPath?: string;
   /** Gives up on starting, and ends the VMM. */
   signal?: AbortSignal;
 }

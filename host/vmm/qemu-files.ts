@@ -20,6 +20,13 @@ export const diskAt = (path = ''): object => ({
   },
 });
 
+/** A spare has the device before it knows its snapshot, so a machine without modules gets an empty disk. */
+export const modulesAt = (path: string | undefined): object => ({
+  'node-name': 'modules',
+  'read-only': true,
+  ...(path ? { driver: 'file', filename: FILES.modules, locking: 'off' } : { driver: 'null-co', size: 0 }),
+});
+
 const ram = (memoryMiB: number): object => ({ id: 'ram', size: memoryMiB * MIB, merge: false, dump: false });
 
 export const blankMemory = (memoryMiB: number): object => ({ 'qom-type': 'memory-backend-ram', ...ram(memoryMiB) });

@@ -8,7 +8,7 @@ import { Jails } from './jail.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
 import { BARE } from './launch.ts';
 import type { MachineDriver, SpawnOptions } from './machine.ts';
-import { blankMemory, diskAt, INCOMING, mappedMemory } from './qemu-files.ts';
+import { blankMemory, diskAt, INCOMING, mappedMemory, modulesAt } from './qemu-files.ts';
 
 /** x86-64-v3, without the features that emulation lacks. */
 const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
@@ -32,6 +32,8 @@ const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
     ['-device', 'virtio-blk-device,drive=disk,werror=report'],
     ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
     ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
+    // Last, so that a state that was saved without it still fits.
+    ['-device', 'virtio-blk-device,drive=modules'],
   ].flat();
 
 /** Before 8.1, a CPU on a thread of its own can keep kernel code that another was patching, and the guest panics. */
@@ -47,10 +49,11 @@ const JAILED = [
 ].flat();
 const UNJAILED = ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`];
 
-const withFiles = ({ diskPath }: Spawning, memory: object[]): string[] =>
+const withFiles = ({ diskPath, modulesPath }: Spawning, memory: object[]): string[] =>
   [
     ['-machine', 'memory-backend=ram'],
     ['-blockdev', JSON.stringify(diskAt(diskPath))],
+    ['-blockdev', JSON.stringify(modulesAt(modulesPath))],
     ...memory.map((object) => ['-object', JSON.stringify(object)]),
   ].flat();
 

@@ -6,6 +6,7 @@ import { commandTests } from './envd/commands.ts';
 import { fileTests } from './envd/files.ts';
 import { fuzzTests } from './envd/fuzz.ts';
 import { abuseTests, guestTests } from './envd/guest.ts';
+import { linuxTests } from './envd/linux.ts';
 import { overwriteTests } from './envd/overwrites.ts';
 import { protocolTests } from './envd/protocol.ts';
 import { EnvdRig } from './envd/rig.ts';
@@ -29,6 +30,7 @@ describe.each([
   ['protocol', protocolTests],
   ['binary protobuf', binaryTests],
   ['guest', guestTests],
+  ['linux', linuxTests],
   ['streams', streamTests],
   ['fuzzing', fuzzTests],
   ['abuse', abuseTests],

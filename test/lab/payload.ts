@@ -75,6 +75,7 @@ export function buildPayload(folder: string, { toolchain, env, ...command }: Pay
       jailer: jailer && (await add(jailer, 'bin/jailer')),
       kernel: await add(toolchain.kernel, 'guest/vmlinux'),
       initramfs: await add(toolchain.initramfs, 'guest/initramfs'),
+      modules: { ...toolchain.modules, path: await add(toolchain.modules.path, 'guest/modules') },
       base: { ...toolchain.base, path: await add(toolchain.base.path, 'guest/base') },
     };
     return {

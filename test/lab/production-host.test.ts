@@ -109,7 +109,18 @@ test('its Firecracker is jailed, in a cgroup v2, on a ublk disk', async () => {
     .toBe(`200000 100000\n${768 * 2 ** 20}\n256`);
   expect
     .soft((await lab.shell.run(`ls -1 /proc/${pid}/root`)).split('\n'))
-    .toEqual(['control.sock', 'dev', 'disk', 'dump', 'firecracker', 'firecracker.pid', 'initramfs', 'kernel', 'run']);
+    .toEqual([
+      'control.sock',
+      'dev',
+      'disk',
+      'dump',
+      'firecracker',
+      'firecracker.pid',
+      'initramfs',
+      'kernel',
+      'modules',
+      'run',
+    ]);
   const device = `test -b /proc/${pid}/root/disk; readlink /sys/dev/block/$(stat -c %Hr:%Lr /proc/${pid}/root/disk)`;
   expect(await lab.shell.run(device)).toMatch(/\/ublkb\d+$/);
 });

@@ -140,7 +140,7 @@ export class MachineRig {
     let blocks: BlockDaemon | undefined;
     try {
       await mkdir(layersDirectory, { recursive: true });
-      await symlink(tools.base.path, join(layersDirectory, tools.base.layerId));
+      for (const { path, layerId } of [tools.base, tools.modules]) await symlink(path, join(layersDirectory, layerId));
       const program = join(tools.nativeDir, 'aenv-blockd');
       blocks = await BlockDaemon.start({ program, directory: join(directory, 'blockd'), layersDirectory, logger });
       const vmm = process.env.AENV_VMM === 'firecracker' ? 'firecracker' : 'qemu';
@@ -176,7 +176,12 @@ export class MachineRig {
     const directory = join(this.directory, name);
     await mkdir(directory);
     const [slot, diskPath] = await Promise.all([this.network.acquire(), this.blocks.openDisk(name, disk)]);
-    const options = { directory, cpuCount, memoryMiB, diskPath, namespacePath: slot.namespacePath };
+    const { modules } = this.tools;
+    const modulesPath = await this.blocks.openMemory('modules', {
+      layers: [{ id: modules.layerId }],
+      bytes: modules.diskMiB * MIB,
+    });
+    const options = { directory, cpuCount, memoryMiB, diskPath, modulesPath, namespacePath: slot.namespacePath };
     const machineSlot = { name, slot, options, cpuCount, memoryMiB, disk };
     this.#held.set(name, machineSlot);
     return machineSlot;

@@ -24,7 +24,7 @@ export class Simulation {
     const base = { layerId: randomUUID(), path: join(folder, 'base'), diskMiB: 1024 };
     writeFileSync(base.path, '[]');
     const setup = {
-      toolchain: { ...(await toolchain()), base },
+      toolchain: { ...(await toolchain()), base, modules: undefined },
       compileCache: join(setupOptions.cacheDir, 'compiled'),
     };
     writeFileSync(join(folder, 'setup.json'), JSON.stringify(setup));

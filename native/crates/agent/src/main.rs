@@ -8,6 +8,7 @@ mod files;
 mod free_space;
 mod identity;
 mod metrics;
+mod modprobe;
 mod port;
 mod process;
 mod recovery;
@@ -19,6 +20,7 @@ mod users;
 mod watch;
 mod wire;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
@@ -33,6 +35,9 @@ pub struct Agent {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("modprobe")) {
+        return modprobe::main();
+    }
     if std::process::id() != 1 {
         warn("this program is the init of an aenv guest, and runs only as PID 1");
         return ExitCode::FAILURE;

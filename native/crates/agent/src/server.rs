@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::boot::network::{ADDRESS, AGENT_PORT, GATEWAY};
+use crate::boot::network::{self, GATEWAY};
 use crate::call::{Call, Outbox};
 use crate::error::{Code, Result, warn};
 use crate::request::Request;
@@ -35,7 +35,7 @@ struct Connection {
 }
 
 pub async fn listen(agent: Rc<Agent>) -> Result<()> {
-    let listener = TcpListener::bind((ADDRESS, AGENT_PORT)).await?;
+    let listener = TcpListener::from_std(network::listen()?)?;
     let cutoff = Rc::new(Cutoff::default());
     for number in 0.. {
         match listener.accept().await {

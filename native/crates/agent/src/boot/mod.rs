@@ -1,38 +1,28 @@
 //! From the initramfs to a machine that looks like a container.
 
+mod modules;
+mod netlink;
 pub mod network;
 mod root;
+mod steering;
 mod tuning;
 
-use std::fs::{self, File};
-
-use rustix::io::Errno;
-
-use crate::error::{Context, Result, tolerate};
+use crate::error::{Result, tolerate};
 use crate::identity;
+
+/// This program, where the kernel and systemd can run it.
+pub const AGENT: &str = "/dev/.aenv/agent";
 
 /// The network comes up before the disk, so that the host can be told why the disk did not.
 pub fn boot() -> Result<()> {
     root::mount_kernel_file_systems()?;
-    tolerate(load_modules());
+    tolerate(root::keep_agent());
+    tolerate(modules::load_from_initramfs());
     tuning::apply();
     network::bring_up()?;
     root::switch_to_disk()?;
+    tolerate(modules::load_on_demand());
+    root::open_up_devices();
     identity::prepare_image();
     Ok(())
-}
-
-fn load_modules() -> Result<()> {
-    let Ok(entries) = fs::read_dir("/modules") else { return Ok(()) };
-    let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-    paths.sort();
-    for path in paths {
-        match rustix::system::finit_module(File::open(&path)?, c"", 0) {
-            // Built in, or for hardware that this machine lacks.
-            Ok(()) | Err(Errno::EXIST | Errno::NODEV) => {}
-            failure => tolerate(failure.doing("load", &path)),
-        }
-    }
-    // The initramfs is memory.
-    Ok(fs::remove_dir_all("/modules")?)
 }

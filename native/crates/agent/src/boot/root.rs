@@ -1,11 +1,12 @@
 use std::ffi::CStr;
-use std::fs;
-use std::os::unix::fs::{chroot, symlink};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 
+use super::AGENT;
 use crate::error::{Context, Result, tolerate};
 
 const DISK: &str = "/dev/vda";
@@ -39,6 +40,20 @@ pub fn mount_kernel_file_systems() -> Result<()> {
         tolerate(symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).doing("link", name));
     }
     Ok(())
+}
+
+/// The initramfs is out of reach once the disk is the root.
+pub fn keep_agent() -> Result<()> {
+    fs::create_dir("/dev/.aenv")?;
+    File::create(AGENT)?;
+    mount_bind("/init", AGENT).doing("mount", AGENT)
+}
+
+/// Elsewhere udev does this.
+pub fn open_up_devices() {
+    for path in ["/dev/fuse", "/dev/net/tun"] {
+        let _ = fs::set_permissions(path, Permissions::from_mode(0o666));
+    }
 }
 
 pub fn switch_to_disk() -> Result<()> {

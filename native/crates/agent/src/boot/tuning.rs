@@ -4,7 +4,6 @@ const SETTINGS: &[(&str, &str)] = &[
     // As in a container.
     ("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"),
     ("/proc/sys/net/ipv4/ping_group_range", "0 2147483647"),
-    ("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1"),
     // An ended command is found by its pid, so pids should take long to come round again.
     ("/proc/sys/kernel/pid_max", "4194304"),
     // The defaults shrink with memory, to less than one package tree needs.
