@@ -58,31 +58,45 @@ ext4 = {
   diskMiB: DISK_MIB,
 };
 
-/** The files of `base` as a tar, which other images also begin with. */
-export async function ensureBaseFiles(options: SetupOptions): Promise<string> {
+async function ensureFiles(options: SetupOptions, name: string, recipe: typeof RECIPE): Promise<string> {
   const folder = await ensureStep(options, {
-    name: 'base-files',
-    title: 'Building the base file system',
-    inputs: RECIPE,
+    name: `${name}-files`,
+    title: `Building the ${name} file system`,
+    inputs: recipe,
     needs: () => ensurePackages(options, BOOTSTRAP_PACKAGES),
     async build(job) {
-      const root = await bootstrap(job, [
-        '--variant=minbase',
-        `--include=${RECIPE.packages.join(',')}`,
-        ...RECIPE.dpkg.map((line) => `--dpkgopt=${line}`),
-      ]);
-      for (const path of RECIPE.remove) await rm(join(root, path));
-      for (const [path, text] of Object.entries(RECIPE.files)) {
+      const root = await bootstrap(
+        job,
+        [
+          '--variant=minbase',
+          `--include=${recipe.packages.join(',')}`,
+          ...recipe.dpkg.map((line) => `--dpkgopt=${line}`),
+        ],
+        recipe.suite,
+      );
+      for (const path of recipe.remove) await rm(join(root, path));
+      for (const [path, text] of Object.entries(recipe.files)) {
         await rm(join(root, path), { force: true }); // The host's resolv.conf may be a link, which leads out of `root`.
         await writeFile(join(root, path), text);
         await chmod(join(root, path), 0o644);
       }
-      for (const command of RECIPE.commands) await job.run('chroot', [root, ...command], cleanEnvironment());
+      for (const command of recipe.commands) await job.run('chroot', [root, ...command], cleanEnvironment());
       await packTree(job, root, join(job.draft, 'files.tar'));
     },
   });
   return join(folder, 'files.tar');
 }
+
+/** The files of `base` as a tar, which other images also begin with. */
+export const ensureBaseFiles = (options: SetupOptions): Promise<string> => ensureFiles(options, 'base', RECIPE);
+
+/** The tar of a system that is set up as `base` is, but from other packages. Its `commands` run after those of `base`. */
+export const ensureSystemFiles = (
+  options: SetupOptions,
+  name: string,
+  { suite, packages, commands }: Pick<typeof RECIPE, 'suite' | 'packages' | 'commands'>,
+): Promise<string> =>
+  ensureFiles(options, name, { ...RECIPE, suite, packages, commands: [...RECIPE.commands, ...commands] });
 
 /** The `base` file system as a sparse ext4 image. It is shared: never write to it. */
 export async function ensureBaseImage(options: SetupOptions): Promise<string> {

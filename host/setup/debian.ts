@@ -25,7 +25,7 @@ export function cleanEnvironment(): RunOptions {
  * Makes a Debian system from the archive that mmdebstrap defaults to, and returns its folder. Its
  * /etc/apt/apt.conf.d/99mmdebstrap holds settings of this host.
  */
-export async function bootstrap({ scratch, run }: Job, args: string[]): Promise<string> {
+export async function bootstrap({ scratch, run }: Job, args: string[], suite = DEBIAN_SUITE): Promise<string> {
   const [root, keys, settings] = [join(scratch, 'root'), join(scratch, 'keys'), join(scratch, 'host.conf')];
   await mkdir(keys);
   await writeFile(join(keys, 'debian.asc'), await readFile(KEYS));
@@ -35,7 +35,7 @@ export async function bootstrap({ scratch, run }: Job, args: string[]): Promise<
   const lines = [...hostSettings.filter((line) => ROUTE_SETTING.test(line)), 'Acquire::Retries "3";', ''];
   await writeFile(settings, lines.join('\n'));
   const flags = ['--mode=root', `--keyring=${keys}`, `--aptopt=${settings}`, `--setup-hook=${DROP_SIGNED_BY}`];
-  await run('mmdebstrap', [...flags, ...args, DEBIAN_SUITE, root], { ...cleanEnvironment(), lifetime: 'contained' });
+  await run('mmdebstrap', [...flags, ...args, suite, root], { ...cleanEnvironment(), lifetime: 'contained' });
   return root;
 }
 
