@@ -7,7 +7,6 @@ import { hasCode, messageOf } from '../util/errors.ts';
 import { printable } from '../util/printable.ts';
 import { addClientCommands } from './client/commands.ts';
 import { addServerCommands } from './server/commands.ts';
-import { addDockerCommand } from './server/docker-command.ts';
 
 /** What a shell reports for a program whose reader has gone. */
 const BROKEN_PIPE = 141;
@@ -45,7 +44,6 @@ function createProgram(): Command {
   addClientCommands(program.commandsGroup('Client commands:'));
   for (const command of program.commands) command.hook('postAction', exit);
   addServerCommands(program.commandsGroup('Server commands:'));
-  addDockerCommand(program);
   program.commandsGroup('Other commands:').helpCommand(true);
   return program;
 }

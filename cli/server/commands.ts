@@ -2,10 +2,11 @@ import { type Command, Option } from 'commander';
 import { addSettingFlags, type Flags } from '../../config/settings/flags.ts';
 import type { LoadedSettings } from '../../config/settings/load.ts';
 import type { Settings } from '../../config/settings/schema.ts';
+import { DOCKER_TEMPLATE } from '../../domain/docker-template.ts';
 import type { Toolchain } from '../../host/setup/toolchain.ts';
-import type { SubmitOptions } from '../client/builds.ts';
 import { addResourceOptions } from '../client/resources.ts';
 import type { DoctorOptions } from '../doctor/index.ts';
+import type { AssembledOptions } from './assembled.ts';
 
 async function setUp(settings: Settings): Promise<Toolchain> {
   const { ensureToolchain, prepareUblk } = await import('../../host/setup/index.ts');
@@ -25,6 +26,11 @@ function withSettings(command: Command, run: (loaded: LoadedSettings) => Promise
     });
   });
 }
+
+const addImageOptions = (command: Command): Command =>
+  addResourceOptions(command)
+    .addOption(new Option('--save <file>', 'only write the image, for a server with no network').conflicts('fromFile'))
+    .option('--from-file <file>', 'use the image that --save wrote, which needs no network and no root');
 
 /** Each loads its code only when it runs, so that the client commands start quickly. */
 export function addServerCommands(program: Command): void {
@@ -57,9 +63,13 @@ export function addServerCommands(program: Command): void {
     },
   );
 
-  addResourceOptions(command('interpreter', "assemble the code interpreter's image here, and make it a template"))
+  addImageOptions(command('interpreter', "assemble the code interpreter's image here, and make it a template"))
     .option('--name <name>', "the template's name", 'code-interpreter-v1')
-    .action(async (options: SubmitOptions) => (await import('./interpreter.ts')).buildInterpreter(options));
+    .action(async (options: AssembledOptions) => (await import('./interpreter.ts')).buildInterpreter(options));
+
+  addImageOptions(command('docker', 'assemble an image that runs Docker here, and make it a template'))
+    .option('--name <name>', "the template's name", DOCKER_TEMPLATE)
+    .action(async (options: AssembledOptions) => (await import('./docker.ts')).buildDocker(options));
 
   const doctor = command('doctor', 'check this machine and the settings, and say how to mend what is wrong')
     .addOption(
