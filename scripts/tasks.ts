@@ -34,6 +34,7 @@ const LANES = 3;
 /** Chaos, the lab and heavy use each keep a core busy. */
 const FULL_LANES = 2;
 
+const INTERPRETER_TEST = 'test/e2e/interpreter.test.ts';
 const UBLK_TEST = 'test/integration/blocks-exports.test.ts';
 const UPGRADE_TEST = 'test/e2e/upgrade.test.ts';
 
@@ -61,7 +62,6 @@ function conclude(tally: Tally): number {
 async function setUpTests(): Promise<void> {
   await toolchain();
   await pythonWithSdk();
-  await ensureInterpreterLayers(setupOptions);
   await registryProgram();
   await s3Program();
   await postgresFiles();
@@ -86,6 +86,7 @@ async function setUpTests(): Promise<void> {
 async function setUpExtras(args: string[] = []): Promise<void> {
   const filters = args.filter((arg, at) => !arg.startsWith('-') && args[at - 1] !== '-t');
   const runs = (file: string): boolean => filters.length === 0 || filters.some((filter) => file.includes(filter));
+  if (runs(INTERPRETER_TEST)) await ensureInterpreterLayers(setupOptions);
   if (runs(UBLK_TEST)) await ensureLabSystem(setupOptions);
   if (runs(UPGRADE_TEST) && !RELEASE_MISSING) await releaseProgram();
 }

@@ -1,12 +1,12 @@
 // The code interpreter's image. It is assembled here, since a guest may have no network and be many times slower.
-import { mkdir, readdir, readFile, rm } from 'node:fs/promises';
+import { glob, readdir, readFile, rm } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { PACKAGE_ROOT } from '../../config/package-root.ts';
-import { AenvError } from '../../domain/errors.ts';
 import { ensureBaseFiles } from './base.ts';
 import { cleanEnvironment } from './debian.ts';
-import { mirrorSources, readSources } from './sources.ts';
-import { ensureStep, type Job, type SetupOptions, sha256 } from './step.ts';
+import { checkCanAssemble, ensureLayer, ensureProgramsLayer } from './image-layers.ts';
+import { readSources } from './sources.ts';
+import type { Job, SetupOptions } from './step.ts';
 import { ensurePackages } from './system-packages.ts';
 import { packTree, unpackTree } from './trees.ts';
 
@@ -22,7 +22,8 @@ const PLATFORMS = [
 ];
 
 const PACKAGE_STEPS = {
-  unused: ['pandas/tests'],
+  // Test suites that nothing imports.
+  unused: ['pandas/tests', '{scipy,sklearn,skimage,sympy,networkx,xarray}/**/tests'],
   commands: [
     // Matplotlib lists the fonts at its first import.
     ['python3', '-c', 'import matplotlib.font_manager'],
@@ -36,15 +37,6 @@ const PROGRAM = 'usr/local/bin/aenv-interpreter';
 /** Code runs as root, as in E2B's template, and commands as `user`. */
 export const INTERPRETER_START = ['sudo', '--preserve-env', '--set-home', `/${PROGRAM}`];
 
-async function ensureLayer(
-  options: SetupOptions,
-  step: { name: string; title: string; inputs: unknown; needs?: () => Promise<void> },
-  build: (job: Job, tar: string) => Promise<void>,
-): Promise<string> {
-  const folder = await ensureStep(options, { ...step, build: (job) => build(job, join(job.draft, 'layer.tar')) });
-  return join(folder, 'layer.tar');
-}
-
 /** The host's pip fetches, because it knows the way to an index. The guest's installs, and compiles the byte code. */
 async function installPackages(job: Job, root: string): Promise<void> {
   const wheels = join(root, 'tmp/wheels');
@@ -55,7 +47,9 @@ async function installPackages(job: Job, root: string): Promise<void> {
   const inGuest = (command: string[]): Promise<string> => job.run('chroot', [root, ...command], cleanEnvironment());
   const files = (await readdir(wheels)).map((name) => `/tmp/wheels/${name}`);
   await inGuest(['pip3', 'install', '--no-index', '--no-cache-dir', ...files]);
-  for (const path of PACKAGE_STEPS.unused) await rm(join(root, PACKAGES, path), { recursive: true });
+  const unused = [];
+  for await (const path of glob(PACKAGE_STEPS.unused, { cwd: join(root, PACKAGES) })) unused.push(path);
+  for (const path of unused) await rm(join(root, PACKAGES, path), { recursive: true, force: true });
   for (const command of PACKAGE_STEPS.commands) await inGuest(command);
 }
 
@@ -74,25 +68,16 @@ async function ensurePackagesLayer(options: SetupOptions, base: string): Promise
 }
 
 async function ensureServerLayer(options: SetupOptions): Promise<string> {
-  const modules = [...(await readSources(SOURCE))].filter(([path]) => path.endsWith('.py'));
+  const modules = [...(await readSources(SOURCE))].filter(([path]) => /\.(py|mjs)$/.test(path));
   const files = new Map(modules.map(([path, data]) => [join(PACKAGES, path), data]));
   files.set(PROGRAM, await readFile(join(SOURCE, 'aenv-interpreter')));
-  const inputs = [...files].map(([path, data]) => `${path} ${sha256(data)}`).sort();
-  const step = { name: 'interpreter-server', title: "Packing the code interpreter's server", inputs };
-  return ensureLayer(options, step, async (job, tar) => {
-    const root = join(job.scratch, 'root');
-    await mkdir(root);
-    await mirrorSources(files, root);
-    await job.run('chmod', ['--recursive', '755', root]);
-    await packTree(job, root, tar, [PROGRAM, join(PACKAGES, 'aenv_interpreter')]);
-  });
+  const step = { name: 'interpreter-server', title: "Packing the code interpreter's server" };
+  return ensureProgramsLayer(options, step, files, [PROGRAM, join(PACKAGES, 'aenv_interpreter')]);
 }
 
 /** The image's layers as tars, lowest first. When the cache has them, this needs no network. */
 export async function ensureInterpreterLayers(options: SetupOptions): Promise<string[]> {
-  if (process.platform !== 'linux' || process.arch !== 'x64' || process.getuid?.() !== 0) {
-    throw new AenvError('unsupported', 'Assembling this image needs root on x86-64 Linux: run this on the server.');
-  }
+  checkCanAssemble();
   const base = await ensureBaseFiles(options);
   return [base, await ensurePackagesLayer(options, base), await ensureServerLayer(options)];
 }

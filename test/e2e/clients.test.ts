@@ -2,7 +2,6 @@
 import { afterAll, beforeAll, describe } from 'vitest';
 import { cli } from './clients/cli.ts';
 import { examples } from './clients/examples.ts';
-import { interpreter } from './clients/interpreter.ts';
 import { sdks } from './clients/sdks.ts';
 import { World } from './clients/world.ts';
 
@@ -14,5 +13,3 @@ const PATIENT = { timeout: 300_000 };
 describe('SDKs:', PATIENT, () => sdks(world));
 describe("E2B's CLI:", PATIENT, () => cli(world));
 describe('examples:', PATIENT, () => examples(world));
-// Its template takes two minutes to build.
-describe('the code interpreter:', { ...PATIENT, tags: ['full'] }, () => interpreter(world));

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .errors import KernelEnded, Refusal
+from .jupyter_kernel import JupyterKernel
 from .kernel import Kernel
 from .languages import ALIASES, EXTENSION, Changes, Language
 from .launcher import Launcher
 from .lines import JsonObject, line_of, output_line
+from .node_kernel import NodeKernel
 
 DEFAULT_LANGUAGE = "python"
 DEFAULT_CWD = "/home/user"
@@ -86,7 +88,10 @@ class Context:
     async def _running_kernel(self) -> Kernel:
         if not self._removed and (self._kernel is None or self._kernel.has_ended):
             self._forget_kernel()
-            self._kernel = await Kernel.start(self._launcher, self.language, self.cwd)
+            if self.language.speaks_jupyter:
+                self._kernel = await JupyterKernel.start(self._launcher, self.language, self.cwd)
+            else:
+                self._kernel = await NodeKernel.start(self.language, self.cwd)
         if self._removed or self._kernel is None:
             self._end_kernel(REMOVED)
             raise KernelEnded(REMOVED)

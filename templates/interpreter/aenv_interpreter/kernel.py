@@ -1,20 +1,12 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import signal
-import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import zmq.asyncio
-from jupyter_client.asynchronous.client import AsyncKernelClient
-from jupyter_client.channels import AsyncZMQSocketChannel
-from jupyter_client.connect import KernelConnectionInfo, write_connection_file
-
 from .errors import KernelEnded
-from .languages import Language
-from .launcher import Launcher
 from .lines import JsonObject
 
 # Code may catch one, and go on.
@@ -32,41 +24,28 @@ def kills_for_memory() -> str:
         return next((line for line in counters if line.startswith("oom_kill ")), "")
 
 
-class Kernel:
-    """One process that speaks Jupyter's protocol. It runs one piece of code at a time."""
+class Kernel(ABC):
+    """One process that runs one piece of code at a time, and reports in Jupyter's messages."""
 
-    def __init__(self, language: Language, pid: int, connection: KernelConnectionInfo):
-        self._language = language
+    def __init__(self, pid: int):
         self._pid = pid
         # Its result is why the process ended.
         self._ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._listeners: dict[str, OnMessage] = {}
-        self._readers: list[asyncio.Task[None]] = []
 
         self._kills = kills_for_memory()
         self._process = os.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._process, self._died)
-        sockets = zmq.asyncio.Context.instance()
-        # At the default limit, a flood of output would drop messages, the one that ends a run among them.
-        sockets.rcvhwm = 0
-        self._client = AsyncKernelClient(context=sockets)
-        self._client.load_connection_info(connection)
-        self._client.start_channels(stdin=False, hb=False)
 
-    @classmethod
-    async def start(cls, launcher: Launcher, language: Language, cwd: str) -> "Kernel":
-        failed = KernelEnded(f"The {language.name} kernel ended as it started in {cwd}.")
-        with tempfile.TemporaryDirectory() as folder:
-            key = secrets.token_hex().encode()
-            file, connection = write_connection_file(f"{folder}/kernel.json", ip="127.0.0.1", key=key)
-            try:
-                kernel = cls(language, await launcher.launch(language, file, cwd), connection)
-                await kernel._unless_ended(kernel._client.wait_for_ready())
-            except (ProcessLookupError, KernelEnded) as error:
-                raise failed from error
-        channels = [kernel._client.iopub_channel, kernel._client.shell_channel, kernel._client.control_channel]
-        kernel._readers = [asyncio.create_task(kernel._read(channel)) for channel in channels]
-        return kernel
+    @abstractmethod
+    def _submit(self, code: str, *, silent: bool) -> str:
+        """Returns the id by which the code's messages find their listener."""
+
+    @abstractmethod
+    def _interrupt(self) -> None: ...
+
+    @abstractmethod
+    def _disconnect(self) -> None: ...
 
     @property
     def has_ended(self) -> bool:
@@ -99,9 +78,7 @@ class Kernel:
         self._signal(signal.SIGKILL)
         asyncio.get_running_loop().remove_reader(self._process)
         os.close(self._process)
-        for reader in self._readers:
-            reader.cancel()
-        self._client.stop_channels()
+        self._disconnect()
 
     def _died(self) -> None:
         self.end(DIED if kills_for_memory() == self._kills else OUT_OF_MEMORY)
@@ -117,22 +94,12 @@ class Kernel:
             elif message["content"]["execution_state"] == "idle":
                 idle.set()
 
-        options = {"silent": silent, "store_history": not silent, "allow_stdin": False, "stop_on_error": False}
-        request = self._client.execute(code, **options)
+        request = self._submit(code, silent=silent)
         self._listeners[request] = listen
         try:
             await self._unless_ended(idle.wait())
         finally:
             del self._listeners[request]
-
-    async def _read(self, channel: AsyncZMQSocketChannel) -> None:
-        """Also reads what nobody waits for, such as the output of a thread that a run left behind."""
-        while True:
-            message = await channel.get_msg()
-            if listener := self._listeners.get(message["parent_header"].get("msg_id")):
-                listener(message)
-            # A message that is already there comes without a pause, in which other tasks could run.
-            await asyncio.sleep(0)
 
     async def _unless_ended(self, work: Awaitable[Any]) -> None:
         task = asyncio.ensure_future(work)
@@ -146,10 +113,7 @@ class Kernel:
         for event in events:
             await event.wait()
         while not self.has_ended:
-            if self._language.interrupts_by_message:
-                self._client.control_channel.send(self._client.session.msg("interrupt_request", {}))
-            else:
-                self._signal(signal.SIGINT)
+            self._interrupt()
             await asyncio.sleep(INTERRUPT_AGAIN_SECONDS)
 
     def _signal(self, number: int) -> None:

@@ -1,9 +1,11 @@
 """What differs from one kernel to another."""
 
+import json
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from jupyter_client.kernelspec import KernelSpecManager
 
@@ -24,6 +26,16 @@ IPYTHON_OPTIONS = [
     "--InteractiveShell.display_page=True",
 ]
 
+NODE_KERNEL = Path(__file__).with_name("node") / "kernel.mjs"
+NODE = [
+    "node",
+    # Ending a loop in a callback leaves Node's own bookkeeping unbalanced, for which it would exit.
+    "--no-force-async-hooks-checks",
+    # With this, `require` and `import()` resolve from the context's folder.
+    "--eval",
+    f"import('{NODE_KERNEL}').then(({{ serve }}) => serve((name, options) => import(name, options)))",
+]
+
 
 @dataclass(frozen=True)
 class Language:
@@ -33,10 +45,15 @@ class Language:
     # Gives the code that changes the kernel's environment.
     set_variables: Callable[[Changes], str] | None = None
     interrupts_by_message: bool = False
+    speaks_jupyter: bool = True
 
 
 def python_variables(changes: Changes) -> str:
     return f"{EXTENSION}.set_variables({changes!a})"
+
+
+def javascript_variables(changes: Changes) -> str:
+    return f"__aenv.setVariables({json.dumps(list(changes.items()))})"
 
 
 def bash_variables(changes: Changes) -> str:
@@ -55,6 +72,7 @@ def installed_languages() -> dict[str, Language]:
     """The built-in ones, and any other that has a Jupyter kernel in this image."""
     built_in = [
         Language("python", [*IPYKERNEL, *IPYTHON_OPTIONS], python_variables),
+        Language("javascript", NODE, javascript_variables, speaks_jupyter=False),
         Language("bash", [*IPYKERNEL, "--IPKernelApp.kernel_class=bash_kernel.kernel.BashKernel"], bash_variables),
     ]
     languages = {language.name: language for language in built_in}

@@ -3,8 +3,8 @@ import { NotFoundError, Sandbox, TimeoutError } from '@e2b/code-interpreter';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { PYTHON_FLAVOURS } from './world.ts';
 
-const SLOW = { timeoutMs: 240_000 };
-const OPTIONS = { timeoutMs: 3_600_000, requestTimeoutMs: 240_000 };
+export const SLOW = { timeoutMs: 240_000 };
+export const OPTIONS = { timeoutMs: 3_600_000, requestTimeoutMs: 240_000 };
 const DRAW = 'import random, numpy; [random.random(), numpy.random.rand()]';
 
 const CHARTS = `
@@ -18,6 +18,13 @@ bars.barh(['p', 'q'], [3, 4], label='g')
 pie.pie([3, 1], labels=['most', 'rest'])
 boxes.boxplot([[1, 2, 3, 4, 50]], tick_labels=['only'])
 plt.show()`;
+
+const SCIENCE = `
+import aiohttp, bs4, cv2, docx, imageio, nltk, orjson, plotly, skimage, soundfile, sympy, textblob, xarray, xlrd
+from scipy.optimize import brentq
+from sklearn.linear_model import LinearRegression
+line = LinearRegression().fit([[0], [1], [2]], [1, 3, 5])
+[round(line.predict([[10]])[0]), round(brentq(lambda x: x * x - 9, 0, 5)), str(sympy.diff(sympy.Symbol("x") ** 2))]`;
 
 export function interpreter(world) {
   let sandbox;
@@ -33,10 +40,8 @@ export function interpreter(world) {
   }
 
   beforeAll(async () => {
-    const { exitCode, stderr } = await world.buildInterpreter();
-    expect(exitCode, stderr).toBe(0);
     sandbox = await Sandbox.create({ ...OPTIONS, envs: { A: 'sandbox' }, network: { allowPublicTraffic: false } });
-  }, 700_000);
+  });
   afterAll(() => sandbox?.kill());
 
   test('code keeps its state, and gives output, a result or an error', async () => {
@@ -100,6 +105,10 @@ export function interpreter(world) {
         { type: 'box_and_whisker', elements: [box] },
       ],
     });
+  });
+
+  test('the scientific packages load and compute', async () => {
+    expect(await run(SCIENCE)).toMatchObject({ error: undefined, results: [{ json: [21, 3, '2*x'] }] });
   });
 
   test('code is interrupted when its client leaves, and never starts if that has left before its turn', async () => {

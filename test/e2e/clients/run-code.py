@@ -27,6 +27,7 @@ async def main():
 
     [default, *_] = await done(sandbox.list_code_contexts())
     equal((await done(sandbox.run_code("plt.__name__", context=default))).text, "matplotlib.pyplot")
+    equal((await done(sandbox.run_code("await Promise.resolve(6 * 7)", language="js"))).text, "42")
     print("done")
 
 

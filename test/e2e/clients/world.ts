@@ -5,7 +5,7 @@ import { execa } from 'execa';
 import { busyboxLayer } from '../../support/image-systems.ts';
 import { image } from '../../support/images.ts';
 import { startRegistry } from '../../support/registry.ts';
-import { AENV, TestServer } from '../../support/server.ts';
+import { TestServer } from '../../support/server.ts';
 import { pythonWithSdk } from '../../support/toolchain.ts';
 
 export const ROOT = join(import.meta.dirname, '../../..');
@@ -24,11 +24,6 @@ export class World {
     this.registry = await startRegistry();
     await this.registry.push('library/busybox:1', image([await busyboxLayer()]));
     this.server = await TestServer.withBase({ AENV_REGISTRY_MIRROR: this.registry.host });
-  }
-
-  buildInterpreter() {
-    const cache = { env: { AENV_CACHE_DIR: process.env.AENV_CACHE_DIR }, reject: false };
-    return this.node([AENV, 'interpreter', '--cpu', '1'], cache);
   }
 
   async stop() {
