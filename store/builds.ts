@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { BuildSecrets } from '../domain/builds/mounts.ts';
 import { BuildPlan } from '../domain/builds/plan.ts';
 import { BuildRecord, hasEnded } from '../domain/builds/record.ts';
 import { AenvError } from '../domain/errors.ts';
@@ -10,6 +11,8 @@ import { getRecord, putRecord, updateRecord } from './records.ts';
 
 /** `uploads` gives the upload of each files hash. It is not sealed, so that a collector can read it. */
 export const StoredPlan = z.object({ format: Format, sealedPlan: z.string(), uploads: z.record(z.string(), z.uuid()) });
+
+const StoredSecrets = z.object({ format: Format, sealedSecrets: z.string() });
 
 const Lead = z.object({ format: Format, buildId: z.uuid() });
 
@@ -57,7 +60,8 @@ export class Builds {
     await updateRecord(this.#store, keys.build(id), BuildRecord, (current) =>
       current && !hasEnded(current) ? { ...current, ...change, updatedAt: new Date().toISOString() } : undefined,
     );
-    if (change.status === 'ready' || change.status === 'error') await this.#store.delete(keys.buildPlan(id));
+    if (change.status !== 'ready' && change.status !== 'error') return;
+    await Promise.all([keys.buildPlan(id), keys.buildSecrets(id)].map((key) => this.#store.delete(key)));
   }
 
   /** A template's builds, newest first. `position` says where a later call may go on. */
@@ -86,6 +90,20 @@ export class Builds {
     const stored = await getRecord(this.#store, keys.buildPlan(id), StoredPlan);
     if (!stored) throw new AenvError('failed', `Build ${id} has ended; start a new one.`);
     return { ...this.#secret.decrypt(stored.sealedPlan, BuildPlan), uploads: stored.uploads };
+  }
+
+  /** The first stand. They are deleted when the build ends. */
+  async saveSecrets(id: string, secrets: BuildSecrets): Promise<void> {
+    const stored = { format: FORMAT, sealedSecrets: this.#secret.encrypt(secrets) };
+    await putRecord(this.#store, keys.buildSecrets(id), stored, null);
+  }
+
+  async secrets({ secretsOf: id }: BuildPlan): Promise<Map<string, Buffer>> {
+    if (id === undefined) return new Map();
+    const stored = await getRecord(this.#store, keys.buildSecrets(id), StoredSecrets);
+    if (!stored) throw new AenvError('failed', `Build ${id} has ended; start a new one.`);
+    const secrets = Object.entries(this.#secret.decrypt(stored.sealedSecrets, BuildSecrets));
+    return new Map(secrets.map(([name, value]) => [name, Buffer.from(value, 'base64')]));
   }
 
   /** Returns the build that runs `recipe`: the one that has claimed it if that still runs, else `buildId`. */

@@ -19,6 +19,8 @@ export const keys = {
   build: (id: string): string => `builds/${sharded(id)}/build.json`,
   /** Exists from a build's start to its end. */
   buildPlan: (id: string): string => `build-plans/${sharded(id)}.json`,
+  /** Sealed, and as short-lived as the plan. */
+  buildSecrets: (id: string): string => `build-plans/${sharded(id)}.secrets.json`,
   buildLog: (id: string): string => `builds/${sharded(id)}/log/`,
   /** Empty objects whose names end in the ids of a template's builds, newest first. */
   templateBuilds: (templateId: string): string => `index/builds/${sharded(templateId)}/`,
@@ -29,6 +31,7 @@ export const keys = {
   records: (sandboxId: string): string => `records/${sharded(sandboxId)}/`,
   // Anything under `cache/` may be deleted at any time.
   uploadName: (filesHash: string): string => `cache/uploads/${sharded(filesHash)}.json`,
+  cacheMount: (hash: string): string => `cache/mounts/${sharded(hash)}.json`,
   conversion: (hash: string): string => `cache/conversions/${sharded(hash)}.json`,
   cachedStep: (hash: string): string => `cache/steps/${sharded(hash)}.json`,
   cachedSnapshot: (hash: string): string => `cache/snapshots/${sharded(hash)}.json`,

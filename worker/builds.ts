@@ -12,6 +12,7 @@ import type { Host, HostOptions } from '../host/index.ts';
 import { BuildCache } from '../store/build-cache.ts';
 import { BuildLogs } from '../store/build-logs.ts';
 import { Builds } from '../store/builds.ts';
+import { CacheMounts } from '../store/cache-mounts.ts';
 import { Uploads } from '../store/uploads.ts';
 import type { Cleanup } from '../util/cleanup.ts';
 
@@ -31,6 +32,7 @@ export function buildActivities(
     builds,
     cache: new BuildCache(store),
     uploads: new Uploads(store),
+    cacheMounts: new CacheMounts(store),
     logs: new LogWriters(logs, logger),
     secret,
     registry,

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
 import { LRUCache } from 'lru-cache';
+import type { BuildSecrets } from '../../domain/builds/mounts.ts';
 import { type BuildPlan, filesHashesOf, needOf, outlineOf, type StageOutline } from '../../domain/builds/plan.ts';
 import {
   type BuildFailure,
@@ -28,6 +29,8 @@ const CALL_TIMEOUT_MS = 30_000;
 /** Clients poll five times a second, so Temporal is not asked each time whether the workflow is still there. */
 const CHECK_MS = 3_000;
 const MAX_CHECKED = 10_000;
+
+export type Work = Omit<BuildPlan, 'size' | 'secretsOf'> & { secrets?: BuildSecrets };
 
 export interface BuildServiceOptions {
   client: Client;
@@ -89,10 +92,10 @@ export class BuildService {
   }
 
   /** Safe to repeat with the same work. */
-  async start(record: BuildRecord, work: Omit<BuildPlan, 'size'>): Promise<void> {
+  async start(record: BuildRecord, { secrets, ...work }: Work): Promise<void> {
     const { id: buildId, templateId, size } = record;
     if (hasEnded(record)) throw new AenvError('conflict', `Build ${buildId} has ended; request a new one.`);
-    const plan = { ...work, size };
+    const plan = { ...work, size, secretsOf: secrets && buildId };
     const stages = outlineOf(plan);
     const uploads = await this.#uploadsOf(plan);
     const vmm = work.boot?.vmm;
@@ -100,6 +103,7 @@ export class BuildService {
     if (!(await this.records.savePlan(buildId, { ...plan, uploads }))) {
       throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
     }
+    if (secrets) await this.records.saveSecrets(buildId, secrets);
     try {
       await within(this.#client, CALL_TIMEOUT_MS, () =>
         this.#client.workflow.start<typeof buildTemplate>('buildTemplate', {

@@ -2,12 +2,12 @@
 import { z } from 'zod';
 import { DockerBuild, type DockerStep, FilesHash } from '../../domain/builds/docker.ts';
 import {
-  type BuildPlan,
   type Command,
   type E2bStep,
   type PlannedSource,
   type PlannedStep,
   sourceStageOf,
+  sourceStagesOf,
   StartPlan,
 } from '../../domain/builds/plan.ts';
 import { BASE_STEP } from '../../domain/builds/record.ts';
@@ -19,12 +19,11 @@ import type { ClusterSecret } from '../../domain/secrets.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
 import type { Catalog } from '../../store/catalog.ts';
 import { parse } from '../http/errors.ts';
+import type { Work } from './builds.ts';
 
 const DEFAULT_IMAGE = 'e2bdev/base';
 const MAX_STEPS = 1000;
 const MAX_TITLE_LENGTH = 120;
-
-type Work = Omit<BuildPlan, 'size'>;
 
 const SdkStep = z.object({
   type: z
@@ -149,7 +148,23 @@ function dockerTitle(step: DockerStep): string {
   return `${/^\S+:\d+ /.exec(step.label)?.[0] ?? ''}ENV ${Object.keys(step.variables).join(' ')}`;
 }
 
-function dockerWork({ stages, startCmd, startMayFail, readyCmd, readyPort, force = false }: DockerBuild): Work {
+function checkStep(step: DockerStep, title: string): void {
+  if (step.type === 'ENV') checkVariables(step.variables, title);
+  if (sourceStagesOf(step).length > 1) throw invalid(`${title}: the mounts of a step can name only one stage.`);
+  if (step.type === 'COPY' && 'filesHash' in step.from && (step.parents || step.exclude)) {
+    throw invalid(`${title}: parents and exclude are only for a copy from a stage.`);
+  }
+}
+
+function dockerWork({
+  stages,
+  startCmd,
+  startMayFail,
+  readyCmd,
+  readyPort,
+  secrets,
+  force = false,
+}: DockerBuild): Work {
   let count = 0;
   const planned = stages.map(({ from, login, steps }, index): Work['stages'][number] => {
     const used = ['stage' in from ? from.stage : undefined, ...steps.map(sourceStageOf)];
@@ -159,13 +174,13 @@ function dockerWork({ stages, startCmd, startMayFail, readyCmd, readyPort, force
       from: 'image' in from ? imageSource(from.image, credentials) : from,
       steps: steps.map((action) => {
         const title = shortened(dockerTitle(action)) || action.type;
-        if (action.type === 'ENV') checkVariables(action.variables, title);
+        checkStep(action, title);
         return { number: String(++count), title, force, action };
       }),
     };
   });
   const start = { ...startOf(startCmd, readyCmd, readyPort), mayFail: startMayFail || undefined };
-  return { stages: planned, start, force };
+  return { stages: planned, start, force, secrets };
 }
 
 export async function workOf(body: z.infer<typeof StartBody>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {

@@ -15,6 +15,7 @@ import { loginFor } from './logins.ts';
 import { note } from './output.ts';
 import { withProgress } from './progress.ts';
 import { withScratch } from './scratch.ts';
+import { mountedSecrets, readSecrets } from './secrets.ts';
 import { Uploads } from './uploads.ts';
 
 export interface BuildOptions extends SubmitOptions {
@@ -22,6 +23,7 @@ export interface BuildOptions extends SubmitOptions {
   image?: string;
   target?: string;
   buildArg?: string[];
+  secret?: string[];
   cache?: boolean;
 }
 
@@ -54,11 +56,14 @@ export async function build(api: Api, path: string, options: BuildOptions): Prom
   const file = parseDockerfile(await readTextFile(dockerfile), basename(dockerfile));
   const context = await BuildContext.open(folder, dockerfile);
   const buildArgs = buildArgsOf(options.buildArg ?? [], process.env);
-  for (const name of unusedArgs(file, buildArgs)) note(`Warning: no ARG declares ${name}, so it has no effect.`);
+  const secrets = await readSecrets(options.secret ?? [], process.env);
 
+  const triggers: string[] = [];
   const inspect: PlanOptions['inspect'] = async (image) => {
     const login = await loginFor(image, process.env);
-    return { ...(await api.post('/images/inspect', { image, login }, InspectedImage)), login };
+    const inspected = await api.post('/images/inspect', { image, login }, InspectedImage);
+    triggers.push(...(inspected.onBuild ?? []));
+    return { ...inspected, login };
   };
   await withScratch(join(tmpdir(), 'aenv-build-'), async (scratch) => {
     const uploads = new Uploads(scratch);
@@ -66,10 +71,14 @@ export async function build(api: Api, path: string, options: BuildOptions): Prom
     const plan = await withProgress(`Reading ${dockerfile} and its files`, () =>
       planBuild(file, { context, uploads, inspect, buildArgs, image, target }),
     );
+    for (const name of unusedArgs(file, buildArgs, triggers)) {
+      note(`Warning: no ARG declares ${name}, so it has no effect.`);
+    }
     if (plan.startCmd && options.startCmd === undefined) {
       const command = shellQuoted([plan.startCmd].flat());
       note(`The template will start the Dockerfile's command, unless you give --start-cmd '': ${command}`);
     }
-    await submit(api, { ...plan, force: options.cache === false || undefined }, uploads, options);
+    const force = options.cache === false || undefined;
+    await submit(api, { ...plan, force, secrets: mountedSecrets(plan, secrets) }, uploads, options);
   });
 }

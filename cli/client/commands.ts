@@ -88,16 +88,19 @@ function addTemplateCommands(program: Command): void {
     .description('start no more of its pulls')
     .action(calling(() => import('./imports.ts'), 'cancel'));
 
+  const repeated = (text: string, all: string[] = []): string[] => [...all, text];
   const build = program
     .command('build <dockerfile>')
     .description('make a template from a Dockerfile, or from a folder that holds one')
     .requiredOption('--name <name>', "the template's name")
     .option('--image <image>', 'use this image in place of the one in FROM')
     .option('-f, --file <path>', 'the Dockerfile, when the argument is the context')
-    .option('--build-arg <name=value>', 'set an ARG; repeatable', (text, all: string[] | undefined) => [
-      ...(all ?? []),
-      text,
-    ])
+    .option('--build-arg <name=value>', 'set an ARG; repeatable', repeated)
+    .option(
+      '--secret <id=name,src=file>',
+      'a secret for RUN --mount, from a file or env=VARIABLE; repeatable',
+      repeated,
+    )
     .option('--target <stage>', 'the stage that becomes the template (default: the last)')
     .option('--no-cache', 'run every step again');
   addBuildOptions(build).action(calling(() => import('./build.ts'), 'build'));

@@ -1,25 +1,15 @@
 // The instructions that hold a command: RUN, CMD, ENTRYPOINT and HEALTHCHECK.
-import { AenvError } from '../../domain/errors.ts';
 import { allowFlags, type Instruction, invalid, jsonForm, wordsOf } from './parse.ts';
 
 /** Runs `$1` as a file of the interpreter that follows it. /dev/shm is no part of the disk. */
 const RUN_SCRIPT = 'f=/dev/shm/script.$$; printf %s "$1" >"$f" || exit; shift; "$@" "$f"; s=$?; rm -f "$f"; exit $s';
-
-const RUN_DEFAULTS = { network: 'default', security: 'sandbox' };
 
 export const shellQuoted = (argv: string[]): string =>
   argv.map((word) => (/^[\w@%+:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'\\''`)}'`)).join(' ');
 
 export const argvOf = (text: string, shell: string[]): string[] => jsonForm(text) ?? [...shell, text];
 
-export function runArgv(instruction: Instruction, shell: string[]): string[] {
-  const { rest, flags, heredocs } = instruction;
-  if (flags.has('mount')) {
-    throw new AenvError('unsupported', 'RUN --mount is not supported; remove it, and COPY the files that it gave.');
-  }
-  const harmless = Object.entries(RUN_DEFAULTS).filter(([name, value]) => flags.get(name) === value);
-  allowFlags(instruction, ...harmless.map(([name]) => name));
-
+export function runArgv({ rest, heredocs }: Instruction, shell: string[]): string[] {
   const [first] = heredocs;
   if (!first) {
     const argv = argvOf(rest, shell);

@@ -2,12 +2,15 @@ import type { Stats } from 'node:fs';
 import { lstat, readlink, realpath } from 'node:fs/promises';
 import { join, posix } from 'node:path';
 import { readTextFile } from '../../config/text-file.ts';
+import { PathFilter } from '../../domain/builds/patterns.ts';
 import { hasCode, unlessMissing } from '../../util/errors.ts';
 import { namesIn, type TarItem } from '../client/tar.ts';
 import { IgnoreRules, namePattern } from './ignore.ts';
 import { invalid } from './parse.ts';
 
 const MAX_LINKS = 40;
+
+const partsOf = (source: string): string[] => posix.join('/', source).split('/').filter(Boolean);
 
 /** What a source of a COPY names, once links are followed. */
 export interface Match {
@@ -39,19 +42,24 @@ export class BuildContext {
     return new BuildContext(root, new IgnoreRules('', ''));
   }
 
-  /** A pattern may match nothing, as under Docker; a plain path may not. */
-  async find(source: string): Promise<Match[]> {
-    const isPattern = /[*?[]/.test(source);
-    const parts = posix.join('/', source).split('/').filter(Boolean);
-    const paths = isPattern ? await this.#glob(parts) : [parts.join('/')];
+  /** A pattern may match nothing, as under Docker; a plain path may not. `filter` chooses within each folder. */
+  async find(source: string, filter = new PathFilter()): Promise<Match[]> {
+    if (!/[*?[]/.test(source)) return [await this.get(source, filter)];
     const matches: Match[] = [];
-    for (const path of paths) {
-      const match = await this.#match(path);
+    for (const path of await this.#glob(partsOf(source))) {
+      const match = await this.#match(path, filter);
       if (match) matches.push(match);
     }
-    if (matches.length > 0 || isPattern) return matches;
+    return matches;
+  }
+
+  /** `source` is a plain path, whatever its characters. */
+  async get(source: string, filter = new PathFilter()): Promise<Match> {
+    const path = partsOf(source).join('/');
+    const match = await this.#match(path, filter);
+    if (match) return match;
     throw invalid(
-      this.#rules.ignores(parts.join('/'))
+      this.#rules.ignores(path)
         ? `${source} is excluded by .dockerignore; remove that rule, or add an exception.`
         : `${source} is not in the build context ${this.#root}; check the path.`,
     );
@@ -72,11 +80,11 @@ export class BuildContext {
     return paths;
   }
 
-  async #match(given: string): Promise<Match | undefined> {
+  async #match(given: string, filter: PathFilter): Promise<Match | undefined> {
     const found = await this.#resolve(given);
     if (!found) return undefined;
     const { path, stats } = found;
-    const content = stats.isDirectory() ? await this.#contentOf(path, '') : [];
+    const content = stats.isDirectory() ? await this.#contentOf(path, '', filter) : [];
     if (content.length === 0 && this.#rules.ignores(path)) return undefined;
     return { name: posix.basename(given), path: join(this.#root, path), stats, content };
   }
@@ -105,16 +113,18 @@ export class BuildContext {
     }
   }
 
-  async #contentOf(folder: string, prefix: string): Promise<TarItem[]> {
+  async #contentOf(folder: string, prefix: string, filter: PathFilter): Promise<TarItem[]> {
     if (this.#rules.ignores(folder) && !this.#rules.mayKeepWithin(folder)) return [];
     const items: TarItem[][] = [];
     for (const name of await namesIn(join(this.#root, folder))) {
       const relative = posix.join(folder, name);
       const path = join(this.#root, relative);
       const stats = await lstat(path);
-      const below = stats.isDirectory() ? await this.#contentOf(relative, `${prefix}${name}/`) : [];
+      const enters = stats.isDirectory() && filter.mayKeepWithin(prefix + name);
+      const below = enters ? await this.#contentOf(relative, `${prefix}${name}/`, filter) : [];
       if (stats.isSocket() || (below.length === 0 && this.#rules.ignores(relative))) continue;
-      items.push([{ name: prefix + name, path, stats }], below);
+      // A folder that only leads to what is chosen gets no entry, so one that the image has keeps its owner and mode.
+      items.push(filter.keeps(prefix + name) ? [{ name: prefix + name, path, stats }] : [], below);
     }
     return items.flat();
   }

@@ -1,12 +1,13 @@
 // COPY and ADD.
-import type { DockerStep } from '../../domain/builds/docker.ts';
+import { type DockerStep, MAX_EXCLUDES } from '../../domain/builds/docker.ts';
+import { PathFilter, splitAtPivot, WILDCARD } from '../../domain/builds/patterns.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { TarItem } from '../client/tar.ts';
 import type { Uploads } from '../client/uploads.ts';
 import { archiveIn, fetchSource, isRemote } from './add.ts';
 import type { BuildContext, Match } from './context.ts';
-import { allowFlags, type Heredoc, type Instruction, invalid, jsonForm, wordsOf } from './parse.ts';
-import { expand, type Variables } from './words.ts';
+import { allowFlags, flagValues, type Heredoc, type Instruction, invalid, jsonForm, wordsOf } from './parse.ts';
+import { expand, unquoted, type Variables } from './words.ts';
 
 export type Copy = Omit<Extract<DockerStep, { type: 'COPY' }>, 'label'>;
 
@@ -45,12 +46,48 @@ function modeOf(text: string | undefined): number | undefined {
   return parseInt(text, 8);
 }
 
+/** What `--parents` and `--exclude` ask for. A field is absent unless it is needed, since the step is its cache key. */
+function choiceOf(instruction: Instruction, literal: (word: string) => string): Pick<Copy, 'parents' | 'exclude'> {
+  const parents = unquoted(instruction.flags.get('parents') ?? 'false');
+  if (!/^(|true|false)$/i.test(parents)) throw invalid('--parents must be true or false, or stand alone.');
+  const written = flagValues(instruction, 'exclude');
+  if (written.includes('')) throw invalid('--exclude needs a value; write --exclude=pattern.');
+  if (written.length > MAX_EXCLUDES) throw invalid(`--exclude may be given at most ${MAX_EXCLUDES} times.`);
+  return {
+    ...(parents.toLowerCase() !== 'false' && { parents: true }),
+    ...(written.length > 0 && { exclude: written.map(literal) }),
+  };
+}
+
+async function findIn(
+  context: BuildContext,
+  source: string,
+  { parents, exclude }: Pick<Copy, 'parents' | 'exclude'>,
+): Promise<Match[]> {
+  if (!parents) {
+    const filter = new PathFilter({ exclude });
+    return (await context.find(source, filter)).filter(({ name, stats }) => stats.isDirectory() || filter.keeps(name));
+  }
+  const { base, include } = splitAtPivot(source);
+  const found = await context.find(base, new PathFilter({ include, exclude }));
+  // Nothing may be left of a plain path, but it must exist.
+  if (!WILDCARD.test(source) && !found[0]?.content.length) await context.get(source);
+  return found.filter(({ content }) => content.length > 0);
+}
+
 /** Several steps only where an ADD unpacks archives. */
 export async function planCopy(instruction: Instruction, scope: CopyScope): Promise<Copy[]> {
   const { keyword, flags, rest, heredocs } = instruction;
   const { context, uploads, variables, escape } = scope;
   // --link only changes how Docker caches the step.
-  allowFlags(instruction, 'chown', 'chmod', 'link', keyword === 'ADD' ? 'checksum' : 'from');
+  allowFlags(
+    instruction,
+    'chown',
+    'chmod',
+    'link',
+    'exclude',
+    ...(keyword === 'ADD' ? ['checksum'] : ['from', 'parents']),
+  );
   const literal = (word: string): string => expand(word, { variables, escape });
   const flag = (name: string): string | undefined => {
     if (flags.get(name) === '') throw invalid(`--${name} needs a value; write --${name}=value.`);
@@ -64,11 +101,12 @@ export async function planCopy(instruction: Instruction, scope: CopyScope): Prom
   const dest = literal(last).replace(/^(|\.\.?|.*\/\.\.?)$/, (path) => `${path || '.'}/`);
   const common = { type: 'COPY', dest, owner: flag('chown'), mode: modeOf(flag('chmod')) } as const;
 
+  const choice = choiceOf(instruction, literal);
   const [from, checksum] = [flag('from'), flag('checksum')];
   if (flags.has('from')) {
     if (!from) throw invalid('--from is empty; name a stage or an image.');
     if (heredocs.length > 0) throw invalid('a here-document cannot come --from a stage; give it a COPY of its own.');
-    return [{ ...common, from: { stage: await scope.stageOf(from) }, sources: words.map(literal) }];
+    return [{ ...common, ...choice, from: { stage: await scope.stageOf(from) }, sources: words.map(literal) }];
   }
 
   const steps: Copy[] = [];
@@ -87,7 +125,7 @@ export async function planCopy(instruction: Instruction, scope: CopyScope): Prom
       if (keyword === 'COPY') throw invalid('COPY cannot fetch a URL; use ADD.');
       waiting.push(fromMatch(await fetchSource(source, uploads.newPath(), checksum)));
     } else {
-      for (const match of await context.find(source)) {
+      for (const match of await findIn(context, source, choice)) {
         const archive = keyword === 'ADD' ? await archiveIn(match) : undefined;
         if (!archive) {
           waiting.push(fromMatch(match));

@@ -6,6 +6,7 @@ import { escapeRegExp, expand, splitWords } from './words.ts';
 const KEYWORDS = `ADD ARG CMD COPY ENTRYPOINT ENV EXPOSE FROM HEALTHCHECK LABEL MAINTAINER ONBUILD RUN SHELL STOPSIGNAL
   USER VOLUME WORKDIR`.split(/\s+/);
 const WITH_FLAGS = ['ADD', 'COPY', 'FROM', 'HEALTHCHECK', 'RUN'];
+const NEVER_TRIGGERS = ['FROM', 'MAINTAINER', 'ONBUILD'];
 const WITH_HEREDOCS = ['ADD', 'COPY', 'RUN'];
 const STANDARD_SYNTAX = /^(docker\.io\/)?docker\/dockerfile(-upstream)?([:@]|$)/;
 const HEREDOC = /^\d*<<(-?)([^<]+)$/;
@@ -23,10 +24,15 @@ export interface Instruction {
   /** Such as `Dockerfile:7`. */
   place: string;
   keyword: string;
+  /** The last value of each. */
   flags: Map<string, string>;
+  /** In order, with those that repeat. */
+  allFlags: [name: string, value: string][];
   /** What follows the keyword and the flags, on one line. */
   rest: string;
   heredocs: Heredoc[];
+  /** It follows ONBUILD, so it runs in a stage that starts from this one. */
+  isTrigger: boolean;
 }
 
 export interface Dockerfile {
@@ -50,6 +56,9 @@ export function allowFlags({ keyword, flags }: Instruction, ...allowed: string[]
   const other = [...flags.keys()].find((name) => !allowed.includes(name));
   if (other) throw new AenvError('unsupported', `${keyword} --${other} is not supported; remove it.`);
 }
+
+export const flagValues = ({ allFlags }: Instruction, name: string): string[] =>
+  allFlags.flatMap(([other, value]) => (other === name ? value : []));
 
 /** The arguments, if they are written as a JSON array. */
 export function jsonForm(text: string): string[] | undefined {
@@ -80,23 +89,25 @@ function joinLines(lines: string[], escape: string): string {
   return kept.map((line) => line.replace(continuation, '')).join('');
 }
 
-function splitInstruction(text: string, escape: string): Pick<Instruction, 'keyword' | 'flags' | 'rest'> {
+function splitInstruction(text: string, escape: string, isTrigger = false): Omit<Instruction, 'place' | 'heredocs'> {
   const [, first = '', others = ''] = /^(\S*)\s*(.*)$/s.exec(text.trim()) ?? [];
   const keyword = first.toUpperCase();
   if (!KEYWORDS.includes(keyword)) {
     throw invalid(`"${first}" is not an instruction; check its spelling, and that the line above ends in ${escape}.`);
   }
-  const flags = new Map<string, string>();
+  if (isTrigger && NEVER_TRIGGERS.includes(keyword)) throw invalid(`${keyword} cannot follow ONBUILD; remove it.`);
+  if (keyword === 'ONBUILD' && others !== '') return splitInstruction(others, escape, true);
+  const allFlags: Instruction['allFlags'] = [];
   let rest = others;
   while (WITH_FLAGS.includes(keyword) && rest.startsWith('--')) {
     const [word = ''] = splitWords(rest, escape);
     rest = rest.slice(word.length).trimStart();
     if (word === '--') break;
     const [name = '', ...value] = word.slice(2).split('=');
-    flags.set(name, value.join('='));
+    allFlags.push([name, value.join('=')]);
   }
   if (rest === '') throw invalid(`${keyword} has no arguments; add them.`);
-  return { keyword, flags, rest };
+  return { keyword, flags: new Map(allFlags), allFlags, rest, isTrigger };
 }
 
 /** Takes the bodies out of `lines`, from `start` on, and leaves blank lines in their place. */
@@ -165,4 +176,14 @@ export function parseDockerfile(text: string, name: string): Dockerfile {
     }
   }
   return { name, escape, instructions };
+}
+
+/** One of an image's ONBUILD instructions, without that word. It counts as standing at `place`, the image's FROM. */
+export function parseTrigger(text: string, place: string): Instruction[] {
+  try {
+    const { instructions } = parseDockerfile(`ONBUILD ${text.replaceAll('\r\n', '\n')}`, '');
+    return instructions.map((instruction) => ({ ...instruction, place }));
+  } catch (error) {
+    throw placed(place, invalid(`the image has a bad ONBUILD: ${messageOf(error).replace(/^:\d+: /, '')}`));
+  }
 }

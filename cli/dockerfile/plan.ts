@@ -1,10 +1,11 @@
 // Turns a Dockerfile into the stages that the server builds.
-import type { DockerBuild, InspectedImage } from '../../domain/builds/docker.ts';
+import type { DockerBuild, DockerStep, InspectedImage } from '../../domain/builds/docker.ts';
+import { literalPattern } from '../../domain/builds/patterns.ts';
 import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Uploads } from '../client/uploads.ts';
 import type { BuildContext } from './context.ts';
-import { allowFlags, type Dockerfile, type Instruction, invalid, placed } from './parse.ts';
+import { allowFlags, type Dockerfile, type Instruction, invalid, parseTrigger, placed } from './parse.ts';
 import { commandsOf, declaredArgs, Stage, type StageState, stateOf } from './stage.ts';
 import { expand, splitWords, type Variables } from './words.ts';
 
@@ -29,6 +30,7 @@ interface Section {
   base: string;
   name?: string;
   body: Instruction[];
+  triggers: Instruction[];
 }
 
 interface Planned {
@@ -36,11 +38,14 @@ interface Planned {
   state: StageState;
 }
 
-async function at<T>({ place }: Instruction, work: () => T | Promise<T>): Promise<T> {
+/** How a stage begins. `triggers` are its parent's ONBUILD instructions. */
+type Start = Omit<PlannedStage, 'steps'> & { state: StageState; triggers: Instruction[] };
+
+async function at<T>({ place, keyword, isTrigger }: Instruction, work: () => T | Promise<T>): Promise<T> {
   try {
     return await work();
   } catch (error) {
-    throw placed(place, error);
+    throw placed(isTrigger ? `${place}: ONBUILD ${keyword}` : place, error);
   }
 }
 
@@ -81,11 +86,11 @@ class Planner {
   }
 
   #read(instruction: Instruction): void {
-    const { keyword, rest } = instruction;
+    const { keyword, rest, isTrigger } = instruction;
     const current = this.#sections.at(-1);
     if (keyword === 'FROM') this.#sections.push(this.#section(instruction));
-    else if (current) current.body.push(instruction);
-    else if (keyword !== 'ARG') throw invalid(`${keyword} stands before the first FROM; move it below.`);
+    else if (current) (isTrigger ? current.triggers : current.body).push(instruction);
+    else if (keyword !== 'ARG' || isTrigger) throw invalid(`${keyword} stands before the first FROM; move it below.`);
     else {
       for (const [name, fallback] of declaredArgs(rest, this.#file.escape)) {
         const value = this.#buildArgs.get(name) ?? (fallback && this.#global(fallback));
@@ -101,7 +106,7 @@ class Planner {
       throw invalid('write FROM image, or FROM image AS name, where the name begins with a letter.');
     }
     if (name && this.#named(name)) throw invalid(`there is a stage "${name}" already; rename one.`);
-    return { from, base: this.#global(base), name: name?.toLowerCase(), body: [] };
+    return { from, base: this.#global(base), name: name?.toLowerCase(), body: [], triggers: [] };
   }
 
   #named(name: string, among = this.#sections): Section | undefined {
@@ -124,7 +129,7 @@ class Planner {
     if (this.#planned.has(section)) throw invalid('this stage would need itself; copy from an earlier one.');
     this.#planned.set(section, undefined);
 
-    const { state, ...source } = await at(section.from, () => this.#start(section));
+    const { state, triggers, ...source } = await at(section.from, () => this.#start(section));
     const stage = new Stage(state, {
       context: this.#options.context,
       uploads: this.#options.uploads,
@@ -132,14 +137,15 @@ class Planner {
       buildArgs: this.#buildArgs,
       globalArgs: this.#globalArgs,
       stageOf: (name) => this.#stageOf(name),
+      gather: (sources) => this.#gather(sources, section.from.place),
     });
-    for (const instruction of section.body) await at(instruction, () => stage.apply(instruction));
+    for (const instruction of [...triggers, ...section.body]) await at(instruction, () => stage.apply(instruction));
     const planned = { index: this.#stages.push({ ...source, steps: stage.steps }) - 1, state: stage.state };
     this.#planned.set(section, planned);
     return planned;
   }
 
-  async #start(section: Section): Promise<Omit<PlannedStage, 'steps'> & { state: StageState }> {
+  async #start(section: Section): Promise<Start> {
     const platform = this.#global(section.from.flags.get('platform') ?? '');
     if (!/^((linux\/)?(amd64|x86_64)(\/v[1-3]?)?|linux)?$/i.test(platform)) {
       throw new AenvError('unsupported', `sandboxes are linux/amd64, not ${platform}; remove --platform.`);
@@ -147,20 +153,26 @@ class Planner {
     const parent = this.#parentOf(section);
     if (parent) {
       const { index, state } = await this.#build(parent);
-      return { from: { stage: index }, state };
+      return { from: { stage: index }, state, triggers: parent.triggers };
     }
     const name = section === this.#replaced ? (this.#options.image ?? '') : section.base;
-    const { onBuild, ...start } = await this.#image(name);
-    if (!onBuild?.length) return start;
-    const remedy = 'start from an image without them, and write them here';
-    throw new AenvError('unsupported', `${name} has ONBUILD instructions, which are not supported; ${remedy}.`);
+    const { onBuild = [], ...start } = await this.#image(name);
+    return { ...start, triggers: onBuild.flatMap((text) => parseTrigger(text, section.from.place)) };
   }
 
-  async #image(name: string): Promise<Omit<PlannedStage, 'steps'> & { state: StageState; onBuild?: string[] }> {
+  async #image(name: string): Promise<Omit<Start, 'triggers'> & { onBuild?: string[] }> {
     if (name === '') throw invalid('the image name is empty; declare its ARG above the first FROM, with a value.');
     if (name === 'scratch') return { from: { image: name }, state: stateOf({ env: {}, entrypoint: [], cmd: [] }) };
     const { image, login, ...config } = await this.#options.inspect(name);
     return { from: { image }, login, state: stateOf(config), onBuild: config.onBuild };
+  }
+
+  #gather(sources: { stage: number; source: string }[], place: string): number {
+    const steps = sources.map(({ stage, source }, index): DockerStep => {
+      const label = `${place} Gather a mount from another stage`;
+      return { type: 'COPY', label, from: { stage }, sources: [literalPattern(source)], dest: `/${index}` };
+    });
+    return this.#stages.push({ from: { image: 'scratch' }, steps }) - 1;
   }
 
   /** `name` is a stage's name or number, or else an image. */
@@ -182,10 +194,15 @@ class Planner {
 export const planBuild = (file: Dockerfile, options: PlanOptions): Promise<DockerBuild> =>
   new Planner(file, options).plan();
 
-/** The names that no ARG declares, which are most likely misspelled. */
-export function unusedArgs({ instructions, escape }: Dockerfile, buildArgs: Variables): string[] {
-  const declared = instructions
-    .filter(({ keyword }) => keyword === 'ARG')
-    .flatMap(({ rest }) => splitWords(rest, escape).map((word) => word.split('=')[0]));
+/** The names that no ARG declares, which are most likely misspelled. `triggers` are the images' ONBUILD. */
+export function unusedArgs(
+  { instructions, escape }: Dockerfile,
+  buildArgs: Variables,
+  triggers: string[] = [],
+): string[] {
+  const declared = [
+    ...instructions.flatMap(({ keyword, rest }) => (keyword === 'ARG' ? rest : [])),
+    ...triggers.flatMap((text) => /^\s*ARG\s(.*)/is.exec(text)?.[1] ?? []),
+  ].flatMap((rest) => splitWords(rest, escape).map((word) => word.split('=')[0]));
   return [...buildArgs.keys()].filter((name) => !declared.includes(name) && !isProxyArg(name));
 }

@@ -1,8 +1,8 @@
 import type { DockerStep, InspectedImage } from '../../domain/builds/docker.ts';
 import { isProxyArg } from '../../domain/builds/variables.ts';
-import { AenvError } from '../../domain/errors.ts';
 import { argvOf, healthArgv, runArgv } from './commands.ts';
-import { type CopyScope, planCopy } from './copy.ts';
+import { planCopy } from './copy.ts';
+import { type MountScope, planRunFlags } from './mounts.ts';
 import { type Instruction, invalid, jsonForm } from './parse.ts';
 import { expand, splitWords, type Variables } from './words.ts';
 
@@ -64,14 +64,15 @@ function envPairs(rest: string, escape: string): [string, string][] {
 const withoutUrlSecrets = (text: string): string =>
   text.replace(/(:\/\/)(?:[^\s/?#]*@)?([^\s?#]*)(?:[?#]\S*?(?=",|["']?(?:\s|$)))?/g, '$1$2');
 
-export function labelOf({ place, keyword, flags, rest: written }: Instruction): string {
+export function labelOf({ place, keyword, allFlags, rest: written, isTrigger }: Instruction): string {
   const rest = keyword === 'ADD' ? withoutUrlSecrets(written) : written;
-  const words = [place, keyword, ...[...flags].map(([name, value]) => `--${name}${value && `=${value}`}`), rest];
+  const flags = allFlags.map(([name, value]) => `--${name}${value && `=${value}`}`);
+  const words = [place, ...(isTrigger ? ['ONBUILD'] : []), keyword, ...flags, rest];
   const label = words.join(' ').replace(/\s+/g, ' ');
   return label.length > MAX_LABEL ? `${label.slice(0, MAX_LABEL).toWellFormed()}…` : label;
 }
 
-export interface StageScope extends Omit<CopyScope, 'variables'> {
+export interface StageScope extends Omit<MountScope, 'variables'> {
   /** From `--build-arg`. */
   buildArgs: Variables;
   /** Declared before the first FROM. */
@@ -96,9 +97,11 @@ export class Stage {
     const { escape, uploads } = this.#scope;
     const label = labelOf(instruction);
     switch (keyword) {
-      case 'RUN':
-        steps.push({ type: 'RUN', label, argv: runArgv(instruction, state.shell), ...this.#runArgs() });
+      case 'RUN': {
+        const flags = await planRunFlags(instruction, { ...this.#scope, variables: this.#variables() });
+        steps.push({ type: 'RUN', label, argv: runArgv(instruction, state.shell), ...this.#runArgs(), ...flags });
         return;
+      }
       case 'COPY':
       case 'ADD':
         for (const copy of await planCopy(instruction, { ...this.#scope, variables: this.#variables() })) {
@@ -129,8 +132,6 @@ export class Stage {
         return;
       case 'ARG':
         return this.#declare(rest);
-      case 'ONBUILD':
-        throw new AenvError('unsupported', 'ONBUILD is not supported; write its instruction where it should run.');
       default:
         return this.#configure(instruction);
     }

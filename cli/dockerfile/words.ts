@@ -16,6 +16,19 @@ export function splitWords(text: string, escape: string): string[] {
   return text.match(new RegExp(`(?:${escaped}|'[^']*'|"(?:${escaped}|[^"])*?"|\\S)+`, 'gs')) ?? [];
 }
 
+/** A flag's value without its quotes. Docker takes those off before it looks for variables. */
+export const unquoted = (word: string): string =>
+  word.replace(
+    /\\(.)|'([^']*)'|"((?:\\.|[^"\\])*)"/gs,
+    (_, escaped?: string, single?: string, double = '') => escaped ?? single ?? String(double).replace(/\\(.)/gs, '$1'),
+  );
+
+/** Splits at commas. A field in double quotes may hold them, and `""` for a quote. */
+export const csvFields = (text: string): string[] =>
+  [...`,${text}`.matchAll(/,(?:"((?:[^"]|"")*)"(?=,|$)|([^,]*))/g)].map(
+    ([, inQuotes, plain = '']) => inQuotes?.replaceAll('""', '"') ?? plain,
+  );
+
 function patternSource(pattern: string): string {
   const translate = (part: string): string => ({ '*': '.*', '?': '.' })[part] ?? escapeRegExp(part.slice(-1));
   return pattern.replace(/\\?./gs, translate);

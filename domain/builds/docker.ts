@@ -1,4 +1,8 @@
 import { z } from 'zod';
+import { BuildSecrets, FilesHash, FilesOrigin, MAX_MOUNTS, Mount } from './mounts.ts';
+
+export { FilesHash };
+export const MAX_EXCLUDES = 100;
 
 /**
  * A Dockerfile or a pull, as the CLI sends it. The CLI has expanded every variable, so all values are literal. Each
@@ -9,9 +13,6 @@ const Text = z.string().max(128 * 1024);
 /** Text for the shell that sandboxes' commands get, or a program and its arguments, which need no shell. */
 const Command = z.union([Text, z.array(Text).min(1)]);
 const Variables = z.record(z.string(), Text);
-
-/** Names a tar that was uploaded through `GET /templates/{id}/files/{hash}`. */
-export const FilesHash = z.string().regex(/^[0-9a-f]{64}$/);
 
 /** What logs and errors call the step, such as `Dockerfile:7 RUN make`. It is no part of the step's cache key. */
 const label = z.string().max(512);
@@ -24,6 +25,9 @@ export const DockerStep = z.discriminatedUnion('type', [
     argv: z.array(Text).min(1),
     buildArgs: Variables.default({}),
     overrides: Variables.optional(),
+    mounts: z.array(Mount).min(1).max(MAX_MOUNTS).optional(),
+    /** The command has only a loopback interface. */
+    network: z.literal('none').optional(),
   }),
   z.strictObject({ type: z.literal('ENV'), label, variables: Variables }),
   /** Relative to the one before, and made if missing. */
@@ -36,12 +40,15 @@ export const DockerStep = z.discriminatedUnion('type', [
   z.strictObject({
     type: z.literal('COPY'),
     label,
-    from: z.union([z.strictObject({ filesHash: FilesHash }), z.strictObject({ stage: z.int().min(0) })]),
+    from: FilesOrigin,
     sources: z.array(Text).min(1),
     dest: Text,
     /** `user[:group]`. Without it an upload belongs to root, and a stage's files keep their owners. */
     owner: Text.optional(),
     mode: z.int().min(0).max(0o7777).optional(),
+    /** Docker's `--parents` and `--exclude`, for a stage. An upload is already laid out and filtered. */
+    parents: z.literal(true).optional(),
+    exclude: z.array(z.string().max(4096)).max(MAX_EXCLUDES).optional(),
   }),
 ]);
 export type DockerStep = z.infer<typeof DockerStep>;
@@ -72,6 +79,8 @@ export const DockerBuild = z.strictObject({
   /** A port that must accept a connection, for images with no tool that could check it. */
   readyPort: z.int().min(1).max(65_535).optional(),
   force: z.boolean().optional(),
+  /** For the steps that mount them. */
+  secrets: BuildSecrets.optional(),
 });
 export type DockerBuild = z.infer<typeof DockerBuild>;
 

@@ -4,6 +4,7 @@ import { RegistryCredentials } from '../images/credentials.ts';
 import { Vmm } from '../machine.ts';
 import { SnapshotRef } from '../manifest.ts';
 import { DockerStep, FilesHash } from './docker.ts';
+import type { FilesOrigin } from './mounts.ts';
 import { BuildSize } from './record.ts';
 
 /** E2B's steps. Their variables are expanded when they run, and what they make belongs to the current user. */
@@ -73,22 +74,30 @@ export const BuildPlan = z.object({
   force: z.boolean(),
   /** Present if it only starts its one stage's template again, on a host that can restore what `vmm` saves. */
   boot: z.object({ vmm: Vmm.optional() }).optional(),
+  /** The build's own id, if it has secrets, which are kept apart. So it is identical to no other build. */
+  secretsOf: z.uuid().optional(),
 });
 export type BuildPlan = z.infer<typeof BuildPlan>;
 
-export const sourceStageOf = (action: StepAction): number | undefined =>
-  action.type === 'COPY' && 'stage' in action.from ? action.from.stage : undefined;
-
-function filesHashOf(action: StepAction): string | undefined {
-  if (action.type === 'E2B_COPY') return action.filesHash;
-  return action.type === 'COPY' && 'filesHash' in action.from ? action.from.filesHash : undefined;
+function originsOf(action: StepAction): z.infer<typeof FilesOrigin>[] {
+  if (action.type === 'E2B_COPY') return [{ filesHash: action.filesHash }];
+  if (action.type === 'RUN') return (action.mounts ?? []).flatMap((mount) => ('from' in mount && mount.from) || []);
+  return action.type === 'COPY' ? [action.from] : [];
 }
+
+export const sourceStagesOf = (action: StepAction): number[] => [
+  ...new Set(originsOf(action).flatMap((from) => ('stage' in from ? from.stage : []))),
+];
+
+export const sourceStageOf = (action: StepAction): number | undefined => sourceStagesOf(action)[0];
 
 export const filesHashesOf = ({ stages }: BuildPlan): string[] => [
   ...new Set(
     stages.flatMap(({ from, steps }) => [
       ...('archive' in from ? [from.archive] : []),
-      ...steps.flatMap(({ action }) => filesHashOf(action) ?? []),
+      ...steps
+        .flatMap(({ action }) => originsOf(action))
+        .flatMap((from) => ('filesHash' in from ? from.filesHash : [])),
     ]),
   ),
 ];

@@ -5,6 +5,7 @@ import { derivedId } from '../../domain/ids.ts';
 import { Layer } from '../../domain/layer.ts';
 import { SnapshotId } from '../../domain/names.ts';
 import { BASE_TEMPLATE, Template, versionsOf } from '../../domain/template.ts';
+import { CACHE_MOUNT_KEPT_MS } from '../../store/cache-mounts.ts';
 import { indexesOf, templateIdOf } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
@@ -133,11 +134,15 @@ export async function referencesOfCache(store: ObjectStore, key: string): Promis
   return { layers, snapshots: snapshotId === undefined ? [] : [snapshotId], buildId };
 }
 
-export const isUploadName = (key: string): boolean => key.startsWith('cache/uploads/');
+const isCacheMount = (key: string): boolean => key.startsWith('cache/mounts/');
 
+export const isUploadName = (key: string): boolean => key.startsWith('cache/uploads/') || isCacheMount(key);
+
+/** A cache mount counts as in use for days after a build has had it. */
 export async function uploadOf(store: ObjectStore, key: string): Promise<{ key?: string; usedAt: number }> {
   const name = await cacheRecord(store, key, UploadName);
-  return { key: name && keys.upload(name.uploadId), usedAt: Date.parse(name?.usedAt ?? '') || 0 };
+  const usedAt = (Date.parse(name?.usedAt ?? '') || 0) + (isCacheMount(key) ? CACHE_MOUNT_KEPT_MS : 0);
+  return { key: name && keys.upload(name.uploadId), usedAt };
 }
 
 /**

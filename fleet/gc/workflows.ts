@@ -91,6 +91,7 @@ export async function markBuilds(marking: WorkflowMarking): Promise<Set<string>>
     if (machineId !== undefined) makers.add(machineId);
     if (buildId === undefined) return;
     marks.add(keys.buildPlan(buildId));
+    marks.add(keys.buildSecrets(buildId));
     const plan = await doubts.read(store, keys.buildPlan(buildId), StoredPlan, () => doubts.keepFolder('uploads/'));
     for (const uploadId of Object.values(plan?.uploads ?? {})) marks.add(keys.upload(uploadId));
     const leader = (await readBuild(marking, buildId))?.leader ?? buildId;

@@ -33,7 +33,12 @@ const Sample = z.object({
 /** Sizes are in bytes. `cpuUsedPct` covers the time since this client's last sample, or since boot. */
 export type GuestMetrics = z.infer<typeof Sample> & { cpuUsedPct: number };
 
-const FreeRanges = z.array(z.tuple([Count, Count])).max(10_000);
+const MAX_FREE_RANGES = 10_000;
+const FreeRanges = z.array(z.tuple([Count, Count])).max(MAX_FREE_RANGES);
+
+/** Two empty folders: one on the root disk but outside its tree, and one in memory. */
+const Scratch = z.object({ disk: z.string(), memory: z.string() });
+export type Scratch = z.infer<typeof Scratch>;
 
 const GuestUser = z.object({
   name: z.string(),
@@ -78,6 +83,8 @@ export interface CreateTarOptions {
   name?: string;
   /** Whether a link at `path` itself is followed. Links below it never are. @default true */
   follow?: boolean;
+  /** Packs just these paths within it, without their content. An empty one is the folder itself. */
+  only?: string[];
   signal?: AbortSignal;
 }
 
@@ -191,6 +198,22 @@ export class AgentClient {
     return ask(this.#open, { freeSpace: {} }, FreeRanges, signal);
   }
 
+  /** The free ranges from that byte on, in order. `next` is where to go on if there may be more. */
+  async freeSpaceFrom(from: number, signal?: AbortSignal): Promise<{ ranges: [number, number][]; next?: number }> {
+    const ranges = await ask(this.#open, { freeSpace: { from } }, FreeRanges, signal);
+    return { ranges, next: ranges[MAX_FREE_RANGES - 1]?.[1] };
+  }
+
+  /** Room for what a process's mounts show. There is one at a time. */
+  openScratch(signal?: AbortSignal): Promise<Scratch> {
+    return ask(this.#open, { openScratch: {} }, Scratch, signal);
+  }
+
+  /** Deletes it, with all that it holds. */
+  async closeScratch(signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { closeScratch: {} }, Nothing, signal);
+  }
+
   async metrics(signal?: AbortSignal): Promise<GuestMetrics> {
     const sample = await ask(this.#open, { metrics: {} }, Sample, signal);
     const busy = sample.cpuBusyMs - this.#lastSample.cpuBusyMs;
@@ -232,8 +255,8 @@ export class AgentClient {
   }
 
   /** An uncompressed tar of a file or a folder. Rejects if the path is missing. */
-  async createTar({ path, user = 'root', name, follow = true, signal }: CreateTarOptions): Promise<Readable> {
-    const call = await this.#open({ pack: { at: { path, user }, name, follow } }, signal);
+  async createTar({ path, user = 'root', name, follow = true, only, signal }: CreateTarOptions): Promise<Readable> {
+    const call = await this.#open({ pack: { at: { path, user }, name, follow, only } }, signal);
     const first = await call.next();
     const tar = Readable.from(call.data(), { objectMode: false }).once('close', () => {
       call.cancel();

@@ -28,6 +28,16 @@ export interface TerminalSize {
   rows: number;
 }
 
+export interface ProcessMount {
+  /** Absolute. If it is missing, it exists only while the process runs. */
+  target: string;
+  /** A file or a folder to show there. @default a new tmpfs */
+  source?: string;
+  /** The size of that tmpfs. @default half of the memory */
+  bytes?: number;
+  readOnly: boolean;
+}
+
 export interface StartOptions {
   /** A path, or a name to find in PATH. Where `/bin/bash` or `/bin/sh` is missing, another shell stands in. */
   command: string;
@@ -48,6 +58,8 @@ export interface StartOptions {
   maxTasks?: number;
   /** Returned by `list`. */
   label?: string;
+  /** Gives it mounts of its own, and with `noNetwork` only a loopback interface. All that it starts ends with it. */
+  isolation?: { mounts: ProcessMount[]; noNetwork: boolean };
 }
 
 const Started = z.object({ pid: z.int32().positive(), droppedBytes: z.int().nonnegative() });
@@ -174,14 +186,14 @@ export class Processes {
 
   /** An abort only detaches. The caller must `wait` or `detach`, or the process stops once its output backs up. */
   async start(options: StartOptions, signal?: AbortSignal): Promise<AttachedProcess> {
-    const { command, args = [], user = 'root', stdin = false, cwd, terminal, tag, label } = options;
+    const { command, args = [], user = 'root', stdin = false, cwd, terminal, tag, label, isolation } = options;
     const limits = { timeoutMs: options.timeoutMs, maxTasks: options.maxTasks, lingerMs: LINGER_MS };
     const env = { ...options.env };
     // The agent's script in /etc/profile.d puts it back.
     if (env.PATH && isLoginShell(options)) env.AENV_PATH = env.PATH;
     const programs = SHELLS.get(command) ?? [command];
     try {
-      const start = { programs, args, env, user, cwd, terminal, stdin, tag, label, ...limits };
+      const start = { programs, args, env, user, cwd, terminal, stdin, tag, label, isolation, ...limits };
       return await this.#attach({ start }, signal);
     } catch (error) {
       if (!SHELLS.has(command) || !isAgentError(error, 'no-program')) throw error;

@@ -4,15 +4,18 @@ import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Resources } from '../../domain/machine.ts';
 import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
-import { isAgentError } from '../agent/errors.ts';
+import { AgentError, isAgentError } from '../agent/errors.ts';
 import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
 import { type GuestAccess, residueOf, type Settings } from './guest.ts';
+import { stepInputs } from './inputs.ts';
+import { Masker } from './masking.ts';
 import { startTemplate } from './start.ts';
 import { runStep, type StepEffect } from './steps.ts';
 import type { BuildTools } from './tools.ts';
 
 /** A machine whose steps have filled more of its memory than this would make a needlessly large snapshot. */
 const MAX_REUSED_MEMORY_BYTES = 192 * MIB;
+const MAX_FREE_SPACE_PAGES = 1000;
 
 /** A stage's disk so far, and the machine that was last known to have it. */
 export interface StageState {
@@ -51,6 +54,8 @@ interface IdleBuilder {
   layerIds: string;
   residue: string;
   isFresh: boolean;
+  /** Its free memory still holds what was mounted, so it must not become the template's. */
+  hadMounts?: boolean;
 }
 
 /** As under Docker, a step is the same whichever proxy it runs behind. */
@@ -101,7 +106,7 @@ export class Builder {
   }
 
   async step(request: StepRequest): Promise<StepAnswer> {
-    const { builds, cache, snapshots, secret, logs, uploads } = this.#tools;
+    const { builds, cache, snapshots, secret, logs } = this.#tools;
     const { buildId, snapshotId } = request;
     const plan = await builds.plan(buildId);
     const step = plan.stages[request.stage]?.steps[request.step];
@@ -124,16 +129,31 @@ export class Builder {
       if (sourceStageOf(step.action) !== undefined && !other) return { boot: 'source' };
 
       log.write(step.title);
+      const secrets = await builds.secrets(plan);
+      const inputs = stepInputs(this.#tools, {
+        buildId,
+        plan,
+        secrets,
+        stage: (other ?? own).guest,
+        stageDisk: source,
+      });
       const done = await this.#occupy(own.id, [own.guest, other?.guest], async () => {
-        const effect = await runStep({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, {
-          upload: (filesHash) => () => uploads.read(plan.uploads[filesHash] ?? ''),
-          stage: () => (other ?? own).guest,
-        });
+        const effect = await new Masker(secrets.values()).during(log, (log) =>
+          runStep({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, inputs),
+        );
+        if (effect.hadMounts) await this.#wipeFreeSpace(own.id, own.guest);
         await this.#saveStep(request, own, from, effect, plan.size);
+        // A later step could read the secret from its memory, so the machine is not used again.
+        if (effect.sawSecret) return;
         // Under Docker nothing but files passes from one step to the next, so what was left ends with its machine.
         if (effect.wrote && (await residueOf(own.guest)) !== own.residue) return;
         const layerIds = layerIdsOf(await snapshots.load(snapshotId));
-        this.#idle.set(own.id, { layerIds, residue: own.residue, isFresh: own.isFresh && !effect.wrote });
+        this.#idle.set(own.id, {
+          layerIds,
+          residue: own.residue,
+          isFresh: own.isFresh && !effect.wrote,
+          hadMounts: own.hadMounts ?? effect.hadMounts,
+        });
       });
       if (done) return { cacheKey: key };
       log.write('The machine ended during this step, which starts again.', 'warn');
@@ -158,9 +178,11 @@ export class Builder {
         return { snapshotId: cached.id, resources };
       }
       const own = this.#holding(request.from, from);
-      if (!own || !(own.isFresh || (await this.#isLight(own.guest)))) return { boot: 'own' };
+      if (!own || own.hadMounts || !(own.isFresh || (await this.#isLight(own.guest)))) return { boot: 'own' };
       const done = await this.#occupy(own.id, [own.guest], async () => {
-        await startTemplate({ ...own.guest, settings: this.#settingsOf(from), log }, plan.start);
+        await new Masker((await builds.secrets(plan)).values()).during(log, (log) =>
+          startTemplate({ ...own.guest, settings: this.#settingsOf(from), log }, plan.start),
+        );
         log.write('Taking the snapshot');
         const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
         await supervisor.capture({ ...capture, guest: from.guest });
@@ -185,6 +207,23 @@ export class Builder {
   async forget(buildId: string): Promise<void> {
     const { snapshots } = this.#tools;
     for (const id of await snapshots.notDurable()) if (id.startsWith(`${buildId}-`)) await snapshots.remove(id);
+  }
+
+  /** Keeps what a step has deleted, such as its mounts' content, out of its layer. */
+  async #wipeFreeSpace(id: string, { agent, signal }: GuestAccess): Promise<void> {
+    const { blocks, supervisor } = this.#tools;
+    const disk = supervisor.find(id)?.diskName;
+    if (disk === undefined) throw new AgentError('disconnected', 'The machine has ended.');
+    // The guest chooses the answers, so their number is bounded.
+    for (let page = 0, from: number | undefined = 0; from !== undefined; page++) {
+      if (page === MAX_FREE_SPACE_PAGES) throw new AenvError('failed', 'its free space is in too many pieces.');
+      const start: number = from;
+      await blocks.wipeDisk(disk, async () => {
+        const { ranges, next } = await agent.freeSpaceFrom(start, signal);
+        from = next;
+        return ranges;
+      });
+    }
   }
 
   async #saveStep(

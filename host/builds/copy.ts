@@ -1,18 +1,23 @@
 // Docker's COPY: a folder's content is copied, and a file goes into the destination if that is a folder.
 import { posix } from 'node:path';
 import { Readable } from 'node:stream';
+import { matcherOf, PathFilter, splitAtPivot, WILDCARD } from '../../domain/builds/patterns.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { quoted } from '../../domain/images/reference.ts';
+import { copyChosen } from './copy-chosen.ts';
 import { absolutePath, asRoot, type GuestAccess, isDirectory, stat, type StepContext } from './guest.ts';
 import { archivePath, entriesOf, type TarEntry, tarOf, type Upload } from './upload-tar.ts';
-
-const WILDCARD = /[*?[]/;
 
 export interface Copy {
   sources: string[];
   dest: string;
   owner?: string;
   mode?: number;
+}
+
+export interface StageCopy extends Copy {
+  parents?: true;
+  exclude?: string[];
 }
 
 interface Destination {
@@ -110,20 +115,6 @@ export async function sourceOfPattern(upload: Upload, pattern: string): Promise<
   return only ?? folder;
 }
 
-/** One part of a path, as Go's `filepath.Match` reads it: a wildcard also matches a leading dot. */
-function matcherOf(pattern: string): RegExp {
-  const literal = (text: string): string => text.replace(/[$()*+.?[\\\]^{|}]/g, '\\$&');
-  const source = pattern.replace(/\\(.)|\[[^\]]+\]|./gsu, (token, escaped: string | undefined) => {
-    if (token === '*' || token === '?') return token === '*' ? '.*' : '.';
-    return escaped === undefined && token.startsWith('[') && token.length > 1 ? token : literal(escaped ?? token);
-  });
-  try {
-    return new RegExp(`^${source.replace(/(\.\*)+/g, '.*')}$`, 's');
-  } catch (cause) {
-    throw new AenvError('invalid', `${quoted(pattern)} is not a valid pattern.`, { cause });
-  }
-}
-
 async function matches(stage: GuestAccess, pattern: string): Promise<string[]> {
   let paths = ['/'];
   for (const part of archivePath(pattern).split('/').filter(Boolean)) {
@@ -142,9 +133,25 @@ async function matches(stage: GuestAccess, pattern: string): Promise<string[]> {
   return paths;
 }
 
-export async function copyFromStage(context: StepContext, stage: GuestAccess, copy: Copy): Promise<void> {
+async function copyWithParents(context: StepContext, stage: GuestAccess, copy: StageCopy): Promise<void> {
+  const { owner, mode, exclude } = copy;
+  const { path: dest } = await destinationOf(context, `${copy.dest}/`, 1);
+  for (const pattern of copy.sources) {
+    const { base, include } = splitAtPivot(pattern);
+    const filter = new PathFilter({ include, exclude });
+    if (!WILDCARD.test(pattern) && !(await stat(stage, archivePath(pattern)))) throw missing(pattern, 'that stage');
+    for (const source of await matches(stage, base)) {
+      if (isDirectory(await stat(stage, source)))
+        await copyChosen(context, stage, { source, dest, filter, owner, mode });
+    }
+  }
+}
+
+export async function copyFromStage(context: StepContext, stage: GuestAccess, copy: StageCopy): Promise<void> {
+  if (copy.parents) return copyWithParents(context, stage, copy);
   const { agent, signal } = context;
-  const { dest, owner, mode } = copy;
+  const { dest, owner, mode, exclude } = copy;
+  const filter = exclude && new PathFilter({ exclude });
   const sources: string[] = [];
   for (const pattern of copy.sources) {
     const found = await matches(stage, pattern);
@@ -154,11 +161,15 @@ export async function copyFromStage(context: StepContext, stage: GuestAccess, co
   for (const source of sources) {
     const destination = await destinationOf(context, dest, sources.length);
     const entry = await stat(stage, source);
+    if (filter && !isDirectory(entry) && !filter.keeps(posix.basename(source))) continue;
     const target = isDirectory(entry) ? destination.path : fileTarget(destination, source);
     const merges = isDirectory(entry) && destination.exists;
     const [path, name] = merges ? [target, '.'] : [posix.dirname(target), posix.basename(target)];
     const follow = entry?.link?.resolved !== null;
-    const tar = await stage.agent.createTar({ path: source, name, follow, signal: stage.signal });
+    const isFiltered = filter && isDirectory(entry);
+    const only = isFiltered ? [''] : undefined;
+    const tar = await stage.agent.createTar({ path: source, name, follow, only, signal: stage.signal });
     await agent.extractTar({ path, tar, owner, mode, signal }).finally(() => tar.destroy());
+    if (isFiltered) await copyChosen(context, stage, { source, dest: target, filter, owner, mode });
   }
 }

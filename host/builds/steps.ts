@@ -6,21 +6,19 @@ import type { Environment } from '../../domain/manifest.ts';
 import { isAgentError } from '../agent/errors.ts';
 import { E2B_USER, ensureAccount, provision } from './accounts.ts';
 import { copyFromStage, copyUpload, sourceOfPattern } from './copy.ts';
-import { absolutePath, ensureDirectory, type GuestAccess, runLogged, shellCommand, type StepContext } from './guest.ts';
-import type { Upload } from './upload-tar.ts';
+import { absolutePath, ensureDirectory, runLogged, shellCommand, type StepContext } from './guest.ts';
+import { type Mounted, type StepInputs, withMounts } from './mounts.ts';
 
 const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const MAX_QUOTED_COMMAND = 200;
 
-/** Where a COPY finds its files. */
-export interface StepInputs {
-  upload(filesHash: string): Upload;
-  stage(): GuestAccess;
-}
-
 export interface StepEffect {
   /** Whether the disk may have changed. */
   wrote: boolean;
+  /** The disk's free blocks may hold what was mounted. */
+  hadMounts?: boolean;
+  /** The machine's memory may hold a secret. */
+  sawSecret?: boolean;
   user?: string;
   /** Null stands for the user's home. */
   workdir?: string | null;
@@ -43,18 +41,30 @@ async function changeDirectory(context: StepContext, path: string): Promise<Step
 const dockerOwner = (owner: string | undefined): string | undefined =>
   owner !== undefined && /^\d+$/.test(owner) ? `${owner}:${owner}` : owner;
 
+async function runDockerCommand(
+  context: StepContext,
+  step: Extract<DockerStep, { type: 'RUN' }>,
+  inputs: StepInputs,
+): Promise<StepEffect> {
+  const [command = '', ...args] = step.argv;
+  const run = ({ mounts, env }: Mounted): Promise<void> =>
+    runLogged(context, {
+      command,
+      args,
+      env: { ...step.buildArgs, ...context.settings.env, ...step.overrides, ...env },
+      isolation: (step.mounts ?? step.network) ? { mounts, noNetwork: step.network === 'none' } : undefined,
+    });
+  await ensureWorkdir(context);
+  if (!step.mounts) return run({ mounts: [], env: {} }).then(() => WROTE);
+  await withMounts(context, inputs, step.mounts, run);
+  const sawSecret = step.mounts.some((mount) => mount.type === 'secret' && inputs.secrets.has(mount.id));
+  return { wrote: true, hadMounts: true, sawSecret };
+}
+
 async function dockerStep(context: StepContext, step: DockerStep, inputs: StepInputs): Promise<StepEffect> {
   switch (step.type) {
-    case 'RUN': {
-      const [command = '', ...args] = step.argv;
-      await ensureWorkdir(context);
-      await runLogged(context, {
-        command,
-        args,
-        env: { ...step.buildArgs, ...context.settings.env, ...step.overrides },
-      });
-      return WROTE;
-    }
+    case 'RUN':
+      return runDockerCommand(context, step, inputs);
     case 'ENV':
       return { wrote: false, variables: step.variables };
     case 'WORKDIR':

@@ -1,6 +1,7 @@
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { BuildCache } from '../../store/build-cache.ts';
 import type { Builds } from '../../store/builds.ts';
+import type { CacheMounts } from '../../store/cache-mounts.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import type { Uploads } from '../../store/uploads.ts';
 import type { LayerLimits, RegistryClient } from '../images/index.ts';
@@ -16,6 +17,7 @@ export interface BuildTools {
   builds: Builds;
   cache: BuildCache;
   uploads: Uploads;
+  cacheMounts: CacheMounts;
   logs: LogWriters;
   secret: ClusterSecret;
   registry: RegistryClient;

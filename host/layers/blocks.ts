@@ -48,6 +48,8 @@ export interface Blocks {
    * has little unsealed data.
    */
   trimDisk(name: string, findFree: () => Promise<ByteRange[]>): Promise<void>;
+  /** As `trimDisk`, however little was written. Then nothing that has been discarded is left in the next layer's file. */
+  wipeDisk(name: string, findFree: () => Promise<ByteRange[]>): Promise<void>;
   /**
    * Exports an empty file for the VMM of that machine to dump memory into, under `dumpOf(name)`. Each seal makes a
    * layer of what it has written, in which pages of zeros take no room. `list` shows it under `name`.

@@ -88,6 +88,12 @@ export class BlockDaemon implements Blocks {
     await this.#call({ op: 'trim', name, trimId, free: await findFree() });
   }
 
+  async wipeDisk(name: string, findFree: () => Promise<ByteRange[]>): Promise<void> {
+    const trimId = randomUUID();
+    await this.#call({ op: 'beginWipe', name, trimId });
+    await this.#call({ op: 'wipe', name, trimId, free: await findFree() });
+  }
+
   async openDump(name: string, bytes: number): Promise<string> {
     const dump = { name: dumpOf(name), stack: { layers: [], bytes }, via: 'fuse', impatient: true, dump: true };
     return z.string().parse(await this.#call({ op: 'open', kind: 'disk', ...dump }));

@@ -13,6 +13,8 @@ export interface RunningSandbox extends EnvdSandbox, PortSandbox, Tokens {
   isBuild: boolean;
   idleSeconds?: number;
   vmmPid: number;
+  /** What the block daemon calls its disk. */
+  diskName: string;
   /** Where its agent listens. */
   address: string;
   traffic: Traffic;
@@ -41,6 +43,7 @@ export function runningSandbox(
     isBuild,
     idleSeconds,
     vmmPid: guest.machine.pid,
+    diskName: guest.name,
     address: guest.slot.address,
     traffic: new Traffic(),
     steps,

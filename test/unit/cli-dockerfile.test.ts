@@ -158,12 +158,37 @@ describe('instructions', () => {
     expect((await plan(`FROM a\n${text}`)).startCmd).toEqual(startCmd);
   });
 
-  test("an image's SHELL is inherited, and its ONBUILD is refused at FROM but not at COPY --from", async () => {
+  test("an image's SHELL is inherited, and its ONBUILD runs at FROM but not at COPY --from", async () => {
     const settings = { bash: { shell: ['bash', '-ec'] }, triggers: { onBuild: ['RUN make'] } };
     const inspect = async (image) => ({ ...IMAGE, image, ...settings[image] });
     const { steps } = await plan('FROM bash\nRUN x\nCOPY --from=triggers /a /a', {}, { inspect });
     expect(steps[0].argv).toEqual(['bash', '-ec', 'x']);
-    await expect(plan('\nFROM triggers', {}, { inspect })).rejects.toThrow(/Dockerfile:2.*triggers has ONBUILD/);
+    expect(steps).toHaveLength(2);
+    expect((await plan('\nFROM triggers\nRUN own', {}, { inspect })).steps.map(({ label }) => label)).toEqual([
+      'Dockerfile:2 ONBUILD RUN make',
+      'Dockerfile:3 RUN own',
+    ]);
+  });
+
+  test("a stage's ONBUILD runs in its children, with their variables, and not in theirs", async () => {
+    const text = `FROM a AS one\nONBUILD ARG V\nonbuild RUN <<EOF\nx\nEOF\nONBUILD WORKDIR /$V$W\nENV W=w
+FROM one AS two\nRUN y\nFROM two\nRUN z`;
+    const { stages } = await plan(text, {}, { args: { V: 'v' } });
+    expect(stages.map(({ steps }) => steps.map(({ argv, path, type }) => argv?.at(-1) ?? path ?? type))).toEqual([
+      ['ENV'],
+      ['x\n', '/vw', 'y'],
+      ['z'],
+    ]);
+    const given = new Map(Object.entries({ V: '', OF_IMAGE: '', TYPO: '' }));
+    expect(unusedArgs(parseDockerfile(text, ''), given, ['arg OF_IMAGE=1'])).toEqual(['TYPO']);
+  });
+
+  test.each([
+    ['FROM b', 'Dockerfile:1: the image has a bad ONBUILD: FROM cannot follow ONBUILD'],
+    ['COPY absent /', 'Dockerfile:1: ONBUILD COPY: absent is not in the build context'],
+  ])("an image's ONBUILD %s fails at its FROM", async (trigger, message) => {
+    const inspect = async (image) => ({ ...IMAGE, image, onBuild: [trigger] });
+    await expect(plan('FROM a', {}, { inspect })).rejects.toThrow(message);
   });
 
   test.each([
@@ -207,6 +232,51 @@ COPY --from=2 --chown=1:2 --chmod=0640 /x/*.so $LANG /lib/\nCOPY --from=b:1 /y .
   });
 });
 
+describe('RUN --mount', () => {
+  const OWNED = { uid: 0, gid: 0 };
+  const CACHE = { type: 'cache', readOnly: false, source: '/', mode: 0o755, ...OWNED };
+  const SECRET = { type: 'secret', required: false, mode: 0o400, ...OWNED };
+
+  test.each([
+    ['type=cache,target=/a//$LANG/', { ...CACHE, target: '/a//C/', id: '/a/C' }],
+    [
+      'TYPE=cache,dst="/a b",id=x,sharing=locked,ro,mode=0700,uid=1,gid=2',
+      { ...CACHE, target: '/a b', id: 'x', readOnly: true, mode: 0o700, uid: 1, gid: 2 },
+    ],
+    [`type=tmpfs,'"target=a,b"',size=1.5m`, { type: 'tmpfs', target: 'a,b', readOnly: false, bytes: 1.5 * 2 ** 20 }],
+    ['type=secret,id=dir/key', { ...SECRET, id: 'dir/key', target: '/run/secrets/key' }],
+    ['type=secret,target=/root/.npmrc,required', { ...SECRET, id: '.npmrc', target: '/root/.npmrc', required: true }],
+    ['type=secret,id=key,env=KEY,required=false', { ...SECRET, id: 'key', env: 'KEY' }],
+    ['from=b,src=x,target=y,rw', { type: 'bind', from: { stage: 0 }, source: '/x', target: 'y', readOnly: false }],
+  ])('%s', async (written, mount) => {
+    expect((await plan(`FROM a\nRUN --mount=${written} x`)).steps[0].mounts).toEqual([mount]);
+  });
+
+  test('a step without flags keeps the cache key that it had', async () => {
+    const { steps } = await plan('FROM a\nRUN --network=default --security=sandbox x\nRUN --network=none x');
+    expect(JSON.stringify(cachedPart(steps[0]))).toBe('{"type":"RUN","argv":["/bin/sh","-c","x"],"buildArgs":{}}');
+    expect(steps[1].network).toBe('none');
+  });
+
+  test('a bind mount uploads what .dockerignore leaves', async () => {
+    const files = { 'src/a': '', 'src/b.log': '', '[x]': '', '.dockerignore': '**/*.log' };
+    const { steps, names } = await plan('FROM a\nRUN --mount=src=src,target=/s --mount=src=[x],target=/x y', files);
+    expect(steps[0].mounts.map((mount) => [mount.readOnly, mount.source, names(mount)])).toEqual([
+      [true, '.', ['a']],
+      [true, 'file', ['file']],
+    ]);
+  });
+
+  test('what comes from several stages is gathered in one', async () => {
+    const { stages, steps } = await plan('FROM a\nRUN --mount=from=b,target=/b --mount=from=c,src=[c],target=/c x');
+    expect(stages[2].steps).toMatchObject([
+      { from: { stage: 0 }, sources: ['/'], dest: '/0' },
+      { from: { stage: 1 }, sources: ['/\\[c]'], dest: '/1' },
+    ]);
+    expect(steps[0].mounts).toMatchObject(['/0', '/1'].map((source) => ({ from: { stage: 2 }, source })));
+  });
+});
+
 describe('COPY and ADD', () => {
   const FILES = { 'a.txt': 'a', '.b.txt': 'b', 'c d': 'c', 'src/x': 'x', 'src/deep/y': 'y' };
 
@@ -216,6 +286,15 @@ describe('COPY and ADD', () => {
     ['src /to', ['.'], ['deep', 'deep/y', 'x']],
     ['*.txt none* src/d??p /to/', ['.'], ['.b.txt', 'a.txt', 'y']],
     ['../../[a].txt /to/', ['.'], ['a.txt']],
+    ['--parents a.txt src/*/y /to', ['.'], ['a.txt', 'src/deep/y']],
+    ['--parents ./src/./deep /to', ['.'], ['deep', 'deep/y']],
+    ['--parents **/? /to', ['.'], ['src/deep/y', 'src/x']],
+    ['--parents --exclude=src/deep src /to', ['.'], ['src', 'src/x']],
+    ['--parents=false src/x /to/', ['.'], ['x']],
+    ['--exclude=*.txt --exclude=y --exclude=D* . /to', ['.'], ['c d', 'src', 'src/deep', 'src/deep/y', 'src/x']],
+    ['--exclude=**/y src /to', ['.'], ['deep', 'x']],
+    ['--exclude=* --exclude=!deep/y src /to', ['.'], ['deep/y']],
+    ['--exclude=.* *.txt /to/', ['.'], ['a.txt']],
   ])('COPY %s', async (words, sources, expected) => {
     const { steps, names } = await plan(`FROM a\nCOPY ${words}`, FILES);
     expect([steps[0].sources, names(steps[0])]).toEqual([sources, expected]);
@@ -308,17 +387,28 @@ describe('COPY and ADD', () => {
 test.each([
   ['RUN x\nFROM a', '1: RUN stands before the first FROM'],
   ['FROM a\nRUN x\n  && y', '3: "&&" is not an instruction'],
-  ['FROM a\nRUN <<A\nx\nA\nRUN --mount=type=secret,id=k y', '5: RUN --mount is not supported'],
-  ['FROM a\nRUN --network=none y', '2: RUN --network is not supported'],
+  ['FROM a\nRUN <<A\nx\nA\nRUN --mount=type=ssh y', '5: --mount=type=ssh is not supported'],
+  ['FROM a\nRUN --network=host y', '2: RUN --network=host is not supported'],
+  ['FROM a\nRUN --security=insecure y', '2: RUN --security is not supported'],
+  ['FROM a\nRUN --mount=type=volume,target=/v y', '2: --mount: the type must be'],
+  ['FROM a\nRUN --mount=type=cache y', '2: --mount needs a target'],
+  ['FROM a\nRUN --mount=target=/a,uid=1 y', '2: --mount: type=bind has no option "uid"'],
+  ['FROM a\nRUN --mount=target=/a,ro=maybe y', '2: --mount: ro must be true or false'],
+  ['FROM a\nRUN --mount=target=/a,src=absent y', '2: /absent is not in the build context'],
+  ['FROM a\nRUN --mount=type=cache,target=/a,mode=9 y', '2: --mount: mode must be octal'],
+  ['FROM a\nRUN --mount=type=tmpfs,target=/a,size=big y', '2: --mount: size must be'],
+  ['FROM a\nRUN --mount=type=secret y', '2: --mount: a secret needs an id or a target'],
   ['FROM a\nRUN <<EOF\nx\n EOF', '2: the here-document never ends'],
-  ['FROM a\n\nONBUILD RUN x', '3: ONBUILD is not supported'],
+  ['FROM a\n\nONBUILD ONBUILD RUN x', '3: ONBUILD cannot follow ONBUILD'],
   ['FROM --platform=linux/arm64 a', '1: sandboxes are linux/amd64'],
   ['FROM $BASE', '1: the image name is empty'],
   ['FROM a b', '1: write FROM image'],
   ['FROM a AS x\nFROM a AS X', '2: there is a stage "X" already'],
   ['FROM a AS x\nCOPY --from=x a b', '2: this stage would need itself'],
   ['FROM a AS x\nCOPY nothing /\nFROM x', '2: nothing is not in the build context'],
-  ['FROM a\nCOPY --parents a b', '2: COPY --parents is not supported'],
+  ['FROM a\nADD --parents a b', '2: ADD --parents is not supported'],
+  ['FROM a\nCOPY --parents a/b c', '2: a/b is not in the build context'],
+  ['FROM a\nCOPY --exclude=[z-a] . c', '2: "[z-a]" is not a valid pattern'],
   ['FROM a\nCOPY --from a b c', '2: --from needs a value'],
   ['FROM a\nCOPY --chmod=+x Dockerfile b', '2: --chmod must be octal'],
   ['FROM a\nCOPY a', '2: COPY needs a source and then a destination'],

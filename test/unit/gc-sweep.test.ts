@@ -7,8 +7,10 @@ import { expect, onTestFinished, test } from 'vitest';
 import { Doubts } from '../../fleet/gc/doubts.ts';
 import { deleteUnheld, holdLayer, reviewHolds } from '../../fleet/gc/holds.ts';
 import { Marks } from '../../fleet/gc/marks.ts';
+import { markCache } from '../../fleet/gc/records.ts';
 import { removeObjects } from '../../fleet/gc/remove.ts';
 import { judge, readList, writeList } from '../../fleet/gc/unmarked.ts';
+import { CACHE_MOUNT_KEPT_MS, CacheMounts } from '../../store/cache-mounts.ts';
 import { Catalog, templateIdOf } from '../../store/catalog.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
 import { keys } from '../../store/keys.ts';
@@ -159,6 +161,24 @@ test('an upload that a client has just been told of stays', async () => {
   await store.put(key, JSON.stringify({ format: 1, uploadId, usedAt: new Date(0).toISOString() }));
   expect(await new Uploads(store).find('abc')).toBe(uploadId);
   expect(await removeObjects(store, [key], 60_000)).toBe(0);
+});
+
+test('a cache mount stays for days after its last use, without the content that it has replaced', async () => {
+  const { store } = newStore();
+  const mounts = new CacheMounts(store);
+  const save = async (text) => {
+    await mounts.save('abc', randomUUID(), streamOf([Buffer.from(text)]));
+    return keys.upload((await mounts.find('abc')).uploadId);
+  };
+  const objects = [await save('old'), await save('new'), keys.cacheMount('abc')];
+  const markedAfter = async (ms) => {
+    const marks = new Marks();
+    await markCache({ store, marks, signal: new AbortController().signal }, Date.now() + ms);
+    return objects.map((key) => marks.has(key));
+  };
+  expect(await markedAfter(CACHE_MOUNT_KEPT_MS - 60_000)).toEqual([false, true, true]);
+  // The content goes in a later pass than its name.
+  expect(await markedAfter(CACHE_MOUNT_KEPT_MS + 60_000)).toEqual([false, true, false]);
 });
 
 test("a directory store loses old drafts and a build's empty folder, and nothing else", async () => {

@@ -4,11 +4,14 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use serde::Deserialize;
+
 use crate::call::{Reply, reply};
 use crate::error::{Context, Result, check};
 use crate::tasks::blocking;
 
 const EXT4_IOC_CHECKPOINT: u64 = 0x4004_662b;
+const CHECKPOINT_DISCARD: u32 = 1;
 const FS_IOC_GETFSMAP: u64 = 0xc0c0_583b;
 const HAS_SPECIAL_OWNER: u32 = 0x10;
 const IS_LAST: u32 = 0x20;
@@ -41,19 +44,41 @@ struct Query {
     records: [Mapping; RECORDS_PER_CALL],
 }
 
-/// Answers with the largest free ranges, each as its start and end in bytes.
-pub async fn report() -> Result<Reply> {
-    blocking(|| {
-        let root = File::open("/")?;
-        // A deleted file's blocks are free only once the journal has that. If this fails, fewer are found.
-        // SAFETY: the request reads one 32-bit word of flags.
-        unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_CHECKPOINT, &0u32) };
-        let mut ranges = free_ranges(&root).doing("map the free space of", "/")?;
-        ranges.sort_unstable_by_key(|(start, end)| std::cmp::Reverse(end - start));
-        ranges.truncate(MAX_RANGES);
-        reply(&ranges)
-    })
-    .await
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Report {
+    /// Asks for the first ranges that end after this byte, in place of the largest.
+    from: Option<u64>,
+}
+
+impl Report {
+    /// Answers with free ranges, each as its start and end in bytes.
+    pub async fn run(self) -> Result<Reply> {
+        blocking(move || {
+            let root = File::open("/")?;
+            // A deleted file's blocks are free only once the journal has that. If this fails, fewer are found.
+            checkpoint(&root, 0);
+            let mut ranges = free_ranges(&root).doing("map the free space of", "/")?;
+            match self.from {
+                Some(from) => ranges.retain(|&(_, end)| end > from),
+                None => ranges.sort_unstable_by_key(|(start, end)| std::cmp::Reverse(end - start)),
+            }
+            ranges.truncate(MAX_RANGES);
+            reply(&ranges)
+        })
+        .await
+    }
+}
+
+/// Empties the journal, which remembers the names of deleted files. Not every disk can discard it.
+pub fn discard_journal() -> Result<()> {
+    checkpoint(&File::open("/")?, CHECKPOINT_DISCARD);
+    Ok(())
+}
+
+fn checkpoint(root: &File, flags: u32) {
+    // SAFETY: the request reads one 32-bit word of flags.
+    unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_CHECKPOINT, &flags) };
 }
 
 fn free_ranges(root: &File) -> io::Result<Vec<(u64, u64)>> {

@@ -141,6 +141,16 @@ impl Disk {
         Ok(())
     }
 
+    /// As `trim`, and then erases all that has been discarded from the file that the next seal publishes. It fails
+    /// unless that very trim is under way.
+    pub fn wipe(&self, id: Uuid, free: impl IntoIterator<Item = Range<u64>>) -> io::Result<()> {
+        if self.write_turn.lock().unwrap().as_ref().is_none_or(|trim| trim.id != id) {
+            return Err(io::Error::other("the wipe was interrupted"));
+        }
+        self.trim(id, free)?;
+        self.state.write().unwrap().top.wipe_unused()
+    }
+
     /// Leaves the disk with no layers below it.
     pub fn forget_sealed(&self) {
         self.state.write().unwrap().below = Arc::default();

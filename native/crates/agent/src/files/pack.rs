@@ -27,6 +27,8 @@ pub struct Pack {
     name: Option<PathBuf>,
     /// Whether a link at the path itself is followed. Links below it never are.
     follow: bool,
+    /// Just these paths within it, without their content.
+    only: Option<Vec<PathBuf>>,
 }
 
 struct ToHost(mpsc::Sender<Vec<u8>>);
@@ -63,16 +65,18 @@ impl Pack {
         let root_name = self.name.unwrap_or(own_name);
 
         let mut packer = Packer { archive: Builder::new(sink), first_names: HashMap::new() };
-        let (mut walk, mut next) = (Walk::default(), Some(root.clone()));
+        let mut only = self.only.map(|names| names.into_iter().map(|name| root.join(name)));
+        let mut walk = Walk::default();
+        let mut next = only.as_mut().map_or_else(|| Some(root.clone()), Iterator::next);
         while let Some(path) = next {
             let mut name = root_name.clone();
             name.extend(path.strip_prefix(&root).unwrap_or(&path));
             let metadata = found(fs::symlink_metadata(&path), &path)?;
             packer.add(&path, &name, &metadata).doing("pack", &path)?;
-            if metadata.is_dir() && !is_kernel_view(&path) {
+            if only.is_none() && metadata.is_dir() && !is_kernel_view(&path) {
                 walk.enter(&path).doing("list", &path)?;
             }
-            next = walk.next_path();
+            next = only.as_mut().map_or_else(|| walk.next_path(), Iterator::next);
         }
         Ok(packer.archive.into_inner()?.flush()?)
     }

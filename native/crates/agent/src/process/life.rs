@@ -15,8 +15,10 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::isolation::MountPoints;
 use super::running::Process;
 use super::{Cause, Exit, Table};
+use crate::tasks::blocking;
 use crate::wire::MAX_DATA_BYTES;
 
 /// What a command has left behind is at rest once it has been seen idle and silent twice, this far apart.
@@ -34,7 +36,13 @@ pub struct Life {
 }
 
 impl Life {
-    pub async fn run(self: Rc<Self>, status: oneshot::Receiver<WaitStatus>, deadline: Option<Instant>) {
+    /// Only an isolated process has `mount_points`.
+    pub async fn run(
+        self: Rc<Self>,
+        status: oneshot::Receiver<WaitStatus>,
+        deadline: Option<Instant>,
+        mount_points: Option<MountPoints>,
+    ) {
         let pumps: Vec<_> = (0..self.outputs.len()).map(|index| spawn_local(self.clone().pump(index))).collect();
         let process = &self.process;
         let status = tokio::select! {
@@ -57,6 +65,9 @@ impl Life {
             () = all_closed => {}
             _ = timeout(self.linger, self.helpers_at_rest()) => self.collect_the_rest(),
         }
+        if let Some(mount_points) = mount_points {
+            self.end_isolation(mount_points).await;
+        }
         process.exit.set(Some(self.exit(status)));
         process.changes.announce();
         self.table.retire(process);
@@ -74,6 +85,20 @@ impl Life {
         if let Some(cgroup) = Rc::into_inner(cgroup) {
             self.table.cgroups.give_back(cgroup);
         }
+    }
+
+    /// Whatever the command has left running would hold on to its mounts.
+    async fn end_isolation(&self, mount_points: MountPoints) {
+        let cgroup = self.process.cgroup.borrow().clone();
+        if let Some(cgroup) = cgroup {
+            cgroup.kill();
+            cgroup.emptied().await;
+        }
+        let _ = blocking(move || {
+            drop(mount_points);
+            Ok(())
+        })
+        .await;
     }
 
     /// A `tee` that is still writing belongs to the command. A server that waits for requests does not hold it up.

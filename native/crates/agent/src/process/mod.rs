@@ -2,12 +2,14 @@
 
 mod cgroup;
 mod child;
+mod isolation;
 mod launch;
 mod life;
 mod output;
 mod reader;
 mod reaper;
 mod running;
+pub mod scratch;
 mod table;
 
 use std::collections::BTreeMap;
@@ -37,6 +39,7 @@ pub struct Start {
     max_tasks: Option<u32>,
     /// Whatever the host wants to see in a listing.
     label: Option<String>,
+    isolation: Option<isolation::Isolation>,
 }
 
 #[derive(Clone, Copy, Deserialize)]

@@ -20,7 +20,7 @@ use super::{AwaitExit, Selector, Start, Target};
 use crate::call::{Call, Reply, empty_reply, reply};
 use crate::error::{Code, Error, Result};
 use crate::metrics::memory_bytes;
-use crate::tasks::{blocking, pollable, uncancelled};
+use crate::tasks::{blocking, on_own_thread, pollable, uncancelled};
 
 const MAX_RUNNING: usize = 2048;
 const MAX_ENDED: usize = 1024;
@@ -126,8 +126,15 @@ impl Table {
         let linger = Duration::from_millis(request.linger_ms.into());
         let cgroup = self.cgroups.take(request.max_tasks);
         let directory = cgroup.as_ref().map(|cgroup| cgroup.directory.clone());
-        let (pid, streams, status) =
-            self.reaper.adopt(blocking(move || launch(&request, directory.as_deref()))).await?;
+        let isolation = request.isolation.take();
+        let is_isolated = isolation.is_some();
+        let work = move || {
+            let mount_points = isolation.map(|isolation| isolation.enter()).transpose()?;
+            launch(&request, directory.as_deref()).map(|(pid, streams)| (pid, (streams, mount_points)))
+        };
+        // A thread that has entered namespaces is good for nothing else.
+        let launched = async { if is_isolated { on_own_thread(work).await } else { blocking(work).await } };
+        let (pid, (streams, mount_points), status) = self.reaper.adopt(launched).await?;
 
         let process = Rc::new(Process {
             pid,
@@ -148,7 +155,7 @@ impl Table {
         }
         self.running.borrow_mut().insert(pid, process.clone());
         let life = Rc::new(Life { table: self, process: process.clone(), outputs, linger });
-        tokio::task::spawn_local(life.run(status, deadline));
+        tokio::task::spawn_local(life.run(status, deadline, mount_points));
         Ok(Reader::new(process))
     }
 

@@ -72,6 +72,17 @@ pub enum Request {
         name: String,
         trim_id: Uuid,
     },
+    /// As `BeginTrim`, however little the disk holds.
+    BeginWipe {
+        name: String,
+        trim_id: Uuid,
+    },
+    /// As `Trim`, and leaves nothing that was discarded in the writable layer's file.
+    Wipe {
+        name: String,
+        trim_id: Uuid,
+        free: Vec<(u64, u64)>,
+    },
     /// Each range is a start and an end, in bytes.
     Trim {
         name: String,
@@ -151,6 +162,10 @@ impl Service {
                     export.disk()?.begin_trim(trim_id);
                 }
                 return Ok(json!(is_worthwhile));
+            }
+            Request::BeginWipe { name, trim_id } => self.open_disk(&name)?.disk()?.begin_trim(trim_id),
+            Request::Wipe { name, trim_id, free } => {
+                self.open_disk(&name)?.disk()?.wipe(trim_id, free.into_iter().map(|(start, end)| start..end))?;
             }
             Request::Trim { name, trim_id, free } => {
                 self.open_disk(&name)?.disk()?.trim(trim_id, free.into_iter().map(|(start, end)| start..end))?;

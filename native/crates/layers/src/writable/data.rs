@@ -54,6 +54,21 @@ impl DataFile {
         }
     }
 
+    /// Unlike `give_back`, leaves nothing of what `bytes` held.
+    pub fn wipe(&mut self, bytes: Range<u64>) -> io::Result<()> {
+        let start = bytes.start.next_multiple_of(PAGE as u64).min(bytes.end);
+        let end = (bytes.end - bytes.end % PAGE as u64).max(start);
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        let is_punched = fallocate(&self.file, punch, start as i64, (end - start) as i64).is_ok();
+        let pages = if is_punched { start..start } else { start..end };
+        for range in [bytes.start..start, pages, end..bytes.end] {
+            for position in range.clone().step_by(PAGE) {
+                self.write_at(&[0; PAGE][..PAGE.min((range.end - position) as usize)], position)?;
+            }
+        }
+        Ok(())
+    }
+
     /// The checksums of the first `pages` pages. Those of pages that were given back are stale, and never used.
     pub fn checksums(&mut self, pages: usize) -> io::Result<&[u32]> {
         self.grow(pages);

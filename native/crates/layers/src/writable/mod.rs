@@ -101,6 +101,14 @@ impl Writable {
         self.commit(&Extent::covering(sectors, None).collect::<Vec<_>>())
     }
 
+    /// Erases what was discarded, which the file would otherwise keep until its space is reused.
+    pub fn wipe_unused(&mut self) -> io::Result<()> {
+        let length = self.data.file.metadata()?.len();
+        let tail = self.bytes()..length.max(self.bytes());
+        let unused = self.space.unused().map(|sectors| sectors.start * SECTOR..sectors.end * SECTOR);
+        unused.chain([tail]).try_for_each(|bytes| self.data.wipe(bytes))
+    }
+
     /// Appends the index, the checksums and the trailer, which makes the data file a sealed layer. If that layer is
     /// then given up, writing can go on.
     pub fn seal(&mut self, identity: Identity) -> io::Result<Layer> {

@@ -33,6 +33,11 @@ impl Space {
         self.end
     }
 
+    /// The ranges before the end that are not in use.
+    pub fn unused(&self) -> impl Iterator<Item = Range<u64>> {
+        self.unused.iter().map(|(&start, &end)| start..end)
+    }
+
     /// At least one sector, and at most `wanted`.
     pub fn take(&mut self, wanted: u64) -> Range<u64> {
         let Some((start, end)) = self.unused.pop_first() else {

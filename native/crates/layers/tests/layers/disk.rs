@@ -133,3 +133,22 @@ fn a_trim_spares_what_was_written_since_it_began() {
     assert!(content() == model);
     assert!(disk.unsealed_bytes() < 600_000);
 }
+
+#[test]
+fn a_wipe_leaves_nothing_that_was_discarded_in_the_sealed_file() {
+    let (home, disk) = empty_disk(SIZE);
+    let (id, mut model) = (Uuid::max(), vec![1; SIZE]);
+    // Parts of a page, whole pages, and the end of the file. The first goes before the wipe begins.
+    let gone = [512..1024, 8192..12_288, 20_480..50_176, SIZE - 16_384..SIZE];
+    gone.iter().for_each(|range| model[range.clone()].fill(0xEE));
+    disk.write_at(&model, 0).unwrap();
+    disk.zero(512, 512).unwrap();
+    assert!(disk.wipe(id, None).is_err(), "it has not begun");
+
+    disk.begin_trim(id);
+    disk.wipe(id, gone[1..].iter().map(|range| range.start as u64..range.end as u64)).unwrap();
+    home.seal(&disk, id);
+    gone.iter().for_each(|range| model[range.clone()].fill(0));
+    assert!(read_disk(&disk, 0, SIZE) == model);
+    assert!(!fs::read(home.layer_path(id)).unwrap().windows(16).any(|bytes| bytes == [0xEE; 16]));
+}
