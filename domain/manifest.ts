@@ -17,6 +17,8 @@ export const GuestConfig = z.object({
   env: Environment,
   /** The variables given at create, encrypted. They win over the image's. */
   sealedEnv: z.string().optional(),
+  /** Its init is the image's systemd, which a boot starts again. */
+  init: z.literal(true).optional(),
 });
 export type GuestConfig = z.infer<typeof GuestConfig>;
 

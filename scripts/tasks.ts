@@ -13,6 +13,7 @@ import { ensureLabSystem } from '../test/lab/system.ts';
 import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { iptablesPrograms } from '../test/support/iptables.ts';
 import { RELEASE_MISSING, releaseProgram } from '../test/support/release.ts';
+import { systemdFiles } from '../test/support/systemd-image.ts';
 import {
   postgresFiles,
   pythonWithSdk,
@@ -87,6 +88,7 @@ async function setUpExtras(args: string[] = []): Promise<void> {
   const filters = args.filter((arg, at) => !arg.startsWith('-') && args[at - 1] !== '-t');
   const runs = (file: string): boolean => filters.length === 0 || filters.some((filter) => file.includes(filter));
   if (runs(INTERPRETER_TEST)) await ensureInterpreterLayers(setupOptions);
+  if (runs('test/e2e/init.test.ts')) await systemdFiles();
   if (runs(UBLK_TEST)) await ensureLabSystem(setupOptions);
   if (runs(UPGRADE_TEST) && !RELEASE_MISSING) await releaseProgram();
 }

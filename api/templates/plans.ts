@@ -117,6 +117,9 @@ const startOf = (command?: Command | null, readyCommand?: Command | null, readyP
   readyPort,
 });
 
+/** As on E2B. */
+const WITH_SERVICES: StartPlan = { init: 'if-installed' };
+
 async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
   const { fromImage, fromTemplate, fromImageRegistry, startCmd, readyCmd } = body;
   const forceAll = body.force ?? false;
@@ -126,7 +129,11 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret:
     const title = 'Add the account "user"';
     const account: PlannedStep = { number: BASE_STEP, title, force: forceAll, action: { type: 'E2B_ACCOUNT' } };
     const from = imageSource(fromImage || DEFAULT_IMAGE, fromImageRegistry);
-    return { stages: [{ from, steps: [account, ...steps] }], start: startOf(startCmd, readyCmd), force };
+    return {
+      stages: [{ from, steps: [account, ...steps] }],
+      start: { ...WITH_SERVICES, ...startOf(startCmd, readyCmd) },
+      force,
+    };
   }
 
   if (fromImage || fromImageRegistry)
@@ -139,7 +146,7 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret:
     ? startOf(startCmd, readyCmd)
     : { ...inherited, ...(readyCmd && { readyCommand: readyCmd, mayFail: undefined }) };
   const from = { template: fromTemplate, snapshot: parent.snapshot, unflushed: parent.sandboxId !== undefined };
-  return { stages: [{ from, steps }], start, force };
+  return { stages: [{ from, steps }], start: { ...start, ...WITH_SERVICES }, force };
 }
 
 function dockerTitle(step: DockerStep): string {
@@ -158,6 +165,7 @@ function checkStep(step: DockerStep, title: string): void {
 
 function dockerWork({
   stages,
+  init,
   startCmd,
   startMayFail,
   readyCmd,
@@ -179,7 +187,11 @@ function dockerWork({
       }),
     };
   });
-  const start = { ...startOf(startCmd, readyCmd, readyPort), mayFail: startMayFail || undefined };
+  const start = {
+    ...startOf(startCmd, readyCmd, readyPort),
+    mayFail: startMayFail || undefined,
+    init: init ? ('always' as const) : undefined,
+  };
   return { stages: planned, start, force, secrets };
 }
 

@@ -27,6 +27,9 @@ export interface BuildOptions extends SubmitOptions {
   cache?: boolean;
 }
 
+/** With `--init`, that is running already. */
+const INIT_PROGRAM = /^(\/usr)?\/(sbin\/init|(bin|lib\/systemd)\/systemd)$/;
+
 /** `path` is a Dockerfile, whose folder is then the context, or it is the context. */
 async function locate(path: string, file: string | undefined): Promise<{ folder: string; dockerfile: string }> {
   const isFolder = (await unlessMissing(stat(path)))?.isDirectory();
@@ -74,6 +77,7 @@ export async function build(api: Api, path: string, options: BuildOptions): Prom
     for (const name of unusedArgs(file, buildArgs, triggers)) {
       note(`Warning: no ARG declares ${name}, so it has no effect.`);
     }
+    if (options.init && INIT_PROGRAM.test([plan.startCmd ?? []].flat()[0] ?? '')) plan.startCmd = undefined;
     if (plan.startCmd && options.startCmd === undefined) {
       const command = shellQuoted([plan.startCmd].flat());
       note(`The template will start the Dockerfile's command, unless you give --start-cmd '': ${command}`);

@@ -30,6 +30,7 @@ const Status = z.object({
 
 export interface SubmitOptions extends ResourceOptions {
   name: string;
+  init?: boolean;
   startCmd?: string;
   readyCmd?: string;
   probe?: number;
@@ -123,6 +124,7 @@ export async function submit(
     // Whoever names a command, or says what ready means, wants it to run.
     startMayFail: (keepsReadyCmd && !readyCmd && plan.startMayFail) || undefined,
     readyCmd: (readyCmd ?? (keepsReadyCmd ? plan.readyCmd : undefined)) || undefined,
+    init: options.init,
     readyPort: probe,
   });
   if (error) throw new AenvError('invalid', `The build is too large (${describeIssues(error)}); split it.`);

@@ -53,6 +53,7 @@ const addBuildOptions = (command: Command): Command =>
   addResourceOptions(command)
     .option('--max-cpu <n>', 'the most CPUs that a sandbox may ask for', wholeNumber(1))
     .option('--max-mem <MiB>', 'the most memory that a sandbox may ask for', wholeNumber(1))
+    .option('--init', "run the image's systemd as PID 1, and with it the enabled services")
     .option('--start-cmd <command>', 'a shell command to leave running in the template')
     .option('--ready-cmd <command>', 'a shell command to retry until it succeeds, before the template is saved')
     .addOption(
@@ -72,7 +73,7 @@ function addTemplateCommands(program: Command): void {
       new Option(
         '--from-file <path>',
         'pull the images in a file, one on each line, that have no template yet',
-      ).conflicts(['name', 'startCmd', 'readyCmd', 'probe']),
+      ).conflicts(['name', 'init', 'startCmd', 'readyCmd', 'probe']),
     )
     .option('--concurrency <n>', 'how many of those to pull at once (default: 4)', wholeNumber(1, 64));
   addBuildOptions(pull).action(calling(() => import('./pull.ts'), 'pull'));

@@ -70,6 +70,8 @@ export const DockerBuild = z.strictObject({
     .array(z.strictObject({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(DockerStep).max(500) }))
     .min(1)
     .max(64),
+  /** Runs the image's systemd as PID 1, and with it the enabled services. */
+  init: z.boolean().optional(),
   /** Left running in the template. */
   startCmd: Command.optional(),
   /** It is an image's own command, which nobody has asked for by name. So its failure is only a warning. */

@@ -57,6 +57,8 @@ export const Command = z.union([z.string(), z.array(z.string())]);
 export type Command = z.infer<typeof Command>;
 
 export const StartPlan = z.object({
+  /** Whether the image's systemd starts before the command. */
+  init: z.enum(['always', 'if-installed']).optional(),
   command: Command.optional(),
   readyCommand: Command.optional(),
   readyPort: z.int().optional(),

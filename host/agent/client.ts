@@ -125,17 +125,16 @@ export class AgentClient {
    * kernel's generator, thaws the disk and drops older connections. Safe to repeat.
    */
   async initialize({ hostname }: { hostname: string }, signal = new AbortController().signal): Promise<void> {
-    for (;;) {
-      try {
-        const connection = await this.#link.connect(signal);
-        const initialize = { timeMs: Date.now(), entropy: [...randomBytes(32)], hostname };
-        await connection.open({ initialize }, signal).result(Nothing);
-        return;
-      } catch (error) {
-        if (this.#link.isClosed || !isAgentError(error, 'disconnected')) throw error;
-        await sleep(10);
-      }
-    }
+    await this.#untilAnswered(async () => {
+      const connection = await this.#link.connect(signal);
+      const initialize = { timeMs: Date.now(), entropy: [...randomBytes(32)], hostname };
+      await connection.open({ initialize }, signal).result(Nothing);
+    });
+  }
+
+  /** Makes `program` PID 1, and waits until that has started the agent again. Safe to repeat. */
+  async startInit(program: string, signal: AbortSignal): Promise<void> {
+    await this.#untilAnswered(() => ask(this.#open, { startInit: { program } }, Nothing, signal));
   }
 
   async setClock(signal?: AbortSignal): Promise<void> {
@@ -227,7 +226,7 @@ export class AgentClient {
     return ask(this.#open, { lookUpUser: { user } }, GuestUser, signal);
   }
 
-  /** Reaches a listener on 127.0.0.1, ::1 or the guest's address. Fails with the code `refused` if there is none. */
+  /** Reaches a listener on any of the guest's addresses. Fails with the code `refused` if there is none. */
   connectPort(port: number, signal?: AbortSignal): Promise<Duplex> {
     return connectPort(this.#open, port, signal);
   }
@@ -269,6 +268,18 @@ export class AgentClient {
   close(): void {
     this.#link.close();
     this.peersClosed ??= Promise.all([...this.peers].map((peer) => peer.close()));
+  }
+
+  async #untilAnswered(call: () => Promise<unknown>): Promise<void> {
+    for (;;) {
+      try {
+        await call();
+        return;
+      } catch (error) {
+        if (this.#link.isClosed || !isAgentError(error, 'disconnected')) throw error;
+        await sleep(10);
+      }
+    }
   }
 
   async #connect(signal?: AbortSignal): Promise<Connection> {

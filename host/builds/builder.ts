@@ -7,6 +7,7 @@ import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { AgentError, isAgentError } from '../agent/errors.ts';
 import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
 import { type GuestAccess, residueOf, type Settings } from './guest.ts';
+import { startInit } from './init.ts';
 import { stepInputs } from './inputs.ts';
 import { Masker } from './masking.ts';
 import { startTemplate } from './start.ts';
@@ -180,12 +181,14 @@ export class Builder {
       const own = this.#holding(request.from, from);
       if (!own || own.hadMounts || !(own.isFresh || (await this.#isLight(own.guest)))) return { boot: 'own' };
       const done = await this.#occupy(own.id, [own.guest], async () => {
+        const context = { ...own.guest, settings: this.#settingsOf(from), log };
+        const init = (await startInit(context, plan.start.init)) || undefined;
         await new Masker((await builds.secrets(plan)).values()).during(log, (log) =>
-          startTemplate({ ...own.guest, settings: this.#settingsOf(from), log }, plan.start),
+          startTemplate({ ...context, log }, plan.start),
         );
         log.write('Taking the snapshot');
         const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
-        await supervisor.capture({ ...capture, guest: from.guest });
+        await supervisor.capture({ ...capture, guest: { ...from.guest, init } });
       });
       return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own', died: true };
     });

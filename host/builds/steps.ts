@@ -7,6 +7,7 @@ import { isAgentError } from '../agent/errors.ts';
 import { E2B_USER, ensureAccount, provision } from './accounts.ts';
 import { copyFromStage, copyUpload, sourceOfPattern } from './copy.ts';
 import { absolutePath, ensureDirectory, runLogged, shellCommand, type StepContext } from './guest.ts';
+import { startInit } from './init.ts';
 import { type Mounted, type StepInputs, withMounts } from './mounts.ts';
 
 const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
@@ -110,6 +111,7 @@ async function e2bStep(context: StepContext, step: E2bStep, inputs: StepInputs):
   const expand = await expanderOf(context);
   switch (step.type) {
     case 'E2B_RUN':
+      await startInit(context, 'if-installed');
       await runE2bCommand(context, step.command, step.user);
       return WROTE;
     case 'E2B_ENV': {

@@ -13,6 +13,7 @@ import type {
 import type { SandboxEnd } from '../../domain/sandbox.ts';
 import { StoreOutage } from '../../store/outage.ts';
 import { KeyedMutex } from '../../util/keyed-mutex.ts';
+import { resumeSystemd } from '../agent/systemd.ts';
 import type { Pool, MachineRequest } from '../pools/pool.ts';
 import type { PreparedMachine } from '../pools/prepared-machine.ts';
 import { EarlyPause } from './early-pause.ts';
@@ -343,6 +344,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
       const starting = prepared.run(id, request.egress);
       // A build has no client that would give up, so it waits for the store.
       const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
+      if (!memory && config.init && !isBuild(entry)) await resumeSystemd(guest.agent, prepared.signal);
       const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
       const machine: MachineRecord = {
         name: guest.name,

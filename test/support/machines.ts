@@ -30,6 +30,8 @@ export interface Shape {
   cpuCount: number;
   memoryMiB: number;
   disk: Stack;
+  /** As under a kernel of the user's own. */
+  withoutModules?: boolean;
 }
 
 export interface Snapshot extends Shape {
@@ -177,22 +179,25 @@ export class MachineRig {
     await mkdir(directory);
     const [slot, diskPath] = await Promise.all([this.network.acquire(), this.blocks.openDisk(name, disk)]);
     const { modules } = this.tools;
-    const modulesPath = await this.blocks.openMemory('modules', {
-      layers: [{ id: modules.layerId }],
-      bytes: modules.diskMiB * MIB,
-    });
+    const { withoutModules } = shape;
+    const modulesPath = withoutModules
+      ? undefined
+      : await this.blocks.openMemory('modules', {
+          layers: [{ id: modules.layerId }],
+          bytes: modules.diskMiB * MIB,
+        });
     const options = { directory, cpuCount, memoryMiB, diskPath, modulesPath, namespacePath: slot.namespacePath };
-    const machineSlot = { name, slot, options, cpuCount, memoryMiB, disk };
+    const machineSlot = { name, slot, options, cpuCount, memoryMiB, disk, withoutModules };
     this.#held.set(name, machineSlot);
     return machineSlot;
   }
 
   /** Resolves once the agent has answered. */
-  async boot(shape: Partial<Shape> = {}): Promise<Guest> {
+  async boot(shape: Partial<Shape> = {}, { driver = this.driver } = {}): Promise<Guest> {
     const machineSlot = await this.machineSlot(shape);
     return this.#greet(
       machineSlot,
-      await this.driver.boot({ ...machineSlot.options, kernelArguments: QUICK_GUEST }),
+      await driver.boot({ ...machineSlot.options, kernelArguments: QUICK_GUEST }),
       undefined,
     );
   }
@@ -226,7 +231,8 @@ export class MachineRig {
     const memory = [...below, { id: layerId }];
     guest.bases['previous-capture'] = memory;
     if (!stayPaused) await guest.machine.resume();
-    return { id, statePath, memory, basis, disk: guest.disk, cpuCount: guest.cpuCount, memoryMiB: guest.memoryMiB };
+    const { disk, cpuCount, memoryMiB, withoutModules } = guest;
+    return { id, statePath, memory, basis, disk, cpuCount, memoryMiB, withoutModules };
   }
 
   /** Ends the machine, and gives back all that it holds. */

@@ -23,7 +23,7 @@ pub fn prepare_image() {
         tolerate(fs::set_permissions("/tmp", Permissions::from_mode(0o1777)).doing("open up", "/tmp"));
     }
     let _ = symlink("/proc/mounts", "/etc/mtab");
-    tolerate(edit("/etc/resolv.conf", with_name_server));
+    write_name_server();
     tolerate(edit("/etc/profile.d/00-aenv-path.sh", |_| PATH_HOOK.into()));
     let profile = read_settings("/etc/profile");
     if profile.contains("PATH=") && !profile.contains("profile.d") && !profile.contains("AENV_PATH") {
@@ -31,6 +31,10 @@ pub fn prepare_image() {
     }
     tolerate(rustix::system::sethostname(FIRST_HOSTNAME.as_bytes()).doing("set the host name", FIRST_HOSTNAME));
     write_hostname(FIRST_HOSTNAME);
+}
+
+pub fn write_name_server() {
+    tolerate(edit("/etc/resolv.conf", with_name_server));
 }
 
 pub fn write_hostname(hostname: &str) {

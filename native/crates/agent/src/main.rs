@@ -1,4 +1,4 @@
-//! PID 1 of every guest. It prepares the machine, then serves the host on one thread; whatever may wait for the disk
+//! PID 1 of every guest, unless it hands that to systemd. It prepares the machine, then serves the host on one thread; whatever may wait for the disk
 //! runs on others. docs/agent.md describes the protocol.
 
 mod boot;
@@ -7,6 +7,7 @@ mod error;
 mod files;
 mod free_space;
 mod identity;
+mod init;
 mod metrics;
 mod modprobe;
 mod port;
@@ -38,16 +39,20 @@ fn main() -> ExitCode {
     if std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("modprobe")) {
         return modprobe::main();
     }
-    if std::process::id() != 1 {
+    let restarted = recovery::is_restart();
+    let is_service = restarted && Path::new(boot::AGENT).exists();
+    if !init::is_pid_1() && !is_service {
         warn("this program is the init of an aenv guest, and runs only as PID 1");
         return ExitCode::FAILURE;
     }
     recovery::restart_on_crash();
+    if !init::is_pid_1() {
+        recovery::ignore_signals();
+    }
     process::block_child_signal();
     // SAFETY: no other thread exists yet. One arena keeps the disk threads from each holding memory of their own.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
 
-    let restarted = recovery::is_restart();
     let booted = if restarted { Ok(()) } else { boot::boot() };
     if let Err(error) = &booted {
         warn(error);

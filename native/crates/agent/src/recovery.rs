@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{null, null_mut};
 
 const RESTARTED: &CStr = c"--restarted";
+const CRASHES: [c_int; 5] = [libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
 
 pub fn is_restart() -> bool {
     std::env::args_os().any(|argument| argument.as_encoded_bytes() == RESTARTED.to_bytes())
@@ -12,7 +13,7 @@ pub fn is_restart() -> bool {
 
 /// Covers panics and failed allocations too: both end in SIGABRT.
 pub fn restart_on_crash() {
-    for signal in [libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE] {
+    for signal in CRASHES {
         // SAFETY: all zeros is a valid `sigaction`, and the handler makes only async-signal-safe calls.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -24,9 +25,22 @@ pub fn restart_on_crash() {
     }
 }
 
+/// The kernel does this for PID 1. It must run before the first thread starts.
+pub fn ignore_signals() {
+    // SAFETY: the set is filled before it is read, and the old mask is not asked for.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigfillset(&mut signals);
+        for signal in CRASHES {
+            libc::sigdelset(&mut signals, signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, &signals, null_mut());
+    }
+}
+
 extern "C" fn on_crash(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`, in which a code of zero or less means that the sender is set.
-    let sent_by_a_command = unsafe { (*info).si_code <= 0 && (*info).si_pid() != 1 };
+    let sent_by_a_command = unsafe { (*info).si_code <= 0 && (*info).si_pid() != libc::getpid() };
     if !sent_by_a_command {
         restart();
     }

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::call::{Call, Reply};
 use crate::error::{Code, Result};
-use crate::{Agent, files, free_space, metrics, port, process, system, users, watch};
+use crate::{Agent, files, free_space, init, metrics, port, process, system, users, watch};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,6 +21,7 @@ pub enum Request {
     Metrics(Nothing),
     ConnectPort(port::Connect),
     LookUpUser(users::LookUp),
+    StartInit(init::StartInit),
 
     Start(process::Start),
     Attach(process::Target),
@@ -78,6 +79,7 @@ impl Request {
             Self::Metrics(_) => metrics::sample(processes.running_count()),
             Self::ConnectPort(request) => request.run(call).await,
             Self::LookUpUser(request) => request.run().await,
+            Self::StartInit(request) => request.run(),
 
             Self::Start(request) => processes.run(request, call).await,
             Self::Attach(target) => processes.attach(target, call).await,

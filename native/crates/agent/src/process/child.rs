@@ -97,6 +97,11 @@ fn execute(Shared { child, args, env, .. }: &Shared) -> io::Result<()> {
         let no_signals: libc::sigset_t = std::mem::zeroed();
         check(libc::sigprocmask(libc::SIG_SETMASK, &no_signals, std::ptr::null_mut()))?;
         check(libc::setsid())?;
+        // As a service the agent is exempt from the OOM killer, which a command must not inherit.
+        if libc::getppid() != 1 {
+            let score = libc::open(c"/proc/self/oom_score_adj".as_ptr(), libc::O_WRONLY | libc::O_CLOEXEC);
+            libc::write(score, c"0".as_ptr().cast(), 1);
+        }
         for (target, source) in (0..).zip(child.stdio) {
             check(libc::dup2(source.as_raw_fd(), target))?;
         }

@@ -1,0 +1,150 @@
+// Guests whose init is systemd. Later tests build on earlier ones.
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { Sandbox, Template } from 'e2b';
+import { afterAll, beforeAll, expect, test } from 'vitest';
+import { DOCKER_PATH } from '../support/image-systems.ts';
+import { directory, file, image, layer } from '../support/images.ts';
+import { eventually, output } from '../support/server.ts';
+import { systemdLayer } from '../support/systemd-image.ts';
+import { User } from './cli-user.ts';
+import { World } from './templates/world.ts';
+
+const ROOT = { user: 'root' };
+const HOUR = { timeoutMs: 3_600_000 };
+const EXECUTABLE = { mode: 0o755 };
+
+const SERVER = `#!/usr/bin/perl
+use IO::Socket::INET;
+$server = IO::Socket::INET->new(LocalPort => 8000, Listen => 5, ReuseAddr => 1) or die;
+while ($client = $server->accept) { while (<$client>) { last if /^\\r$/ } print $client "HTTP/1.0 200 OK\\r\\n\\r\\n$$"; close $client }
+`;
+const unit = (command) => `[Service]\n${command}\n[Install]\nWantedBy=multi-user.target\n`;
+
+const world = new World();
+const user = new User();
+let sandbox;
+
+beforeAll(async () => {
+  await world.start();
+  const services = layer([
+    file('usr/local/bin/web', SERVER, EXECUTABLE),
+    file('etc/systemd/system/web.service', unit('ExecStart=/usr/local/bin/web')),
+    file('etc/systemd/system/broken.service', unit('Type=oneshot\nExecStart=/bin/false')),
+    directory('run/app', { mode: 0o750, uid: 7 }),
+    file('tmp/from-image', 'kept'),
+  ]);
+  const settings = { Env: [DOCKER_PATH], Cmd: ['/sbin/init'] };
+  await world.registry.push('library/systemd:1', image([await systemdLayer(), services], settings));
+  await user.ok('auth', '--url', world.server.url, '--key', world.server.env.E2B_API_KEY);
+});
+afterAll(() => world.stop());
+
+const initOf = (guest) => output(guest, 'cat /proc/1/comm');
+async function webPid({ sandboxId }) {
+  const headers = { 'e2b-sandbox-id': sandboxId, 'e2b-sandbox-port': '8000' };
+  const response = await fetch(world.server.url, { headers });
+  return response.ok ? response.text() : undefined;
+}
+
+test("an SDK build runs the image's enabled services, in its later steps and in each sandbox", async () => {
+  const template = Template()
+    .fromImage('systemd:1')
+    .runCmd('systemctl enable web broken', ROOT)
+    .runCmd('systemctl is-active web >/seen', ROOT);
+  const { log } = await world.build(template, 'services');
+  expect.soft(log.join('\n')).toContain('Warning: These units failed: broken.service.');
+
+  sandbox = await Sandbox.create('services', HOUR);
+  expect(await initOf(sandbox)).toBe('systemd');
+  expect(await output(sandbox, 'cat /seen /tmp/from-image; echo; stat -c %a:%u /run/app')).toBe('active\nkept\n750:7');
+  expect(await output(sandbox, 'hostname; cat /etc/hostname')).toBe(`${sandbox.sandboxId}\n${sandbox.sandboxId}`);
+  const before = await eventually(() => webPid(sandbox));
+  expect(await output(sandbox, 'systemctl show --value -p MainPID web', ROOT)).toBe(before);
+  await output(sandbox, 'systemctl daemon-reload; systemctl restart web', ROOT);
+  await expect.poll(() => webPid(sandbox)).toBe(await output(sandbox, 'systemctl show --value -p MainPID web', ROOT));
+  expect(await webPid(sandbox)).not.toBe(before);
+});
+
+test('commands, files and limits are as they are without systemd', async () => {
+  const plain = await Sandbox.create();
+  const facts =
+    'umask; ulimit -Sn; ulimit -Hn; ulimit -u; cat /proc/self/oom_score_adj; ls /proc/self/fd; grep -E "^Sig(Blk|Ign)" /proc/self/status';
+  expect(await output(sandbox, facts)).toBe(await output(plain, facts));
+  await plain.kill();
+
+  await sandbox.files.write('note', 'text');
+  expect(await output(sandbox, 'cat note')).toBe('text');
+  await expect(sandbox.commands.run('setsid sleep 901 & sleep 901', { timeoutMs: 3_000 })).rejects.toThrow();
+  await expect.poll(() => output(sandbox, 'pgrep -c sleep || true')).toBe('0');
+  const endless = { timeoutMs: 0 };
+  await expect(sandbox.commands.run('tail /dev/zero; exit $?', endless)).rejects.toThrow('ran out of memory');
+  await expect(sandbox.commands.run("perl -e 'fork while 1'", endless)).rejects.toThrow('too many processes');
+});
+
+test('neither systemctl, a signal nor a firewall cuts the agent off', async () => {
+  const running = await sandbox.commands.run('sleep 902', { background: true, timeoutMs: 0 });
+  await expect(sandbox.commands.run('systemctl stop aenv-agent', ROOT)).rejects.toMatchObject({ exitCode: 4 });
+  await output(
+    sandbox,
+    'for signal in TERM INT HUP ABRT; do systemctl kill --kill-whom=main -s $signal aenv-agent; done',
+    ROOT,
+  );
+  const rules = `for tool in iptables-nft iptables-legacy; do
+      $tool -A INPUT -i lo -j ACCEPT; $tool -A OUTPUT -o lo -j ACCEPT; $tool -P INPUT DROP; $tool -P OUTPUT DROP
+    done`;
+  await output(sandbox, `set -e; ${rules}`, ROOT);
+  expect(await webPid(sandbox)).toMatch(/^\d+$/);
+  await output(
+    sandbox,
+    'set -e; iptables-nft -F; iptables-legacy -F; nft add table inet t; nft "add chain inet t c { type filter hook prerouting priority 0; policy drop; }"',
+    ROOT,
+  );
+  expect((await sandbox.commands.list()).map(({ pid }) => pid)).toContain(running.pid);
+  await output(sandbox, 'nft flush ruleset; iptables-legacy -P INPUT ACCEPT; iptables-legacy -P OUTPUT ACCEPT', ROOT);
+  await running.kill();
+});
+
+test('services outlast a pause, the clock is right after it, and a boot from the disk starts them again', async () => {
+  const pid = await webPid(sandbox);
+  await output(sandbox, 'date -s 2030-01-01; echo mine >/tmp/mine', ROOT);
+  await sandbox.pause();
+  const before = Math.floor(Date.now() / 1000);
+  await sandbox.connect(HOUR);
+  expect(await webPid(sandbox)).toBe(pid);
+  const clock = Number(await output(sandbox, 'date +%s'));
+  expect(clock).toBeGreaterThanOrEqual(before - 1);
+  expect(clock).toBeLessThanOrEqual(Date.now() / 1000 + 1);
+
+  expect((await world.api('POST', `/sandboxes/${sandbox.sandboxId}/pause`, { memory: false })).status).toBe(204);
+  await sandbox.connect({ ...HOUR, requestTimeoutMs: 180_000 });
+  expect(await initOf(sandbox)).toBe('systemd');
+  await expect.poll(() => webPid(sandbox)).toMatch(/^\d+$/);
+  expect(await output(sandbox, 'cat /tmp/mine')).toBe('mine');
+});
+
+test('an agent that is killed comes back', async () => {
+  await expect(
+    sandbox.commands.run('systemctl kill --kill-whom=main -s KILL aenv-agent; sleep 60', ROOT),
+  ).rejects.toThrow();
+  expect(await output(sandbox, 'echo alive')).toBe('alive');
+  await sandbox.kill();
+});
+
+test('aenv pull and aenv build run systemd only with --init', async () => {
+  const size = ['--cpu', '1', '--memory', '256'];
+  writeFileSync(
+    join(world.folder, 'Dockerfile'),
+    'FROM systemd:1\nRUN systemctl enable web\nCMD ["/lib/systemd/systemd"]\n',
+  );
+  await user.ok('pull', 'systemd:1', '--name', 'as-docker', ...size);
+  await user.ok('build', world.folder, '--name', 'with-init', '--init', ...size);
+  const [asDocker, withInit] = [await Sandbox.create('as-docker'), await Sandbox.create('with-init')];
+  expect(await initOf(asDocker)).not.toBe('systemd');
+  expect(await initOf(withInit)).toBe('systemd');
+  await expect.poll(() => webPid(withInit)).toMatch(/^\d+$/);
+  expect(await withInit.commands.list()).toEqual([]);
+
+  const refused = await user.run(['pull', 'busybox:1', '--init', ...size]);
+  expect(refused).toMatchObject({ exitCode: 1, stderr: expect.stringContaining('the image has no systemd') });
+});
