@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto';
-import { readdirSync, rmSync } from 'node:fs';
+import { readdirSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { execa } from 'execa';
@@ -111,6 +111,29 @@ RUN ${cache},ro cd /var/cache/x && echo has * $(stat -c '%u %a' .) && ! touch mo
     expect(holders.filter((path) => path.includes('/layers/'))).toEqual([]);
     expect(await linesIn('cached', 'test -e /var/cache/x || echo absent')).toEqual(['absent']);
     expect((await built(...withWord('fresh', '--no-cache'))).lines).toContain('has fresh made 7 700');
+  });
+
+  test('a large cache that starts from a stage adds next to nothing to the layers', async () => {
+    const layers = join(world.server.home, 'store/layers');
+    const storedBytes = () =>
+      readdirSync(layers, { recursive: true }).reduce((sum, name) => sum + statSync(join(layers, name)).size, 0);
+    const start = 'FROM busybox:1 AS seed\nRUN mkdir /seed && touch /seed/first && ln -s /absent/dir /link\nFROM seed';
+    const cache = '--mount=type=cache,id=large,from=seed,src=/seed,target=/link';
+    // Both end at a step that fails, so neither stores a memory image.
+    const last = 'RUN --mount=type=tmpfs,target=. true';
+    const first = await build('large', { Dockerfile: `${start}\n${last}` });
+    expect(first.lines.at(-1)).toContain(
+      'Dockerfile:4 RUN --mount=type=tmpfs,target=. true: nothing can be mounted at /',
+    );
+    const before = storedBytes();
+    const Dockerfile = `${start}
+RUN ${cache} text=$(head -c 12000 /dev/urandom | base64) && for i in $(seq 2000); do echo "$text" > /link/$i; done; sync
+RUN ${cache} echo files $(ls /link/ | wc -l) $(ls /link/first)
+RUN test ! -e /absent && echo clean\n${last}`;
+    const { lines } = await build('large', { Dockerfile });
+    expect(lines).toEqual(expect.arrayContaining(['files 2001 /link/first', 'clean']));
+    expect(storedBytes() - before).toBeGreaterThan(0);
+    expect(storedBytes() - before).toBeLessThan(1 << 20);
   });
 
   test('a secret reaches its command, and nothing that the server keeps', async () => {
