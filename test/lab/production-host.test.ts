@@ -177,6 +177,12 @@ test('forks have the process and the files, and each a user of its own', async (
   expect(users.size).toBe(2);
 });
 
+test('a restored guest loads modules, and its agent answers without eth0', async () => {
+  const script = 'ip link add br0 type bridge && ip link set eth0 down && ls /sys/class/net';
+  expect(await run(sandbox, script, 'root')).toBe('br0\neth0\nlo');
+  await expectIntact(sandbox);
+});
+
 test('the balloon returns memory that the guest frees', async () => {
   const { pid } = await machineOf(sandbox);
   const heldMiB = async () => Number(/\d+/.exec(await lab.shell.run(`grep RssAnon /proc/${pid}/status`))) / 1024;
