@@ -11,26 +11,17 @@ import type {
   StartRequest,
 } from '../../domain/hosts/requests.ts';
 import type { SandboxEnd } from '../../domain/sandbox.ts';
-import { StoreOutage } from '../../store/outage.ts';
 import { KeyedMutex } from '../../util/keyed-mutex.ts';
-import { resumeSystemd } from '../agent/systemd.ts';
-import type { Pool, MachineRequest } from '../pools/pool.ts';
-import type { PreparedMachine } from '../pools/prepared-machine.ts';
+import type { MachineRequest } from '../pools/pool.ts';
 import { EarlyPause } from './early-pause.ts';
 import { final, stale } from './failures.ts';
-import { type Entry, isBuild, type MachineRecord, newEntry } from './ledger.ts';
-import { type RunningSandbox, withEnv } from './running.ts';
-import { type RunningMachine, RunningMachines, type RunningMachinesTools } from './running-machines.ts';
+import { type Entry, newEntry } from './ledger.ts';
+import type { RunningSandbox } from './running.ts';
+import { type RunningMachine, RunningMachines } from './running-machines.ts';
+import { Starts, type StartsOptions } from './starts.ts';
 
-const START_TIMEOUT_MS = 600_000;
 const SUSPEND_TIMEOUT_MS = 2_000;
 const CHECKPOINT_TIMEOUT_MS = 10_000;
-
-export interface SupervisorOptions extends RunningMachinesTools {
-  pool: Pool;
-  /** Present if this is the host's first process since a reboot. */
-  reboot?: { host: string; at: number };
-}
 
 /** A start or a stop that has been done, and that would be found done after the death of any process. */
 export type Outcome = Pick<StartRequest, 'requestId' | 'intent' | 'snapshotId'> & { at?: number };
@@ -40,20 +31,21 @@ export type Outcome = Pick<StartRequest, 'requestId' | 'intent' | 'snapshotId'> 
  * finds its finished work, or is refused as stale. Emits `death` when `deaths` has something new.
  */
 export class Supervisor extends EventEmitter<{ death: [] }> {
-  readonly #options: SupervisorOptions;
+  readonly #options: StartsOptions;
   readonly #logger: Logger;
   readonly #machines: RunningMachines;
-  readonly #starting = new Map<string, PreparedMachine>();
+  readonly #starts: Starts;
   /** Emits each `Outcome` under its sandbox's id, or nothing for a start that failed. */
   readonly #outcomes = new EventEmitter().setMaxListeners(0);
   readonly #earlyPauses = new WeakMap<RunningMachine, EarlyPause>();
   readonly #mutex = new KeyedMutex();
 
-  constructor(options: SupervisorOptions) {
+  constructor(options: StartsOptions) {
     super();
     this.#options = options;
     this.#logger = options.logger;
     this.#machines = new RunningMachines(options, this.#mutex, () => this.emit('death'));
+    this.#starts = new Starts(options, this.#machines);
   }
 
   /** Adopts the machines that still run, records the deaths of the others, and reclaims what nobody owns. */
@@ -122,7 +114,7 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   ): Promise<Outcome | undefined> {
     const { admission, pool } = this.#options;
     const { id, waking } = request;
-    if (signal.aborted || this.hasMachine(id) || this.#starting.has(id)) return Promise.resolve(undefined);
+    if (signal.aborted || this.hasMachine(id) || this.#starts.underWay.has(id)) return Promise.resolve(undefined);
     const [release, giveUp] = [admission.reserve(id, resources, { waking }), pool.expect(request)];
     return this.outcomeOf(request, signal).finally(() => {
       giveUp();
@@ -169,8 +161,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
         startFailure: undefined,
       };
       try {
-        const { startedAt, opening } = adopted ?? (await this.#launch(entry, request));
-        if (opening || request.rollbackTo !== undefined) await this.#open(request);
+        const { startedAt, opening } = adopted ?? (await this.#starts.launch(entry, request));
+        if (opening || request.rollbackTo !== undefined) await this.#starts.open(request);
         this.#outcomes.emit(id, { ...request, at: startedAt });
         return startedAt;
       } catch (error) {
@@ -278,7 +270,9 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
 
   /** Returns how many machines there were. */
   async abandonAll(death: SandboxEnd): Promise<number> {
-    const ids = [...new Set([...this.#machines.all().map(({ sandbox }) => sandbox.id), ...this.#starting.keys()])];
+    const ids = [
+      ...new Set([...this.#machines.all().map(({ sandbox }) => sandbox.id), ...this.#starts.underWay.keys()]),
+    ];
     await Promise.all(ids.map((id) => this.abandon(id, death)));
     return ids.length;
   }
@@ -313,92 +307,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
   }
 
   #interrupt(id: string): Promise<void> {
-    this.#starting.get(id)?.abort(stale(id));
+    this.#starts.abort(id);
     return this.#machines.interrupt(id);
-  }
-
-  async #launch(entry: Entry, request: StartRequest): Promise<MachineRecord> {
-    const { admission, ledger, pool, reboot, secret, snapshots } = this.#options;
-    const { id } = entry;
-    // The ledger waits for no disk, so this machine may have run and taken writes that a second one would lack.
-    if (reboot && request.repeated && (request.askedAt ?? Infinity) < reboot.at) {
-      throw new AenvError('host-lost', `Host ${reboot.host} went down while the sandbox was starting.`);
-    }
-    const wanted = { ...request, waking: request.purpose === 'wake' };
-    const prepared = pool.take(wanted);
-    const timer = setTimeout(
-      () => prepared.abort(new AenvError('failed', 'The guest did not answer in time.')),
-      START_TIMEOUT_MS,
-    );
-    this.#starting.set(id, prepared);
-    try {
-      const manifest = await prepared.manifest;
-      const { resources, memory, disk, guest: config } = manifest;
-      // A build's second machine needs no room, or builds that each hold one could wait for each other.
-      const regardless = isBuild(entry)
-        ? !request.waitsForRoom || this.#hasMachineOf(entry.owner)
-        : request.returning === true;
-      admission.admit(id, resources, { regardless, waking: wanted.waking, whileDraining: isBuild(entry) });
-      pool.noteDemand(request);
-      const guestConfig = withEnv(secret, config, request.sealedEnv);
-      const starting = prepared.run(id, request.egress);
-      // A build has no client that would give up, so it waits for the store.
-      const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
-      if (!memory && config.init && !isBuild(entry)) await resumeSystemd(guest.agent, prepared.signal);
-      const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
-      const machine: MachineRecord = {
-        name: guest.name,
-        epoch: request.epoch,
-        startedAt: Date.now(),
-        idleSeconds: request.idleSeconds,
-        checkpoints: request.checkpoints,
-        recordOutput: request.recordOutput,
-        opening: request.checkpoints && !continues,
-        templateId: request.templateId,
-        unsecured: request.unsecured,
-        ingress: request.ingress,
-        egress: request.egress,
-        slot: guest.slot.index,
-        resources,
-        guest: guestConfig,
-        disk,
-        modules: guest.modules,
-        restored: memory && { snapshotId: prepared.snapshotId, layers: memory.layers },
-        captured: memory?.layers ?? [],
-      };
-      await ledger.put({ ...entry, machine, pausedAs: undefined });
-      const { steps } = this.#machines.add(entry, guest, machine);
-      if (request.epoch > 1) void steps?.inherit({ keepsProcesses: continues });
-      // The rollback that it returns from may have left a checkpoint, which must not stay the newest.
-      if (request.returning) steps?.checkpoint().catch(() => undefined);
-      return machine;
-    } catch (error) {
-      admission.leave(id);
-      const givenBack = pool.giveBack(prepared);
-      // A machine whose reads wait for the store may not end before that is back.
-      if (error instanceof StoreOutage)
-        givenBack.catch((err: unknown) => this.#logger.warn({ err }, 'clean-up failed'));
-      else await givenBack;
-      throw error;
-    } finally {
-      clearTimeout(timer);
-      this.#starting.delete(id);
-    }
-  }
-
-  /** No earlier checkpoint stands for a machine that is new, rolled back or booted, so its start is held for one. */
-  async #open({ id, rollbackTo }: StartRequest): Promise<void> {
-    const { ledger } = this.#options;
-    const live = this.#machines.get(id);
-    await live?.steps?.open(rollbackTo);
-    const entry = ledger.get(id);
-    if (!live || !entry?.machine?.opening) return;
-    await ledger.put({ ...entry, machine: { ...entry.machine, opening: undefined } });
-    live.isClosed = false;
-  }
-
-  #hasMachineOf(owner: string): boolean {
-    return this.entries().some((entry) => entry.owner === owner && this.hasMachine(entry.id));
   }
 
   #amend(id: string, change: (entry: Entry) => Entry, write: 'put' | 'note' = 'put'): Promise<void> {
