@@ -53,8 +53,12 @@ export async function awaitServices(
   signal: AbortSignal,
 ): Promise<string | undefined> {
   const systemctl = (args: string[], until = signal): Promise<string> => outputOf(agent, ['systemctl', ...args], until);
+  // A line begins with its unit, or with a job's number and then the unit.
   const units = async (...args: string[]): Promise<string> =>
-    (await systemctl([...args, '--plain', '--no-legend'])).match(/\S+\.[a-z]+(?=\s)/g)?.join(', ') ?? '';
+    (await systemctl([...args, '--plain', '--no-legend']))
+      .split('\n')
+      .flatMap((line) => /\S+\.[a-z]+/.exec(line) ?? [])
+      .join(', ');
   const deadline = AbortSignal.timeout(seconds * 1000);
   const waiting = AbortSignal.any([signal, deadline]);
   try {

@@ -24,7 +24,8 @@ const MASKED: &[&str] = &[
     // Nobody logs in at the console, or could answer a question there.
     "getty.target",
     "systemd-firstboot.service",
-    // The agent has set up the network and sets the clock.
+    // The agent has made the devices, has set up the network, and sets the clock.
+    "kmod-static-nodes.service",
     "systemd-networkd-wait-online.service",
     "NetworkManager-wait-online.service",
     "systemd-timesyncd.service",
