@@ -19,6 +19,8 @@ export const GuestConfig = z.object({
   sealedEnv: z.string().optional(),
   /** Its init is the image's systemd, which a boot starts again. */
   init: z.literal(true).optional(),
+  /** The template was saved although its image's own command had failed. */
+  startFailed: z.literal(true).optional(),
 });
 export type GuestConfig = z.infer<typeof GuestConfig>;
 

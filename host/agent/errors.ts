@@ -40,3 +40,6 @@ export const protocolError = (what: string, cause?: unknown): AgentError =>
 /** An abort's reason may be any value. */
 export const abortReason = (signal: AbortSignal): Error =>
   signal.reason instanceof Error ? signal.reason : new Error(String(signal.reason));
+
+/** What the agent says of a program that is missing, or that is not one. */
+export const UNRUNNABLE = ['no-program', 'denied', 'invalid'] as const;

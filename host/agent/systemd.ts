@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { AenvError } from '../../domain/errors.ts';
 import type { AgentClient } from './client.ts';
-import { isAgentError } from './errors.ts';
+import { isAgentError, UNRUNNABLE } from './errors.ts';
 
 const PROGRAMS = ['/usr/lib/systemd/systemd', '/lib/systemd/systemd'];
 /** The first that works with cgroup v2 alone. */
@@ -12,21 +12,30 @@ const HAND_OVER_SECONDS = 120;
 const RESUME_SECONDS = 20;
 const POLL_MS = 500;
 const MAX_OUTPUT = 4096;
+const STILL_BOOTING = /^(initializing|starting|Failed to )/m;
 
 export type Systemd = { program: string } | { problem: 'absent' } | { problem: 'unusable'; reason: string };
 
-async function outputOf(agent: AgentClient, [command = '', ...args]: string[], signal: AbortSignal): Promise<string> {
+/** Undefined if there is no such program, or it is not one. */
+async function outputOf(
+  agent: AgentClient,
+  [command = '', ...args]: string[],
+  signal: AbortSignal,
+): Promise<string | undefined> {
   let output = '';
   const onOutput = (data: Buffer): unknown => (output = (output + data.toString()).slice(0, MAX_OUTPUT));
-  await agent.run({ command, args, user: '0', cwd: '/', onOutput, signal });
+  try {
+    await agent.run({ command, args, user: '0', cwd: '/', onOutput, signal });
+  } catch (error) {
+    if (UNRUNNABLE.some((code) => isAgentError(error, code))) return undefined;
+    throw error;
+  }
   return output.trim();
 }
 
 export async function findSystemd(agent: AgentClient, signal: AbortSignal): Promise<Systemd> {
   for (const program of PROGRAMS) {
-    const output = await outputOf(agent, [program, '--version'], signal).catch((error: unknown) => {
-      if (!isAgentError(error, 'no-program')) throw error;
-    });
+    const output = await outputOf(agent, [program, '--version'], signal);
     if (output === undefined) continue;
     if (Number(/^systemd (\d+)/.exec(output)?.[1]) >= OLDEST) return { program };
     const reason = `it needs systemd ${OLDEST} or newer, and ${program} says ${JSON.stringify(output.split('\n')[0])}`;
@@ -52,7 +61,8 @@ export async function awaitServices(
   seconds: number,
   signal: AbortSignal,
 ): Promise<string | undefined> {
-  const systemctl = (args: string[], until = signal): Promise<string> => outputOf(agent, ['systemctl', ...args], until);
+  const systemctl = (args: string[], until = signal): Promise<string> =>
+    outputOf(agent, ['systemctl', ...args], until).then((output) => output ?? '');
   // A line begins with its unit, or with a job's number and then the unit.
   const units = async (...args: string[]): Promise<string> =>
     (await systemctl([...args, '--plain', '--no-legend']))
@@ -67,6 +77,8 @@ export async function awaitServices(
       if (state === 'running') return undefined;
       if (state === 'degraded') return `These units failed: ${await units('list-units', '--failed')}`;
       if (state === 'maintenance') return 'systemd is in its emergency mode, and has started no services';
+      // Some images have a stand-in for it, or none.
+      if (!STILL_BOOTING.test(state)) return 'systemctl does not say whether the services have started';
       await sleep(POLL_MS, undefined, { signal: waiting });
     }
   } catch (error) {

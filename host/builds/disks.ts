@@ -9,7 +9,7 @@ import { resizeDisk, type ResizeOptions } from '../images/index.ts';
 import type { BuildTools } from './tools.ts';
 
 /** Raise it when a step would give another result than before. */
-const CACHE_VERSION = 1;
+const CACHE_VERSION = 2;
 
 export const diskOf = ({ disk, resources, guest }: Manifest): CachedDisk => ({
   disk,

@@ -3,7 +3,7 @@ import type { Command, StartPlan } from '../../domain/builds/plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { START_COMMAND_TAG } from '../../domain/guest.ts';
 import { messageOf } from '../../util/errors.ts';
-import { isAgentError } from '../agent/errors.ts';
+import { isAgentError, UNRUNNABLE } from '../agent/errors.ts';
 import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext, warmUpShell } from './guest.ts';
 import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
 
@@ -13,8 +13,6 @@ const LAST_RETRY_MS = 2_000;
 /** What a start command gets when nothing says that it is ready. */
 const UNCHECKED_START_MS = 20_000;
 const MAX_READY_OUTPUT = 8192;
-/** What the agent says of a program that is missing, or that is not one. */
-const UNRUNNABLE = ['no-program', 'denied', 'invalid'] as const;
 
 class StartFailure extends AenvError {}
 
@@ -107,16 +105,18 @@ async function startAndWait(context: StepContext, plan: StartPlan): Promise<void
   }
 }
 
-/** Leaves a machine as each sandbox of the template will find it. */
-export async function startTemplate(context: StepContext, plan: StartPlan): Promise<void> {
+/** Leaves a machine as each sandbox of the template will find it. Returns whether that is without its start command. */
+export async function startTemplate(context: StepContext, plan: StartPlan): Promise<boolean> {
   const { agent, settings, log, signal } = context;
   await agent.lookUpUser(settings.user, signal);
   if (settings.workdir !== undefined) await ensureDirectory(context, settings.workdir);
 
+  let hasFailed = false;
   try {
     await startAndWait(context, plan);
   } catch (error) {
     if (!(error instanceof StartFailure && plan.mayFail)) throw error;
+    hasFailed = true;
     log.write(`Warning: ${error.message}. It is the image's own command, so the template is saved without it.`, 'warn');
   }
 
@@ -124,4 +124,5 @@ export async function startTemplate(context: StepContext, plan: StartPlan): Prom
   await warmUpShell(agent, settings, signal);
   // So that the disk alone is whole, for builds that start from this template.
   await agent.sync(signal);
+  return hasFailed;
 }

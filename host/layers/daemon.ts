@@ -90,7 +90,11 @@ export class BlockDaemon implements Blocks {
 
   async wipeDisk(name: string, findFree: () => Promise<ByteRange[]>): Promise<void> {
     const trimId = randomUUID();
-    await this.#call({ op: 'beginWipe', name, trimId });
+    await this.#call({ op: 'beginWipe', name, trimId }).catch((error: unknown) => {
+      if (!messageOf(error).includes('unknown variant')) throw error;
+      const remedy = 'stop `aenv serve` once, or drain and restart the worker';
+      throw new AenvError('unsupported', `this host still runs the block daemon of an earlier release; ${remedy}.`);
+    });
     await this.#call({ op: 'wipe', name, trimId, free: await findFree() });
   }
 

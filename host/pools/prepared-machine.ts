@@ -2,6 +2,7 @@ import type { Logger } from 'pino';
 import type { Size } from '../../domain/machine.ts';
 import type { Manifest } from '../../domain/manifest.ts';
 import type { Egress } from '../../domain/network.ts';
+import { resumeSystemd } from '../agent/systemd.ts';
 import type { Guest, Launcher } from '../sandboxes/launcher.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 
@@ -74,20 +75,25 @@ export class PreparedMachine {
 
   /**
    * Lets the machine run for a sandbox. A restored one that ends before its guest has answered has taken no traffic and
-   * changed nothing that is kept, so it gets one more try.
+   * changed nothing that is kept, so it gets one more try. So does a boot with `init`, but without: a systemd that the user
+   * has broken must not keep them from their files.
    */
-  async run(hostname: string, egress: Egress | undefined): Promise<Guest> {
+  async run(hostname: string, egress: Egress | undefined, { init = false } = {}): Promise<Guest> {
     this.#hasRun = true;
     for (let first = true; ; first = false) {
       const guest = await this.guest(egress);
       await guest.slot.enforce(egress);
       try {
         await this.#launcher.run(guest, hostname, this.signal);
+        if (init && first) await this.#startInit(guest);
         this.#leaveQueue?.();
         return guest;
       } catch (error) {
-        if (!first || this.signal.aborted || !(await this.manifest).memory) throw error;
-        this.#logger.warn({ err: error, sandbox: hostname }, 'restoring a machine a second time');
+        if (!first || this.signal.aborted || !(init || (await this.manifest).memory)) throw error;
+        this.#logger.warn(
+          { err: error, sandbox: hostname },
+          `${init ? 'booting' : 'restoring'} a machine a second time`,
+        );
         this.#guest = undefined;
         await this.#launcher.destroy(guest);
       }
@@ -102,5 +108,11 @@ export class PreparedMachine {
     this.abort();
     const [guest] = [await this.#guest?.catch(() => undefined), (this.#guest = undefined)];
     if (guest) await this.#launcher.destroy(guest);
+  }
+
+  #startInit({ agent, machine }: Guest): Promise<void> {
+    const died = new AbortController();
+    void machine.exited.then(({ detail }) => died.abort(new Error(`The machine ended: ${detail}`)));
+    return resumeSystemd(agent, AbortSignal.any([this.signal, died.signal]));
   }
 }

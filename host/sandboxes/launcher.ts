@@ -212,14 +212,15 @@ export class Launcher {
   }
 
   /** Never fails: what is left here, the next start reclaims. */
-  async #release(held: MachineResources): Promise<void> {
-    const { name, slot } = held;
+  async #release({ name, slot, memoryImage, modules }: MachineResources): Promise<void> {
     const { blocks, network, logger } = this.#options;
     if (slot) network.release(slot);
     const results = await Promise.allSettled([
       blocks.closeDisk(name),
       rm(this.#directoryOf(name), { recursive: true, force: true }),
-      ...imagesOf(held).map((image) => this.#memory.release(image)),
+      Promise.resolve(memoryImage && this.#memory.release(memoryImage)),
+      // Few of its pages are ever read, and an open export would keep another host's layer from being collected.
+      Promise.resolve(modules && this.#memory.release(modulesExport(modules), { keep: false })),
     ]);
     for (const result of results) {
       if (result.status === 'rejected') logger.warn({ err: result.reason, machine: name }, 'clean-up failed');

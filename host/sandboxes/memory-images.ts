@@ -27,10 +27,11 @@ export class MemoryImages {
     return this.#mutex.run(name, () => this.#blocks.openMemory(name, stack));
   }
 
-  async release(name: string): Promise<void> {
+  async release(name: string, { keep = true } = {}): Promise<void> {
     const users = (this.#users.get(name) ?? 1) - 1;
     if (users > 0) return void this.#users.set(name, users);
     this.#users.delete(name);
+    if (!keep) return this.closeIfUnused(name);
     this.#idle.add(name);
     const [oldest] = this.#idle;
     if (oldest !== undefined && this.#idle.size > MAX_IDLE) await this.closeIfUnused(oldest);

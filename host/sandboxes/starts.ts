@@ -1,7 +1,6 @@
 import { AenvError } from '../../domain/errors.ts';
 import type { StartRequest } from '../../domain/hosts/requests.ts';
 import { StoreOutage } from '../../store/outage.ts';
-import { resumeSystemd } from '../agent/systemd.ts';
 import type { Pool } from '../pools/pool.ts';
 import type { PreparedMachine } from '../pools/prepared-machine.ts';
 import { stale } from './failures.ts';
@@ -62,10 +61,9 @@ export class Starts {
       admission.admit(id, resources, { regardless, waking: wanted.waking, whileDraining: isBuild(entry) });
       pool.noteDemand(request);
       const guestConfig = withEnv(secret, config, request.sealedEnv);
-      const starting = prepared.run(id, request.egress);
+      const starting = prepared.run(id, request.egress, { init: !memory && config.init && !isBuild(entry) });
       // A build has no client that would give up, so it waits for the store.
       const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
-      if (!memory && config.init && !isBuild(entry)) await resumeSystemd(guest.agent, prepared.signal);
       const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
       const machine: MachineRecord = {
         name: guest.name,

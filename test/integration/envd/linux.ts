@@ -20,6 +20,8 @@ export function linuxTests(rig: EnvdRig): void {
     expect(await rig.sh('modprobe nbd nbds_max=3; cat /sys/module/nbd/parameters/nbds_max')).toBe('3');
     await rig.sh('modprobe -r nbd; modprobe -va fuse overlay; test -s /lib/modules/$(uname -r)/modules.dep.bin');
     expect(await loaded()).not.toContain('nbd');
+    // As the package of the kernel's headers does.
+    await rig.sh('ln -s /usr/src/headers /lib/modules/$(uname -r)/build');
     await expect(rig.sh('modprobe absent')).rejects.toThrow("this kernel has no module 'absent'");
     await expect(rig.run('/sbin/modprobe nbd')).rejects.toMatchObject({ stderr: expect.stringContaining('permitted') });
   });

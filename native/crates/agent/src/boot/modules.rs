@@ -62,14 +62,24 @@ fn offer_to_image() -> Result<()> {
         let _ = symlink(MODPROBE, "/sbin/modprobe");
     }
     let _ = fs::create_dir("/lib/modules");
-    let Ok(entries) = fs::read_dir("/lib/modules") else { return Ok(()) };
+    let Ok(releases) = fs::read_dir("/lib/modules") else { return Ok(()) };
     let ours = Path::new("/lib/modules").join(&*rustix::system::uname().release().to_string_lossy());
-    for path in entries.flatten().map(|entry| entry.path()) {
-        // The disk was once booted with another kernel.
-        if path != ours && fs::read_link(&path).is_ok_and(|target| target == Path::new(MODULES)) {
-            fs::remove_file(&path).doing("remove", &path)?;
-        }
+    for other in releases.flatten().map(|entry| entry.path()).filter(|path| *path != ours) {
+        remove_links(&other);
     }
-    let _ = symlink(MODULES, ours);
+    // A folder, since the package of the kernel's headers adds to it.
+    let _ = fs::create_dir(&ours);
+    for entry in fs::read_dir(MODULES)?.flatten().filter(|entry| entry.file_name() != "lost+found") {
+        let _ = symlink(entry.path(), ours.join(entry.file_name()));
+    }
     Ok(())
+}
+
+/// For a disk that was once booted with another kernel.
+fn remove_links(folder: &Path) {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let links = paths.filter(|path| fs::read_link(path).is_ok_and(|target| target.starts_with(MODULES)));
+    if links.filter(|link| fs::remove_file(link).is_ok()).count() > 0 {
+        let _ = fs::remove_dir(folder);
+    }
 }
