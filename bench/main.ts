@@ -2,6 +2,7 @@ import { writeFileSync } from 'node:fs';
 import { isDeepStrictEqual } from 'node:util';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { COLD_HOST_ROW } from './cold-host.ts';
+import { COMPOSE_ROW } from './compose.ts';
 import { CPU_ROWS } from './cpu.ts';
 import { DENSITY_ROWS, memoryInUse } from './density.ts';
 import { FLEET_ROW } from './fleet.ts';
@@ -19,6 +20,7 @@ const ROWS = [
   ...STORAGE_ROWS,
   ...CPU_ROWS,
   ...TIMELINE_ROWS,
+  COMPOSE_ROW,
   COLD_HOST_ROW,
   ...DENSITY_ROWS,
   ORCHESTRATION_ROW,

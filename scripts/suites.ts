@@ -6,7 +6,7 @@ import { EXTRA_TAGS, USUAL_TAGS } from './tally.ts';
 
 /** Files that only `npm run test:full` runs. */
 const FULL_ONLY = [
-  /^test\/e2e\/(bad-input|chaos|init|install|interpreter|modules|overload|recovery|upgrade)\./,
+  /^test\/e2e\/(bad-input|chaos|docker|init|install|interpreter|modules|overload|recovery|upgrade)\./,
   /^test\/integration\/(blocks-hangs|embedded-temporal|images\/resize|install-scripts|setup)[./]/,
   /^test\/simulation\/(details|full-host)\./,
 ];

@@ -13,6 +13,7 @@ import { ensureLabSystem } from '../test/lab/system.ts';
 import { busyboxProgram, muslLoader } from '../test/support/image-systems.ts';
 import { iptablesPrograms } from '../test/support/iptables.ts';
 import { RELEASE_MISSING, releaseProgram } from '../test/support/release.ts';
+import { setUpStack } from '../test/support/stack.ts';
 import { systemdFiles } from '../test/support/systemd-image.ts';
 import {
   postgresFiles,
@@ -89,6 +90,7 @@ async function setUpExtras(args: string[] = []): Promise<void> {
   const runs = (file: string): boolean => filters.length === 0 || filters.some((filter) => file.includes(filter));
   if (runs(INTERPRETER_TEST)) await ensureInterpreterLayers(setupOptions);
   if (runs('test/e2e/init.test.ts')) await systemdFiles();
+  if (runs('test/e2e/docker.test.ts')) await setUpStack();
   if (runs(UBLK_TEST)) await ensureLabSystem(setupOptions);
   if (runs(UPGRADE_TEST) && !RELEASE_MISSING) await releaseProgram();
 }
@@ -157,6 +159,7 @@ const TASKS: Record<string, (args: string[], firecracker?: string) => Promise<nu
     await s3Program();
     await postgresFiles();
     if (!RELEASE_MISSING) await releaseProgram();
+    if (!args.includes('--only') || args.includes('compose')) await setUpStack();
     return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
   },
 

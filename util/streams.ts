@@ -27,3 +27,15 @@ export async function forEach<T>(
     await inParallel(batch, work);
   }
 }
+
+/** Undefined if there are more than `maxBytes`, and then the rest is not read. */
+export async function collect(chunks: AsyncIterable<Uint8Array>, maxBytes: number): Promise<Buffer | undefined> {
+  const parts: Uint8Array[] = [];
+  let size = 0;
+  for await (const chunk of chunks) {
+    size += chunk.length;
+    if (size > maxBytes) return undefined;
+    parts.push(chunk);
+  }
+  return Buffer.concat(parts);
+}

@@ -1,6 +1,6 @@
 // Turns the bodies that start a build, E2B's and the CLI's, into a plan.
 import { z } from 'zod';
-import { DockerBuild, type DockerStep, FilesHash } from '../../domain/builds/docker.ts';
+import { DockerBuild, type StageStep, FilesHash, type LoadedImage } from '../../domain/builds/docker.ts';
 import {
   type Command,
   type E2bStep,
@@ -120,6 +120,14 @@ const startOf = (command?: Command | null, readyCommand?: Command | null, readyP
 /** As on E2B. */
 const WITH_SERVICES: StartPlan = { init: 'if-installed' };
 
+async function findParent(template: string, catalog: Catalog): Promise<{ from: PlannedSource; sealedStart?: string }> {
+  const reference = parseTemplateReference(template);
+  const parent = (reference && (await catalog.resolve(reference)))?.build;
+  if (!parent) throw new AenvError('not-found', `The base template ${quoted(template)} was not found.`);
+  const { snapshot, sandboxId, sealedStart } = parent;
+  return { from: { template, snapshot, unflushed: sandboxId !== undefined }, sealedStart };
+}
+
 async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
   const { fromImage, fromTemplate, fromImageRegistry, startCmd, readyCmd } = body;
   const forceAll = body.force ?? false;
@@ -138,24 +146,25 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret:
 
   if (fromImage || fromImageRegistry)
     throw invalid('fromTemplate: cannot be given with fromImage or fromImageRegistry');
-  const reference = parseTemplateReference(fromTemplate);
-  const parent = (reference && (await catalog.resolve(reference)))?.build;
-  if (!parent) throw new AenvError('not-found', `The base template ${quoted(fromTemplate)} was not found.`);
-  const inherited = parent.sealedStart === undefined ? {} : secret.decrypt(parent.sealedStart, StartPlan);
+  const { from, sealedStart } = await findParent(fromTemplate, catalog);
+  const inherited = sealedStart === undefined ? {} : secret.decrypt(sealedStart, StartPlan);
   const start = startCmd
     ? startOf(startCmd, readyCmd)
     : { ...inherited, ...(readyCmd && { readyCommand: readyCmd, mayFail: undefined }) };
-  const from = { template: fromTemplate, snapshot: parent.snapshot, unflushed: parent.sandboxId !== undefined };
   return { stages: [{ from, steps }], start: { ...start, ...WITH_SERVICES }, force };
 }
 
-function dockerTitle(step: DockerStep): string {
+function dockerTitle(step: StageStep): string {
   if (step.type !== 'ENV') return step.label;
   // The label may quote the values.
   return `${/^\S+:\d+ /.exec(step.label)?.[0] ?? ''}ENV ${Object.keys(step.variables).join(' ')}`;
 }
 
-function checkStep(step: DockerStep, title: string): void {
+const credentialsOf = (login: LoadedImage['login']): RegistryCredentials | undefined =>
+  login && parse(RegistryCredentials, { type: 'registry', ...login });
+
+function checkStep(step: StageStep, title: string): void {
+  for (const { image, login } of step.type === 'LOAD' ? step.images : []) imageSource(image, credentialsOf(login));
   if (step.type === 'ENV') checkVariables(step.variables, title);
   if (sourceStagesOf(step).length > 1) throw invalid(`${title}: the mounts of a step can name only one stage.`);
   if (step.type === 'COPY' && 'filesHash' in step.from && (step.parents || step.exclude)) {
@@ -163,30 +172,30 @@ function checkStep(step: DockerStep, title: string): void {
   }
 }
 
-function dockerWork({
-  stages,
-  init,
-  startCmd,
-  startMayFail,
-  readyCmd,
-  readyPort,
-  secrets,
-  force = false,
-}: DockerBuild): Work {
+async function stageSource({ from, login }: DockerBuild['stages'][number], catalog: Catalog): Promise<PlannedSource> {
+  if ('template' in from) return (await findParent(from.template, catalog)).from;
+  return 'image' in from ? imageSource(from.image, credentialsOf(login)) : from;
+}
+
+async function dockerWork(build: DockerBuild, catalog: Catalog): Promise<Work> {
+  const { stages, init, startCmd, startMayFail, readyCmd, readyPort, secrets, force = false } = build;
   let count = 0;
-  const planned = stages.map(({ from, login, steps }, index): Work['stages'][number] => {
+  const planned: Work['stages'] = [];
+  for (const [index, stage] of stages.entries()) {
+    const { from, steps } = stage;
     const used = ['stage' in from ? from.stage : undefined, ...steps.map(sourceStageOf)];
     if (used.some((stage = -1) => stage >= index)) throw invalid(`stages.${index}: can use only the stages before it`);
-    const credentials = login && parse(RegistryCredentials, { type: 'registry', ...login });
-    return {
-      from: 'image' in from ? imageSource(from.image, credentials) : from,
+    // A build's host is chosen for one parent.
+    if ('template' in from && index > 0) throw invalid(`stages.${index}: only the first can start from a template`);
+    planned.push({
+      from: await stageSource(stage, catalog),
       steps: steps.map((action) => {
         const title = shortened(dockerTitle(action)) || action.type;
         checkStep(action, title);
         return { number: String(++count), title, force, action };
       }),
-    };
-  });
+    });
+  }
   const start = {
     ...startOf(startCmd, readyCmd, readyPort),
     mayFail: startMayFail || undefined,
@@ -196,7 +205,7 @@ function dockerWork({
 }
 
 export async function workOf(body: z.infer<typeof StartBody>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
-  const work = body.stages ? dockerWork(body) : await sdkWork(body, catalog, secret);
+  const work = body.stages ? await dockerWork(body, catalog) : await sdkWork(body, catalog, secret);
   if (work.stages.flatMap(({ steps }) => steps).length <= MAX_STEPS) return work;
   throw invalid(`A build has at most ${MAX_STEPS} steps; join some of them.`);
 }

@@ -9,6 +9,7 @@ import { isKind } from './http.ts';
 import { note } from './output.ts';
 import { onStop, statusOf, type StopSignal } from './scratch.ts';
 
+const MAX_KEPT_BYTES = 64 << 10;
 const GRACE_MS = 2_000;
 const INPUT_BATCH_BYTES = 1 << 20;
 /** Every image that has any terminal descriptions has this one. */
@@ -47,6 +48,9 @@ async function write(stream: NodeJS.WriteStream, base64: string | undefined): Pr
   if (base64 && !stream.write(Buffer.from(base64, 'base64'))) await once(stream, 'drain').catch(() => undefined);
 }
 
+const noStatus = (): AenvError =>
+  new AenvError('failed', 'The command ended without a status; check the version of the server.');
+
 const terminalSize = (): object => ({ size: { cols: process.stdout.columns || 80, rows: process.stdout.rows || 24 } });
 
 class Attachment {
@@ -73,7 +77,7 @@ class Attachment {
       if (event.end && event.end.exitCode !== 0 && this.#inputFailure) throw this.#inputFailure;
       if (event.end) return this.#stoppedBy ? statusOf(this.#stoppedBy) : exitStatus(event.end);
     }
-    throw new AenvError('failed', 'The command ended without a status; check the version of the server.');
+    throw noStatus();
   }
 
   /** The process does not outlive us: it is asked to end, and then made to. */
@@ -140,6 +144,19 @@ async function attached(attachment: Attachment, argv: string[]): Promise<number>
 
 /** Passes input and output through as bytes, and returns the status that a shell would report. */
 export const runPiped = (guest: Guest, argv: string[]): Promise<number> => attached(new Attachment(guest, false), argv);
+
+/** Runs a program with no input, and returns its status and the end of its standard error. */
+export async function runQuietly(
+  guest: Guest,
+  command: { cmd: string; args: string[]; cwd: string; envs: Record<string, string> },
+): Promise<{ status: number; stderr: string }> {
+  let stderr = Buffer.alloc(0);
+  for await (const { event } of guest.stream('process.Process/Start', { process: command, stdin: false }, Event)) {
+    stderr = Buffer.concat([stderr, Buffer.from(event.data?.stderr ?? '', 'base64')]).subarray(-MAX_KEPT_BYTES);
+    if (event.end) return { status: exitStatus(event.end), stderr: stderr.toString() };
+  }
+  throw noStatus();
+}
 
 /** Gives the process this terminal: every key goes to it, Ctrl-C included. */
 export async function runInTerminal(guest: Guest, argv: string[]): Promise<number> {

@@ -5,6 +5,7 @@ import { readTextFile } from '../../config/text-file.ts';
 import { InspectedImage } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { unlessMissing } from '../../util/errors.ts';
+import { buildStack } from '../compose/build.ts';
 import { shellQuoted } from '../dockerfile/commands.ts';
 import { BuildContext } from '../dockerfile/context.ts';
 import { parseDockerfile } from '../dockerfile/parse.ts';
@@ -25,6 +26,9 @@ export interface BuildOptions extends SubmitOptions {
   buildArg?: string[];
   secret?: string[];
   cache?: boolean;
+  compose?: string[];
+  profile?: string[];
+  env?: string[];
 }
 
 /** With `--init`, that is running already. */
@@ -53,7 +57,13 @@ function buildArgsOf(given: string[], env: NodeJS.ProcessEnv): Map<string, strin
   return args;
 }
 
-export async function build(api: Api, path: string, options: BuildOptions): Promise<void> {
+export async function build(api: Api, path: string | undefined, options: BuildOptions): Promise<void> {
+  const { compose, profile, env } = options;
+  if (compose && path === undefined) {
+    return buildStack(api, { ...options, compose, variables: buildArgsOf(env ?? [], process.env) });
+  }
+  if (compose || path === undefined) throw new AenvError('invalid', 'Give either a Dockerfile or --compose.');
+  if (profile ?? env) throw new AenvError('invalid', '--profile and --env need --compose.');
   checkName(options.name);
   const { folder, dockerfile } = await locate(path, options.file);
   const file = parseDockerfile(await readTextFile(dockerfile), basename(dockerfile));

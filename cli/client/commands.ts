@@ -91,8 +91,8 @@ function addTemplateCommands(program: Command): void {
 
   const repeated = (text: string, all: string[] = []): string[] => [...all, text];
   const build = program
-    .command('build <dockerfile>')
-    .description('make a template from a Dockerfile, or from a folder that holds one')
+    .command('build [dockerfile]')
+    .description('make a template from a Dockerfile, a folder that holds one, or a Compose project')
     .requiredOption('--name <name>', "the template's name")
     .option('--image <image>', 'use this image in place of the one in FROM')
     .option('-f, --file <path>', 'the Dockerfile, when the argument is the context')
@@ -103,6 +103,13 @@ function addTemplateCommands(program: Command): void {
       repeated,
     )
     .option('--target <stage>', 'the stage that becomes the template (default: the last)')
+    .addOption(
+      new Option('--compose <path>', 'a Compose file or its folder, whose stack the template runs; repeatable')
+        .argParser(repeated)
+        .conflicts(['image', 'file', 'buildArg', 'secret', 'target', 'startCmd', 'readyCmd', 'probe', 'init']),
+    )
+    .option('--profile <name>', 'with --compose, also start the services of this profile; repeatable', repeated)
+    .option('--env <name=value>', 'with --compose, set a variable for its files; repeatable', repeated)
     .option('--no-cache', 'run every step again');
   addBuildOptions(build).action(calling(() => import('./build.ts'), 'build'));
 
@@ -147,6 +154,7 @@ function addUseCommands(program: Command): void {
     .command('exec <id> <command...>')
     .description('run a program in a sandbox, with this input and output, and exit as it does')
     .addOption(user())
+    .option('--service <name>', 'run it in the container of this Compose service')
     .passThroughOptions()
     .action(calling(shell, 'exec'));
   program

@@ -85,6 +85,11 @@ export class Guest {
     throw this.#lost();
   }
 
+  async read(path: string): Promise<AsyncIterable<Buffer>> {
+    const file = route`/files?path=${path}&username=${this.#user ?? ''}`;
+    return this.#body(await this.#send(file, 'application/octet-stream', { method: 'GET' }));
+  }
+
   /** A tar of a file, under its name, or of a folder, as `.`. */
   async pack(path: string): Promise<AsyncIterable<Buffer>> {
     return this.#body(await this.#send(this.#archiveRoute(path), 'application/x-tar', { method: 'GET' }));

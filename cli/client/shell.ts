@@ -1,4 +1,5 @@
 // `start`, `connect` and `exec`.
+import { DOCKER_HELPER } from '../../domain/docker-template.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type Api, route } from './api.ts';
 import { runInTerminal, runPiped } from './attach.ts';
@@ -24,6 +25,11 @@ export interface StartOptions extends ResourceOptions, MetadataOptions {
 
 export interface UserOptions {
   user?: string;
+}
+
+export interface ExecOptions extends UserOptions {
+  /** The Compose service in whose container the command runs. `user` is then the container's. */
+  service?: string;
 }
 
 const hasTerminal = (): boolean => process.stdin.isTTY && process.stdout.isTTY;
@@ -63,14 +69,16 @@ export async function connect(api: Api, prefix: string, { user }: UserOptions): 
   await shell(api, await Guest.open(api, prefix, user), { keepAlive: true });
 }
 
-export async function exec(api: Api, prefix: string, words: string[], { user }: UserOptions): Promise<void> {
+export async function exec(api: Api, prefix: string, words: string[], { user, service }: ExecOptions): Promise<void> {
   const argv = words[0] === '--' ? words.slice(1) : words;
   if (!argv[0]) throw new AenvError('invalid', 'There is no command; write `aenv exec <id> <command...>`.');
-  const guest = await Guest.open(api, prefix, user);
+  const inService = service !== undefined;
+  const guest = await Guest.open(api, prefix, inService ? undefined : user);
   try {
-    process.exitCode = await runPiped(guest, argv);
+    process.exitCode = await runPiped(guest, inService ? [DOCKER_HELPER, 'exec', service, user ?? '', ...argv] : argv);
   } catch (error) {
     if (!isKind(error, 'failed') || !error.message.includes('there is no program')) throw error;
+    if (inService) throw new AenvError('invalid', '--service needs a sandbox from `aenv build --compose`.');
     process.exitCode = COMMAND_NOT_FOUND;
     throw new AenvError('not-found', `The sandbox has no program "${argv[0]}"; for a shell's syntax, use sh -c '...'.`);
   }

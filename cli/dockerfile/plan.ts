@@ -11,6 +11,14 @@ import { expand, splitWords, type Variables } from './words.ts';
 
 const PLATFORM = { PLATFORM: 'linux/amd64', OS: 'linux', ARCH: 'amd64', VARIANT: '' };
 
+/** The arguments that Docker defines itself. */
+export const PLATFORM_ARGS: Variables = new Map(
+  Object.entries(PLATFORM).flatMap(([key, value]) => ['BUILD', 'TARGET'].map((side) => [side + key, value] as const)),
+);
+
+export const isOwnPlatform = (platform: string): boolean =>
+  /^((linux\/)?(amd64|x86_64)(\/v[1-3]?)?|linux)?$/i.test(platform);
+
 type PlannedStage = DockerBuild['stages'][number];
 
 export interface PlanOptions {
@@ -52,7 +60,7 @@ async function at<T>({ place, keyword, isTrigger }: Instruction, work: () => T |
 class Planner {
   readonly #stages: PlannedStage[] = [];
   readonly #sections: Section[] = [];
-  readonly #globalArgs = new Map<string, string>();
+  readonly #globalArgs = new Map(PLATFORM_ARGS);
   /** Undefined while a section is being planned. */
   readonly #planned = new Map<Section, Planned | undefined>();
   readonly #copiedImages = new Map<string, number>();
@@ -65,9 +73,6 @@ class Planner {
     this.#file = file;
     this.#options = options;
     this.#buildArgs = options.buildArgs ?? new Map();
-    for (const [key, value] of Object.entries(PLATFORM)) {
-      this.#globalArgs.set(`BUILD${key}`, value).set(`TARGET${key}`, value);
-    }
   }
 
   async plan(): Promise<DockerBuild> {
@@ -147,7 +152,7 @@ class Planner {
 
   async #start(section: Section): Promise<Start> {
     const platform = this.#global(section.from.flags.get('platform') ?? '');
-    if (!/^((linux\/)?(amd64|x86_64)(\/v[1-3]?)?|linux)?$/i.test(platform)) {
+    if (!isOwnPlatform(platform)) {
       throw new AenvError('unsupported', `sandboxes are linux/amd64, not ${platform}; remove --platform.`);
     }
     const parent = this.#parentOf(section);

@@ -17,6 +17,22 @@ const Variables = z.record(z.string(), Text);
 /** What logs and errors call the step, such as `Dockerfile:7 RUN make`. It is no part of the step's cache key. */
 const label = z.string().max(512);
 
+export const RegistryLogin = z.strictObject({ username: z.string(), password: z.string() });
+
+export const MAX_LOADED_IMAGES = 200;
+
+export const LoadedImage = z.strictObject({
+  /** With its digest, because the step is its own cache key. */
+  image: z
+    .string()
+    .max(512)
+    .regex(/@sha256:/, 'must have a digest'),
+  login: RegistryLogin.optional(),
+  /** Its name in the archive. */
+  tag: z.string().max(512),
+});
+export type LoadedImage = z.infer<typeof LoadedImage>;
+
 export const DockerStep = z.discriminatedUnion('type', [
   /** Both are variables of this command alone. An `ENV` of the same name wins over `buildArgs`, and loses to `overrides`. */
   z.strictObject({
@@ -53,21 +69,34 @@ export const DockerStep = z.discriminatedUnion('type', [
 ]);
 export type DockerStep = z.infer<typeof DockerStep>;
 
+/** The host pulls the images, and the command gets them on its standard input, as an archive for `docker load`. */
+export const LoadStep = z.strictObject({
+  type: z.literal('LOAD'),
+  label,
+  argv: z.array(Text).min(1),
+  images: z.array(LoadedImage).min(1).max(MAX_LOADED_IMAGES),
+});
+export type LoadStep = z.infer<typeof LoadStep>;
+
+/** A Dockerfile's instruction, or what a Compose stack adds. */
+export const StageStep = z.discriminatedUnion('type', [...DockerStep.options, LoadStep]);
+export type StageStep = z.infer<typeof StageStep>;
+
 export const StageSource = z.union([
   /** `scratch` is an empty disk. */
   z.strictObject({ image: z.string().max(512) }),
   /** An uploaded OCI layout or `docker save` archive. */
   z.strictObject({ archive: FilesHash }),
+  /** Its disk and its settings, without its start command. Only for the first stage. */
+  z.strictObject({ template: z.string().max(512) }),
   z.strictObject({ stage: z.int().min(0) }),
 ]);
 export type StageSource = z.infer<typeof StageSource>;
 
-export const RegistryLogin = z.strictObject({ username: z.string(), password: z.string() });
-
 /** The body of `POST /v2/templates/{id}/builds/{buildID}` when it has `stages`. The last stage is the template. */
 export const DockerBuild = z.strictObject({
   stages: z
-    .array(z.strictObject({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(DockerStep).max(500) }))
+    .array(z.strictObject({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(StageStep).max(500) }))
     .min(1)
     .max(64),
   /** Runs the image's systemd as PID 1, and with it the enabled services. */

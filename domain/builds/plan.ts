@@ -3,7 +3,7 @@ import type { Need } from '../hosts/placement.ts';
 import { RegistryCredentials } from '../images/credentials.ts';
 import { Vmm } from '../machine.ts';
 import { SnapshotRef } from '../manifest.ts';
-import { DockerStep, FilesHash } from './docker.ts';
+import { StageStep, FilesHash } from './docker.ts';
 import type { FilesOrigin } from './mounts.ts';
 import { BuildSize } from './record.ts';
 
@@ -32,10 +32,12 @@ export const PlannedStep = z.object({
   /** For logs and histories, so it holds no variable's value. */
   title: z.string(),
   force: z.boolean(),
-  action: z.union([DockerStep, E2bStep]),
+  action: z.union([StageStep, E2bStep]),
 });
 export type PlannedStep = z.infer<typeof PlannedStep>;
-export type StepAction = PlannedStep['action'];
+export type PlannedAction = PlannedStep['action'];
+/** Those that need no registry. */
+export type StepAction = Exclude<PlannedAction, { type: 'LOAD' }>;
 
 export const ImageOrigin = z.union([
   z.object({ image: z.string(), credentials: RegistryCredentials.optional() }),
@@ -81,17 +83,17 @@ export const BuildPlan = z.object({
 });
 export type BuildPlan = z.infer<typeof BuildPlan>;
 
-function originsOf(action: StepAction): z.infer<typeof FilesOrigin>[] {
+function originsOf(action: PlannedAction): z.infer<typeof FilesOrigin>[] {
   if (action.type === 'E2B_COPY') return [{ filesHash: action.filesHash }];
   if (action.type === 'RUN') return (action.mounts ?? []).flatMap((mount) => ('from' in mount && mount.from) || []);
   return action.type === 'COPY' ? [action.from] : [];
 }
 
-export const sourceStagesOf = (action: StepAction): number[] => [
+export const sourceStagesOf = (action: PlannedAction): number[] => [
   ...new Set(originsOf(action).flatMap((from) => ('stage' in from ? from.stage : []))),
 ];
 
-export const sourceStageOf = (action: StepAction): number | undefined => sourceStagesOf(action)[0];
+export const sourceStageOf = (action: PlannedAction): number | undefined => sourceStagesOf(action)[0];
 
 export const filesHashesOf = ({ stages }: BuildPlan): string[] => [
   ...new Set(

@@ -1,4 +1,4 @@
-import { sourceStageOf, type StepAction } from '../../domain/builds/plan.ts';
+import { sourceStageOf, type PlannedAction } from '../../domain/builds/plan.ts';
 import { type BuildSize, FINAL_STEP } from '../../domain/builds/record.ts';
 import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
@@ -6,10 +6,12 @@ import type { Resources } from '../../domain/machine.ts';
 import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { AgentError, isAgentError } from '../agent/errors.ts';
 import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
-import { type GuestAccess, residueOf, type Settings } from './guest.ts';
+import { type GuestAccess, residueOf, type Settings, type StepContext } from './guest.ts';
 import { startInit } from './init.ts';
 import { stepInputs } from './inputs.ts';
+import { loadImages } from './load.ts';
 import { Masker } from './masking.ts';
+import type { StepInputs } from './mounts.ts';
 import { startTemplate } from './start.ts';
 import { runStep, type StepEffect } from './steps.ts';
 import type { BuildTools } from './tools.ts';
@@ -60,9 +62,11 @@ interface IdleBuilder {
 }
 
 /** As under Docker, a step is the same whichever proxy it runs behind. */
-export function cachedPart(action: StepAction): object {
+export function cachedPart(action: PlannedAction): object {
   if (!('label' in action)) return action;
   const part = { ...action, label: undefined };
+  // A registry's password may change every few hours.
+  if (part.type === 'LOAD') return { ...part, images: part.images.map(({ image, tag }) => ({ image, tag })) };
   if (part.type !== 'RUN') return part;
   return {
     ...part,
@@ -140,7 +144,7 @@ export class Builder {
       });
       const done = await this.#occupy(own.id, [own.guest, other?.guest], async () => {
         const effect = await new Masker(secrets.values()).during(log, (log) =>
-          runStep({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, inputs),
+          this.#run({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, inputs),
         );
         if (effect.hadMounts) await this.#wipeFreeSpace(own.id, own.guest);
         await this.#saveStep(request, own, from, effect, plan.size);
@@ -227,6 +231,12 @@ export class Builder {
         return ranges;
       });
     }
+  }
+
+  #run(context: StepContext, action: PlannedAction, inputs: StepInputs): Promise<StepEffect> {
+    return action.type === 'LOAD'
+      ? loadImages(context, action, this.#tools.registry)
+      : runStep(context, action, inputs);
   }
 
   async #saveStep(

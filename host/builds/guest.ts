@@ -1,10 +1,10 @@
 import { posix } from 'node:path';
 import { AenvError } from '../../domain/errors.ts';
 import type { Environment } from '../../domain/manifest.ts';
+import { collect } from '../../util/streams.ts';
 import type { AgentClient, RunOptions, RunResult } from '../agent/client.ts';
 import { isAgentError } from '../agent/errors.ts';
 import type { Entry } from '../agent/files.ts';
-import { collect } from '../images/source.ts';
 import type { StepLog } from './log.ts';
 
 const MAX_TEXT_BYTES = 16 << 20;

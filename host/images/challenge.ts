@@ -1,11 +1,11 @@
 // Answers a registry's `WWW-Authenticate`.
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
+import { collect } from '../../util/streams.ts';
 import type { Login } from './docker-config.ts';
 import { followLink } from './endpoint.ts';
 import { statusError, type Http, type HttpResponse } from './http.ts';
 import { parseJson } from './oci.ts';
-import { collect } from './source.ts';
 
 const MAX_TOKEN_BYTES = 1 << 20;
 const DEFAULT_TOKEN_SECONDS = 60;

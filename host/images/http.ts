@@ -4,10 +4,11 @@ import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { quoted } from '../../domain/images/reference.ts';
 import { messageOf } from '../../util/errors.ts';
+import { collect } from '../../util/streams.ts';
 import { followLink, isLoopback } from './endpoint.ts';
 import { parseJson } from './oci.ts';
 import { RetryLater } from './retry.ts';
-import { collect, type Chunks } from './source.ts';
+import type { Chunks } from './source.ts';
 
 const MAX_REDIRECTS = 10;
 const REDIRECTS = [301, 302, 303, 307, 308];

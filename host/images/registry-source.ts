@@ -2,13 +2,14 @@ import { buffer } from 'node:stream/consumers';
 import { AenvError } from '../../domain/errors.ts';
 import { Digest, shortDigest, type ImageBlob, type ResolvedImage } from '../../domain/images/image.ts';
 import { formatImageReference, type ImageReference } from '../../domain/images/reference.ts';
+import { collect } from '../../util/streams.ts';
 import type { HttpResponse } from './http.ts';
 import type { Manifests } from './manifest-cache.ts';
 import { MANIFEST_TYPES, MAX_MANIFEST_BYTES, tooLarge } from './oci.ts';
 import type { Repository, RepositoryRequest } from './repository.ts';
 import { resolveImage } from './resolve.ts';
 import { backOff, retrying, type RetryPolicy } from './retry.ts';
-import { collect, digestMismatch, digestOf, verified, type Chunks, type ImageSource } from './source.ts';
+import { digestMismatch, digestOf, verified, type Chunks, type ImageSource } from './source.ts';
 
 /** Its digest leaves out its signature, so it cannot be checked, and it is refused in any case. */
 const SCHEMA_1_TYPE = 'application/vnd.docker.distribution.manifest.v1+prettyjws';
@@ -41,14 +42,20 @@ export class RegistrySource implements ImageSource {
   }
 
   async resolve(signal?: AbortSignal): Promise<ResolvedImage> {
+    return (await this.resolveWithConfig(signal)).image;
+  }
+
+  /** Docker takes the digest of `configBytes` for the image's id. */
+  async resolveWithConfig(signal?: AbortSignal): Promise<{ image: ResolvedImage; configBytes: Buffer }> {
+    let configBytes: Buffer = Buffer.alloc(0);
     const manifest = (name: string): Promise<Buffer> =>
       retrying(this.#retry, () => this.#manifest(name, signal), signal);
     const root = await manifest(this.#root);
     const image = await resolveImage(this.#name, root, {
       manifest: ({ digest }) => manifest(digest),
-      config: (blob) => buffer(this.streamBlob(blob, signal)),
+      config: async (blob) => (configBytes = await buffer(this.streamBlob(blob, signal))),
     });
-    return { ...image, rootDigest: digestOf(root) };
+    return { image: { ...image, rootDigest: digestOf(root) }, configBytes };
   }
 
   isAt(rootDigest: Digest, signal?: AbortSignal): Promise<boolean> {

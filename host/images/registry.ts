@@ -9,7 +9,7 @@ import { ManifestCache } from './manifest-cache.ts';
 import { RegistrySource } from './registry-source.ts';
 import { Repository } from './repository.ts';
 import { DEFAULT_RETRY, type RetryPolicy } from './retry.ts';
-import { digestOf, type ImageSource } from './source.ts';
+import { digestOf } from './source.ts';
 
 const MAX_REMEMBERED_REPOSITORIES = 1000;
 
@@ -40,7 +40,7 @@ export class RegistryClient {
   }
 
   /** Cheap, and sends nothing. Without `credentials`, those in Docker's config are used. */
-  source(reference: ImageReference, credentials?: RegistryCredentials): ImageSource {
+  source(reference: ImageReference, credentials?: RegistryCredentials): RegistrySource {
     const endpoint = endpointOf(reference, this.#mirror);
     const key = digestOf(Buffer.from(JSON.stringify([endpoint, credentials])));
     return new RegistrySource(reference, {

@@ -31,15 +31,3 @@ export async function* verified(chunks: Chunks, blob: ImageBlob): Chunks {
   }
   if (size < blob.size || `sha256:${hash.digest('hex')}` !== blob.digest) throw digestMismatch(blob.digest);
 }
-
-/** Undefined if there are more than `maxBytes`, and then the rest is not read. */
-export async function collect(chunks: Chunks, maxBytes: number): Promise<Buffer | undefined> {
-  const parts: Uint8Array[] = [];
-  let size = 0;
-  for await (const chunk of chunks) {
-    size += chunk.length;
-    if (size > maxBytes) return undefined;
-    parts.push(chunk);
-  }
-  return Buffer.concat(parts);
-}
