@@ -8,6 +8,7 @@ import { E2B_USER, ensureAccount, provision } from './accounts.ts';
 import { copyFromStage, copyUpload, sourceOfPattern } from './copy.ts';
 import { absolutePath, ensureDirectory, runLogged, shellCommand, type StepContext } from './guest.ts';
 import { startInit } from './init.ts';
+import { installingSystemd } from './install-systemd.ts';
 import { type Mounted, type StepInputs, withMounts } from './mounts.ts';
 
 const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
@@ -112,7 +113,7 @@ async function e2bStep(context: StepContext, step: E2bStep, inputs: StepInputs):
   switch (step.type) {
     case 'E2B_RUN':
       await startInit(context, 'if-installed');
-      await runE2bCommand(context, step.command, step.user);
+      await installingSystemd(context, () => runE2bCommand(context, step.command, step.user));
       return WROTE;
     case 'E2B_ENV': {
       const pairs = Object.entries(step.variables).map(([name, value]) => [name, expand(value)] as const);

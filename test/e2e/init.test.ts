@@ -2,11 +2,12 @@
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox, Template } from 'e2b';
+import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { DOCKER_PATH } from '../support/image-systems.ts';
-import { directory, file, image, layer } from '../support/images.ts';
+import { directory, file, image, layer, whiteout } from '../support/images.ts';
 import { eventually, output } from '../support/server.ts';
-import { systemdLayer } from '../support/systemd-image.ts';
+import { systemdFiles, systemdLayer } from '../support/systemd-image.ts';
 import { User } from './cli-user.ts';
 import { World } from './templates/world.ts';
 
@@ -147,4 +148,36 @@ test('aenv pull and aenv build run systemd only with --init', async () => {
 
   const refused = await user.run(['pull', 'busybox:1', '--init', ...size]);
   expect(refused).toMatchObject({ exitCode: 1, stderr: expect.stringContaining('the image has no systemd') });
+});
+
+test('an SDK build installs systemd when a step enables a service, and warns if it cannot', async () => {
+  const program = 'usr/lib/systemd/systemd';
+  const { stdout } = await execa('tar', ['-xOf', await systemdFiles(), `./${program}`], {
+    encoding: 'buffer',
+    stripFinalNewline: false,
+  });
+  // No archive is in reach, so this apt-get has the one file that the image lacks.
+  const apt = `#!/bin/sh\necho "$*" >>/calls\n[ -z "$OFFLINE" ] || exit 100\n[ "$1" = update ] || cp /systemd /${program}\n`;
+  const without = layer([
+    whiteout(program),
+    file('systemd', Buffer.from(stdout), EXECUTABLE),
+    file('usr/bin/apt-get', apt, EXECUTABLE),
+    file('usr/local/bin/web', SERVER, EXECUTABLE),
+    file('etc/systemd/system/web.service', unit('ExecStart=/usr/local/bin/web')),
+  ]);
+  await world.registry.push('library/no-systemd:1', image([await systemdLayer(), without], { Env: [DOCKER_PATH] }));
+  const start = () => Template().fromImage('no-systemd:1').runCmd('true');
+  const enable = 'test ! -e /calls && ln -s ../web.service /etc/systemd/system/multi-user.target.wants/';
+
+  await world.build(start().runCmd(enable, ROOT), 'installed');
+  const guest = await Sandbox.create('installed');
+  expect(await output(guest, 'cat /calls')).toBe('update\ninstall --yes --no-install-recommends systemd');
+  expect(await initOf(guest)).toBe('systemd');
+  await expect.poll(() => webPid(guest)).toMatch(/^\d+$/);
+  await guest.kill();
+
+  const { log } = await world.build(start().setEnvs({ OFFLINE: '1' }).runCmd(enable, ROOT), 'offline');
+  expect(log).toContain(
+    'Warning: web.service will not run, because the image has no systemd and apt-get failed with exit status 100.',
+  );
 });
