@@ -8,9 +8,8 @@ import { ensurePackages } from './system-packages.ts';
 
 /** What the agent needs before it has a disk. */
 const BOOT_MODULES = ['virtio_mmio', 'virtio_blk', 'virtio_net', 'virtio_balloon', 'virtio_rng', 'veth'];
-/** Programs look for these in /proc and /dev, or use them without root, so they cannot wait to be asked for. */
-const USER_MODULES = ['overlay', 'loop', 'tun', 'tcp_diag', 'udp_diag', 'unix_diag'];
-const MODULES = [...BOOT_MODULES, ...USER_MODULES];
+/** Container runtimes look for it in /proc/filesystems, and do not ask for it. */
+const MODULES = [...BOOT_MODULES, 'overlay'];
 
 export function packInitramfs(init: Buffer, modules: KernelModule[]): Buffer {
   return packCpio([

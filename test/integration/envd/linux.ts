@@ -16,6 +16,12 @@ export function linuxTests(rig: EnvdRig): void {
     expect(await loaded()).toEqual(expect.arrayContaining(['bridge', 'stp', 'dummy', 'sch_netem', 'binfmt_misc']));
   });
 
+  test('tun, socket diagnostics and loop devices load by themselves, the first two also without root', async () => {
+    await rig.run('exec 3<>/dev/net/tun; ss -tuxa');
+    await rig.sh('truncate -s 1M /tmp/disk; losetup -d $(losetup --find --show /tmp/disk); rm /tmp/disk');
+    expect(await loaded()).toEqual(expect.arrayContaining(['tun', 'tcp_diag', 'udp_diag', 'unix_diag', 'loop']));
+  });
+
   test('modprobe loads with parameters, removes, and names what it cannot find', async () => {
     expect(await rig.sh('modprobe nbd nbds_max=3; cat /sys/module/nbd/parameters/nbds_max')).toBe('3');
     await rig.sh('modprobe -r nbd; modprobe -va fuse overlay; test -s /lib/modules/$(uname -r)/modules.dep.bin');
