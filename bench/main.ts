@@ -8,6 +8,7 @@ import { DENSITY_ROWS, memoryInUse } from './density.ts';
 import { FLEET_ROW } from './fleet.ts';
 import { GROWTH_ROW } from './growth.ts';
 import { HISTORY_ROW } from './history.ts';
+import { MODULES_ROW } from './modules.ts';
 import { ORCHESTRATION_ROW } from './orchestration.ts';
 import { Rig } from './rig.ts';
 import { START_ROWS } from './starts.ts';
@@ -22,6 +23,7 @@ const ROWS = [
   ...TIMELINE_ROWS,
   COMPOSE_ROW,
   COLD_HOST_ROW,
+  MODULES_ROW,
   ...DENSITY_ROWS,
   ORCHESTRATION_ROW,
   FLEET_ROW,
