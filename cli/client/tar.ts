@@ -9,7 +9,7 @@ import { type Pack, pack } from 'tar-stream';
 import { AenvError } from '../../domain/errors.ts';
 
 export type FileItem = { name: string; path: string; stats: Stats };
-export type TarItem = FileItem | { name: string; text: string };
+export type TarItem = FileItem | { name: string; text: string; mode?: number };
 
 type Header = Parameters<Pack['entry']>[0];
 
@@ -32,7 +32,8 @@ export async function treeOf(item: FileItem): Promise<FileItem[]> {
 }
 
 async function headerOf(item: TarItem, firstNames: Map<string, string>): Promise<Header> {
-  if ('text' in item) return { name: item.name, type: 'file', mode: 0o644, size: Buffer.byteLength(item.text) };
+  if ('text' in item)
+    return { name: item.name, type: 'file', mode: item.mode ?? 0o644, size: Buffer.byteLength(item.text) };
   const { name, path, stats } = item;
   const header = { name, mode: stats.mode, mtime: new Date(Math.max(stats.mtimeMs, 0)) };
   if (stats.isDirectory()) return { ...header, type: 'directory' };

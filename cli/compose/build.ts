@@ -4,6 +4,7 @@ import { join, posix } from 'node:path';
 import { type DockerBuild, type StageStep, InspectedImage, type LoadedImage } from '../../domain/builds/docker.ts';
 import { DOCKER_HELPER, DOCKER_SIZE, DOCKER_TEMPLATE } from '../../domain/docker-template.ts';
 import { AenvError } from '../../domain/errors.ts';
+import { parseTemplateReference } from '../../domain/template.ts';
 import type { Api } from '../client/api.ts';
 import { checkName, submit, type SubmitOptions } from '../client/builds.ts';
 import { loginFor } from '../client/logins.ts';
@@ -12,7 +13,7 @@ import { withScratch } from '../client/scratch.ts';
 import { Uploads } from '../client/uploads.ts';
 import { checkModel } from './check.ts';
 import { at, planImages, type WantedImage } from './images.ts';
-import { itemsOf, openProject, type Project } from './project.ts';
+import { checkHoldsNoLogins, itemsOf, openProject, type Project } from './project.ts';
 import { resolveModel } from './resolve.ts';
 
 const OVERRIDE_FILE = '/etc/aenv/compose.override.json';
@@ -31,6 +32,8 @@ interface Stack {
   variables: Record<string, string>;
   images: LoadedImage[];
   builds: boolean;
+  /** A service has asked to be built anew each time. */
+  noCache: boolean;
   projectHash: string;
   overrideHash: string;
 }
@@ -76,10 +79,11 @@ function planOf({ project, variables, images, builds, projectHash, overrideHash 
 
 export async function buildStack(api: Api, options: ComposeOptions): Promise<void> {
   checkName(options.name);
-  if (options.name === DOCKER_TEMPLATE) {
+  if (parseTemplateReference(options.name)?.name === DOCKER_TEMPLATE) {
     throw new AenvError('invalid', `Stacks are built on the template "${DOCKER_TEMPLATE}"; give another --name.`);
   }
   const project = await openProject(options.compose);
+  await checkHoldsNoLogins(project, process.env);
   const variables = variablesOf(project, options);
   await withScratch(join(tmpdir(), 'aenv-compose-'), async (scratch) => {
     const uploads = new Uploads(scratch);
@@ -94,11 +98,12 @@ export async function buildStack(api: Api, options: ComposeOptions): Promise<voi
         variables,
         images: await Promise.all(wanted.map((image) => pin(api, image))),
         builds: Object.values(model.services).some(({ build }) => build),
+        noCache: Object.values(model.services).some(({ build }) => build?.no_cache),
         projectHash,
         overrideHash: await uploads.addItems([{ name: posix.basename(OVERRIDE_FILE), text: override }]),
       };
     });
-    const force = options.cache === false || undefined;
+    const force = options.cache === false || stack.noCache || undefined;
     await submit(api, { ...planOf(stack), force }, uploads, { ...DOCKER_SIZE, ...options });
   });
 }

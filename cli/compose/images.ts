@@ -80,7 +80,7 @@ export async function planImages({ name: projectName, services }: Model, project
 
   async function overrideBuild(place: string, service: string, build: Build): Promise<object> {
     const { bases, frontend } = await imagesOfBuild(build, project);
-    if (frontend) want(place, frontend, service);
+    const syntax = frontend && want(place, frontend, service);
     const given = new Map(Object.entries(build.additional_contexts));
     const contexts: Record<string, string> = {};
     for (const base of bases) {
@@ -90,7 +90,11 @@ export async function planImages({ name: projectName, services }: Model, project
       const tag = want(place, context.slice(IMAGE_CONTEXT.length), service);
       if (context.includes('@')) contexts[name] = IMAGE_CONTEXT + tag;
     }
-    return { pull: false, additional_contexts: contexts };
+    return {
+      pull: false,
+      additional_contexts: contexts,
+      ...(frontend?.includes('@') && { args: { BUILDKIT_SYNTAX: syntax } }),
+    };
   }
 
   const overrides: Record<string, object> = {};

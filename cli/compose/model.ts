@@ -16,6 +16,7 @@ const Build = z.object({
   dockerfile: z.string().default('Dockerfile'),
   dockerfile_inline: Name,
   target: Name,
+  no_cache: z.boolean().optional(),
   args: map(z.string().nullable()),
   additional_contexts: map(z.string()),
   platforms: list(z.string()),

@@ -4,6 +4,7 @@ import { basename, dirname, join, posix, relative, resolve } from 'node:path';
 import { readTextFile } from '../../config/text-file.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { hasCode, unlessMissing } from '../../util/errors.ts';
+import { credentialsPath } from '../client/credentials.ts';
 import { namesIn, type TarItem } from '../client/tar.ts';
 
 const MAX_FILES = 100_000;
@@ -12,7 +13,7 @@ const MAX_TEXT_BYTES = 1 << 20;
 /** In Compose's order of preference. */
 const DEFAULT_NAMES = ['compose.yaml', 'compose.yml', 'docker-compose.yml', 'docker-compose.yaml'];
 /** The usual names of the other files that Compose and Docker parse. */
-const PARSED = /^\.env(\..+)?$|\.env$|compose.*\.ya?ml$|^Dockerfile(\..+)?$|\.Dockerfile$/;
+const PARSED = /^\.env(\..+)?$|\.env$|compose.*\.ya?ml$|^(Docker|Container)file([.-].+)?$|\.[Dd]ockerfile$/;
 
 export interface Project {
   /** Its real path on this machine. */
@@ -35,6 +36,9 @@ async function filesAt(path: string): Promise<string[]> {
   if (stats?.isFile()) return [path];
   const main = stats?.isDirectory() && (await firstFile(DEFAULT_NAMES.map((name) => join(path, name))));
   if (!main) throw new AenvError('not-found', `${path} is not a Compose file, or a folder that holds one.`);
+  if (/^\s*(export\s+)?COMPOSE_FILE\s*=/m.test((await unlessMissing(readTextFile(join(path, '.env')))) ?? '')) {
+    throw new AenvError('invalid', `${join(path, '.env')} sets COMPOSE_FILE; give each of those files with --compose.`);
+  }
   const override = await firstFile(['yaml', 'yml'].map((suffix) => main.replace(/ya?ml$/, `override.${suffix}`)));
   return override ? [main, override] : [main];
 }
@@ -54,6 +58,16 @@ export async function openProject(paths: string[]): Promise<Project> {
   return { folder: await realpath(root), guestFolder: `/home/user/${name || 'project'}`, files };
 }
 
+/** Every sandbox can read the project's files, so it must not be a folder that holds the user's logins. */
+export async function checkHoldsNoLogins({ folder }: Project, env: NodeJS.ProcessEnv): Promise<void> {
+  for (const place of [env.HOME, env.DOCKER_CONFIG, credentialsPath(env)]) {
+    const path = place && (await unlessMissing(realpath(place)));
+    if (!path || isOutside(relative(folder, path))) continue;
+    const remedy = 'move the Compose file and what it needs to a folder of their own';
+    throw new AenvError('invalid', `All of ${folder} would be copied into the template, with your logins; ${remedy}.`);
+  }
+}
+
 /** Where a path of the guest is on this machine. Undefined if it is outside the project, or a link leads it there. */
 export async function localPath({ folder, guestFolder }: Project, guestPath: string): Promise<string | undefined> {
   const inProject = posix.relative(guestFolder, posix.resolve(guestFolder, guestPath));
@@ -62,10 +76,14 @@ export async function localPath({ folder, guestFolder }: Project, guestPath: str
   return isOutside(relative(folder, (await unlessMissing(realpath(path))) ?? path)) ? undefined : path;
 }
 
-/** Compose reads only UTF-8. A file that merely has such a name, such as `.env.gpg`, stays as it is. */
+/**
+ * Compose reads only UTF-8. A file that merely has such a name, such as `.env.gpg`, stays as it is.
+ * So does a link, which may lead out of the project.
+ */
 async function asText({ files }: Project, name: string, path: string): Promise<string | undefined> {
   const isRequired = files.includes(name) || name === '.env';
-  const stats = isRequired || PARSED.test(basename(name)) ? await unlessMissing(stat(path)) : undefined;
+  const stats =
+    isRequired || PARSED.test(basename(name)) ? await unlessMissing((isRequired ? stat : lstat)(path)) : undefined;
   if (!stats?.isFile()) return undefined;
   try {
     if (stats.size > MAX_TEXT_BYTES) throw new AenvError('invalid', `${path} is larger than the limit of 1 MiB.`);
@@ -87,7 +105,9 @@ export async function itemsOf(project: Project): Promise<TarItem[]> {
       const stats = await lstat(path);
       if (entry === '.git' || stats.isSocket()) continue;
       const text = await asText(project, name, path);
-      items.push(text === undefined ? { name, path, stats } : { name, text });
+      items.push(
+        text === undefined ? { name, path, stats } : { name, text, mode: stats.isFile() ? stats.mode : undefined },
+      );
       bytes += stats.isFile() ? stats.size : 0;
       if (items.length > MAX_FILES || bytes > MAX_BYTES) {
         const remedy = 'move out what the stack does not need';

@@ -11,7 +11,7 @@ import { type Model, parseModel } from './model.ts';
 import type { Project } from './project.ts';
 
 /** It ends by itself after this long, if the command is interrupted. */
-const SANDBOX_SECONDS = 900;
+const SANDBOX_SECONDS = 60;
 /** A sandbox's record keeps what its commands print, and this holds the project's passwords. */
 const MODEL_FILE = '/dev/shm/model.json';
 const MAX_MODEL_BYTES = 16 << 20;
@@ -52,6 +52,9 @@ export async function resolveModel(
   envs: Record<string, string>,
 ): Promise<Model> {
   const sandbox = await startSandbox(api);
+  const extend = (): Promise<unknown> =>
+    api.send('POST', route`/sandboxes/${sandbox.sandboxID}/timeout`, { timeout: SANDBOX_SECONDS });
+  const timer = setInterval(() => void extend().catch(() => undefined), (SANDBOX_SECONDS * 1000) / 4);
   try {
     const guest = new Guest(api.url, sandbox);
     await guest.unpack(project.guestFolder, createReadStream(archive));
@@ -64,6 +67,7 @@ export async function resolveModel(
     if (!json) throw new AenvError('invalid', 'Once resolved, the project is larger than the limit of 16 MiB.');
     return parseModel(json.toString());
   } finally {
+    clearInterval(timer);
     await api.send('DELETE', route`/sandboxes/${sandbox.sandboxID}`).catch(() => undefined);
   }
 }

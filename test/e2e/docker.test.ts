@@ -201,4 +201,17 @@ services:
     const { exitCode, stderr } = await user.run(['build', '--compose', 'broken', '--name', 'broken']);
     expect([exitCode, stderr]).toEqual([1, expect.stringMatching(/no table 42\nService app exited with status 3\./)]);
   });
+
+  test('is not saved with a service that keeps failing, though Docker restarts it', async () => {
+    user.write({
+      'looping/compose.yaml': `
+services:
+  app:
+    image: busybox:1
+    restart: on-failure:3
+    command: sh -c 'sleep 2; exit 1'`,
+    });
+    const { exitCode, stderr } = await user.run(['build', '--compose', 'looping', '--name', 'looping']);
+    expect([exitCode, stderr]).toEqual([1, expect.stringContaining('Service app exited with status 1.')]);
+  });
 });

@@ -5,7 +5,7 @@ import { describe, expect, onTestFinished, test } from 'vitest';
 import { checkModel } from '../../cli/compose/check.ts';
 import { planImages } from '../../cli/compose/images.ts';
 import { parseModel } from '../../cli/compose/model.ts';
-import { itemsOf, openProject } from '../../cli/compose/project.ts';
+import { checkHoldsNoLogins, itemsOf, openProject } from '../../cli/compose/project.ts';
 
 const GUEST = '/home/user/myshop';
 const DIGEST = `sha256:${'a'.repeat(64)}`;
@@ -42,10 +42,10 @@ describe('a project', () => {
     ['UTF-16', Buffer.from('\uFEFFA=é\r\nB=2\r\n', 'utf16le')],
     ['big-endian UTF-16', Buffer.from('\uFEFFA=é\nB=2\n', 'utf16le').swap16()],
   ])('gives Compose plain text for files with %s, and leaves other files alone', async (_form, saved) => {
-    const parsed = ['.env', 'compose.yaml', 'db/prod.env', 'web/Dockerfile'];
+    const parsed = ['.env', 'compose.yaml', 'db/prod.env', 'web/Dockerfile', 'web/Dockerfile-dev'];
     const files = Object.fromEntries([...parsed, 'data.csv', '.git/config'].map((name) => [name, saved]));
     const items = await itemsOf(await projectWith({ ...files, '.env.gpg': Buffer.from([0x85, 0, 0xff]) }));
-    expect(items.filter((item) => 'text' in item)).toEqual(parsed.map((name) => ({ name, text: 'A=é\nB=2\n' })));
+    expect(items.filter((item) => 'text' in item)).toMatchObject(parsed.map((name) => ({ name, text: 'A=é\nB=2\n' })));
     expect(items.flatMap((item) => ('path' in item ? item.name : []))).toEqual(['.env.gpg', 'data.csv', 'db', 'web']);
   });
 
@@ -55,6 +55,23 @@ describe('a project', () => {
     const large = await projectWith({ dump: '' });
     truncateSync(join(large.folder, 'dump'), 2 ** 31 + 1);
     await expect(itemsOf(large)).rejects.toThrow('more than 100,000 files or 2 GiB');
+  });
+
+  test('takes in no login, and no file that a link leads to', async () => {
+    const project = await projectWith({ '../prod.env': 'KEY=secret', 'docker/config.json': '{}' });
+    const outside = dirname(project.folder);
+    await checkHoldsNoLogins(project, { HOME: outside });
+    for (const env of [{ HOME: project.folder }, { HOME: outside, DOCKER_CONFIG: join(project.folder, 'docker') }]) {
+      await expect(checkHoldsNoLogins(project, env)).rejects.toThrow('with your logins');
+    }
+    symlinkSync('../prod.env', join(project.folder, '.env.production'));
+    expect(JSON.stringify(await itemsOf(project))).not.toContain('secret');
+  });
+
+  test('whose .env chooses its files needs them named', async () => {
+    const folder = folderWith({ '.env': 'A=1\r\nCOMPOSE_FILE=compose.yaml:prod.yaml' });
+    await expect(openProject([folder])).rejects.toThrow('sets COMPOSE_FILE');
+    expect((await openProject([join(folder, 'compose.yaml')])).files).toEqual(['compose.yaml']);
   });
 
   test('needs a service', () => {
