@@ -178,7 +178,8 @@ export class Builder {
 
     return logs.during(buildId, FINAL_STEP, async (log): Promise<FinishAnswer> => {
       const cached = plan.force ? undefined : await cache.snapshot(key);
-      if (cached) {
+      // A command that has failed may work now, and if it does not, this build's log must say so too.
+      if (cached && !cached.guest.startFailed) {
         log.write('CACHED the snapshot');
         return { snapshotId: cached.id, resources };
       }
@@ -187,12 +188,14 @@ export class Builder {
       const done = await this.#occupy(own.id, [own.guest], async () => {
         const context = { ...own.guest, settings: this.#settingsOf(from), log };
         const init = (await startInit(context, plan.start.init)) || undefined;
-        await new Masker((await builds.secrets(plan)).values()).during(log, (log) =>
-          startTemplate({ ...context, log }, plan.start),
+        // A command that ran when the template was built must run at every size and on every host.
+        const start = plan.boot ? { ...plan.start, mayFail: from.guest.startFailed } : plan.start;
+        const hasFailed = await new Masker((await builds.secrets(plan)).values()).during(log, (log) =>
+          startTemplate({ ...context, log }, start),
         );
         log.write('Taking the snapshot');
         const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
-        await supervisor.capture({ ...capture, guest: { ...from.guest, init } });
+        await supervisor.capture({ ...capture, guest: { ...from.guest, init, startFailed: hasFailed || undefined } });
       });
       return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own', died: true };
     });

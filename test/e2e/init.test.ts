@@ -54,7 +54,7 @@ test("an SDK build runs the image's enabled services, in its later steps and in 
     .runCmd('systemctl enable web broken', ROOT)
     .runCmd('systemctl is-active web >/seen', ROOT);
   const { log } = await world.build(template, 'services');
-  expect.soft(log.join('\n')).toContain('Warning: These units failed: broken.service.');
+  expect(log).toContain('Warning: These units failed: broken.service.');
 
   sandbox = await Sandbox.create('services', HOUR);
   expect(await initOf(sandbox)).toBe('systemd');
@@ -128,7 +128,17 @@ test('an agent that is killed comes back', async () => {
   await expect(
     sandbox.commands.run('systemctl kill --kill-whom=main -s KILL aenv-agent; sleep 60', ROOT),
   ).rejects.toThrow();
-  expect(await output(sandbox, 'echo alive')).toBe('alive');
+  await expect.poll(() => output(sandbox, 'echo alive')).toBe('alive');
+});
+
+test('a sandbox whose systemd is broken still boots, without it', async () => {
+  const broken = '#!/bin/sh\necho systemd 252\n';
+  await output(sandbox, 'rm /lib/systemd/systemd', ROOT);
+  await sandbox.files.write('/lib/systemd/systemd', broken, ROOT);
+  await output(sandbox, 'chmod +x /lib/systemd/systemd', ROOT);
+  expect((await world.api('POST', `/sandboxes/${sandbox.sandboxId}/pause`, { memory: false })).status).toBe(204);
+  await sandbox.connect({ ...HOUR, requestTimeoutMs: 180_000 });
+  expect(await output(sandbox, 'cat /proc/1/comm /tmp/mine')).toBe('init\nmine');
   await sandbox.kill();
 });
 

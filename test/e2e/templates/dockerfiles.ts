@@ -49,12 +49,20 @@ export function dockerfiles(world) {
     const { log } = await built('own', { Dockerfile });
     expect(log).toContain('Warning: the start command failed with exit status 127');
     expect(await linesIn('own', 'echo works')).toEqual(['works']);
+    expect((await built('own', { Dockerfile })).log).toContain('Warning: the start command failed');
     const absent = await built('own', { Dockerfile: 'FROM busybox:1\nCMD ["/absent"]' });
     expect(absent.log).toContain("Warning: the start command failed: there is no program '/absent'");
     for (const flag of ['--start-cmd=/absent.sh', '--probe=80']) {
       const { exitCode, lines } = await build('own', { Dockerfile }, [flag]);
       expect([exitCode, lines.at(-1)]).toEqual([1, expect.stringContaining('the start command failed')]);
     }
+  });
+
+  test('a command that ran in the build must also run when the template is booted at another size', async () => {
+    const Dockerfile = 'FROM busybox:1\nCMD test $(nproc) = 1';
+    expect((await build('one-cpu', { Dockerfile }, ['--max-cpu=2'])).exitCode).toBe(0);
+    const { body } = await world.api('POST', '/sandboxes', { templateID: 'one-cpu', cpuCount: 2 });
+    expect(body.message).toContain('the start command failed with exit status 1');
   });
 
   test('mounts show their content to one command, and leave nothing in a layer', async () => {
