@@ -50,8 +50,8 @@ describe('a project', () => {
   });
 
   test('is refused if its .env is not text, or if it is too large', async () => {
-    const latin1 = await projectWith({ '.env': Buffer.from('A=1\nB=é\n', 'latin1') });
-    await expect(itemsOf(latin1)).rejects.toThrow('.env:2: this is not UTF-8');
+    const latin1 = projectWith({ '.env': Buffer.from('A=1\nB=é\n', 'latin1') });
+    await expect(latin1.then(itemsOf)).rejects.toThrow('.env:2: this is not UTF-8');
     const large = await projectWith({ dump: '' });
     truncateSync(join(large.folder, 'dump'), 2 ** 31 + 1);
     await expect(itemsOf(large)).rejects.toThrow('more than 100,000 files or 2 GiB');
