@@ -36,10 +36,13 @@ const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
     ['-device', 'virtio-blk-device,drive=modules'],
   ].flat();
 
+/** Room for translated code. Once it is full all is translated again, which large programs such as Docker's cause often. */
+const codeCacheMiB = (memoryMiB: number): number => Math.min(Math.max(Math.floor(memoryMiB / 8), 32), 256);
+
 /** Before 8.1, a CPU on a thread of its own can keep kernel code that another was patching, and the guest panics. */
-const emulation = (version: string, { cpuCount }: SpawnOptions): string[] => [
+const emulation = (version: string, { cpuCount, memoryMiB }: SpawnOptions): string[] => [
   '-accel',
-  `tcg,tb-size=32,thread=${cpuCount > 1 && isOlder(version, '8.1') ? 'single' : 'multi'}`,
+  `tcg,tb-size=${codeCacheMiB(memoryMiB)},thread=${cpuCount > 1 && isOlder(version, '8.1') ? 'single' : 'multi'}`,
 ];
 
 const JAILED = [
