@@ -71,7 +71,9 @@ export async function checkLeftovers(client, atStart) {
     });
   await checkAndDeleteAll(client);
   await untilNone('the open workflows', () => openWorkflows(rig));
-  await untilNone('the stored objects', async () => (await storedKeys(rig)).filter((key) => !atStart.includes(key)));
+  // A host that has replaced a lost one had no record at the start.
+  const expected = [...atStart, ...rig.hosts.map(({ name }) => `store/hosts/${name}.json`)];
+  await untilNone('the stored objects', async () => (await storedKeys(rig)).filter((key) => !expected.includes(key)));
 
   const isOfBase = (path) => atStart.some((key) => key.includes(path.split('/').at(-1).split('.')[0] || path));
   await untilNone("the hosts' files", () =>
