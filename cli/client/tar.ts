@@ -5,8 +5,9 @@ import { lstat, readdir, readlink } from 'node:fs/promises';
 import { isUtf8 } from 'node:buffer';
 import { join } from 'node:path';
 import { pipeline } from 'node:stream/promises';
-import { type Pack, pack } from 'tar-stream';
+import type { Pack } from 'tar-stream';
 import { AenvError } from '../../domain/errors.ts';
+import { packed } from '../../util/tar.ts';
 
 export type FileItem = { name: string; path: string; stats: Stats };
 export type TarItem = FileItem | { name: string; text: string; mode?: number };
@@ -72,18 +73,5 @@ async function fill(archive: Pack, items: TarItem[], hash?: Hash): Promise<void>
 }
 
 /** `hash` is given all that the archive holds except the times. Every entry belongs to root. */
-export async function* tarOf(items: TarItem[], hash?: Hash): AsyncGenerator<Buffer> {
-  const archive = pack();
-  const filled = fill(archive, items, hash).then(
-    () => undefined,
-    (error: unknown) => {
-      archive.destroy();
-      return error as Error;
-    },
-  );
-  try {
-    for await (const chunk of archive) yield chunk as Buffer;
-  } catch (error) {
-    throw (await filled) ?? error;
-  }
-}
+export const tarOf = (items: TarItem[], hash?: Hash): AsyncGenerator<Buffer> =>
+  packed((archive) => fill(archive, items, hash));

@@ -2,7 +2,7 @@ import type { Stats } from 'node:fs';
 import { lstat, readlink, realpath } from 'node:fs/promises';
 import { join, posix } from 'node:path';
 import { readTextFile } from '../../config/text-file.ts';
-import { PathFilter } from '../../domain/builds/patterns.ts';
+import { PathFilter, WILDCARD } from '../../domain/builds/patterns.ts';
 import { hasCode, unlessMissing } from '../../util/errors.ts';
 import { namesIn, type TarItem } from '../client/tar.ts';
 import { IgnoreRules, namePattern } from './ignore.ts';
@@ -44,7 +44,7 @@ export class BuildContext {
 
   /** A pattern may match nothing, as under Docker; a plain path may not. `filter` chooses within each folder. */
   async find(source: string, filter = new PathFilter()): Promise<Match[]> {
-    if (!/[*?[]/.test(source)) return [await this.get(source, filter)];
+    if (!WILDCARD.test(source)) return [await this.get(source, filter)];
     const matches: Match[] = [];
     for (const path of await this.#glob(partsOf(source))) {
       const match = await this.#match(path, filter);

@@ -61,6 +61,11 @@ export interface RunResult {
   cause?: NonNullable<ProcessExit['cause']>;
 }
 
+export const runResultOf = ({ code, signal, cause }: ProcessExit): RunResult => ({
+  exitCode: code ?? 128 + (signal ?? 0),
+  ...(cause && { cause }),
+});
+
 export interface ExtractTarOptions {
   /** The folder to extract into. It is created if it is missing. */
   path: string;
@@ -237,8 +242,7 @@ export class AgentClient {
     const tag = options.tag ?? `run-${randomBytes(8).toString('hex')}`;
     try {
       const process = await this.processes.start({ ...options, tag }, signal);
-      const { code, signal: endedBy, cause } = await process.wait(onOutput);
-      return { exitCode: code ?? 128 + (endedBy ?? 0), ...(cause && { cause }) };
+      return runResultOf(await process.wait(onOutput));
     } catch (error) {
       if (!(error instanceof AgentError)) {
         // Not awaited: the abort may be due to a guest that no longer answers.

@@ -1,10 +1,12 @@
 // Pulls images for a Docker engine in the guest, which so needs no network and sees no login.
 import { pipeline } from 'node:stream/promises';
-import { type Pack, pack } from 'tar-stream';
+import type { Pack } from 'tar-stream';
 import type { LoadedImage, LoadStep } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { parseImageReference } from '../../domain/images/reference.ts';
 import { MIB } from '../../domain/manifest.ts';
+import { packed } from '../../util/tar.ts';
+import { runResultOf } from '../agent/client.ts';
 import { AgentError } from '../agent/errors.ts';
 import type { RegistryClient } from '../images/index.ts';
 import { type Chunks, digestOf } from '../images/source.ts';
@@ -43,18 +45,8 @@ async function fill(archive: Pack, registry: RegistryClient, images: LoadedImage
 }
 
 /** What `docker save` would write, but with each layer as its registry has it. Nothing is kept on the host. */
-export async function* archiveOf(registry: RegistryClient, images: LoadedImage[], context: Context): Chunks {
-  const archive = pack();
-  const failure = fill(archive, registry, images, context).catch((error: unknown) => {
-    archive.destroy();
-    return error as Error;
-  });
-  try {
-    for await (const chunk of archive) yield chunk as Buffer;
-  } catch (error) {
-    throw (await failure) ?? error;
-  }
-}
+export const archiveOf = (registry: RegistryClient, images: LoadedImage[], context: Context): Chunks =>
+  packed((archive) => fill(archive, registry, images, context));
 
 /** Runs a command with `input` as its standard input and its output in the log, and fails if either does. */
 async function runFed(context: StepContext, [command = '', ...args]: string[], input: Chunks): Promise<void> {
@@ -71,9 +63,9 @@ async function runFed(context: StepContext, [command = '', ...args]: string[], i
   }
   const output = log.output();
   try {
-    const [{ code, signal: endedBy, cause }] = await Promise.all([process.wait(output.write), feed()]);
-    if (code === 0) return;
-    throw new AenvError('invalid', describeExit({ exitCode: code ?? 128 + (endedBy ?? 0), cause: cause ?? undefined }));
+    const [exit] = await Promise.all([process.wait(output.write), feed()]);
+    if (exit.code === 0) return;
+    throw new AenvError('invalid', describeExit(runResultOf(exit)));
   } finally {
     process.detach();
     output.end();

@@ -3,6 +3,7 @@ import type { Command, StartPlan } from '../../domain/builds/plan.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { START_COMMAND_TAG } from '../../domain/guest.ts';
 import { messageOf } from '../../util/errors.ts';
+import { runResultOf } from '../agent/client.ts';
 import { isAgentError, UNRUNNABLE } from '../agent/errors.ts';
 import { describeExit, ensureDirectory, optionsOf, shellCommand, type StepContext, warmUpShell } from './guest.ts';
 import { acceptsConnections, builtInCheck, type ReadyCheck } from './ready.ts';
@@ -36,10 +37,9 @@ async function start({ agent, settings, log, signal }: StepContext, command: Com
       throw new StartFailure('invalid', `the start command failed: ${messageOf(cause).replace(/\.$/, '')}`, { cause });
     });
   const output = log.output();
-  const ended = process.wait(output.write).then(({ code, signal: endedBy, cause }) => {
-    if (code === 0) return;
-    const exit = describeExit({ exitCode: code ?? 128 + (endedBy ?? 0), cause: cause ?? undefined });
-    throw new StartFailure('invalid', `the start command failed with ${exit}`);
+  const ended = process.wait(output.write).then((exit) => {
+    if (exit.code === 0) return;
+    throw new StartFailure('invalid', `the start command failed with ${describeExit(runResultOf(exit))}`);
   });
   ended.catch(() => undefined);
   return {
