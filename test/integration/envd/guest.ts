@@ -129,6 +129,11 @@ export function abuseTests(rig: EnvdRig): void {
     const crash = `$info = pack("i4 i x108", 6, 0, -1, 0, 1); syscall(129, 1, 6, $info); sleep 60`;
     await expect(rig.run(`perl -e '${crash}'`, { user: 'root' })).rejects.toThrow(TimeoutError);
     expect(await rig.sh('cat /proc/1/cmdline')).toContain('restarted');
+    // A call that follows at once must not reach the listener of the agent that is ending.
+    for (let round = 0; round < 10; round++) {
+      await expect(rig.sh(`perl -e '${crash}'`)).rejects.toThrow('connection to the sandbox was lost');
+      expect(await rig.sh('echo back')).toBe('back');
+    }
     await stillWorks();
   });
 

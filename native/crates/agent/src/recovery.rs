@@ -2,10 +2,21 @@
 //! the new agent does not know them.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicI32, Ordering};
 
 const RESTARTED: &CStr = c"--restarted";
 const CRASHES: [c_int; 5] = [libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
+
+/// A signal handler can be passed nothing.
+static LISTENER: AtomicI32 = AtomicI32::new(-1);
+
+/// `execve` closes sockets in no useful order. A host that saw its connection end could dial the old listener, and lose
+/// its next call with it.
+pub fn close_first(listener: &impl AsRawFd) {
+    LISTENER.store(listener.as_raw_fd(), Ordering::Relaxed);
+}
 
 pub fn is_restart() -> bool {
     std::env::args_os().any(|argument| argument.as_encoded_bytes() == RESTARTED.to_bytes())
@@ -48,6 +59,8 @@ extern "C" fn on_crash(_signal: c_int, info: *mut libc::siginfo_t, _context: *mu
 
 pub fn restart() -> ! {
     let arguments = [c"/init".as_ptr(), RESTARTED.as_ptr(), null()];
+    // SAFETY: it takes no pointer, and only fails for a descriptor that is not a socket.
+    unsafe { libc::shutdown(LISTENER.load(Ordering::Relaxed), libc::SHUT_RDWR) };
     loop {
         // SAFETY: both lists end with a null pointer and point at static strings.
         unsafe {

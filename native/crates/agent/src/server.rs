@@ -15,7 +15,7 @@ use crate::error::{Code, Result, warn};
 use crate::request::Request;
 use crate::tasks::{Changes, Owned};
 use crate::wire::{self, Header, Kind};
-use crate::{Agent, request};
+use crate::{Agent, recovery, request};
 
 const MAX_CALLS: usize = 8192;
 
@@ -36,6 +36,7 @@ struct Connection {
 
 pub async fn listen(agent: Rc<Agent>) -> Result<()> {
     let listener = TcpListener::from_std(network::listen()?)?;
+    recovery::close_first(&listener);
     let cutoff = Rc::new(Cutoff::default());
     for number in 0.. {
         match listener.accept().await {
