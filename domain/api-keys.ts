@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { Format } from './record.ts';
+import { Team, TeamId, TeamName } from './teams.ts';
 
 export const KeyName = z
   .string()
@@ -8,17 +9,20 @@ export const KeyName = z
     'must be up to 64 letters, digits, "-", "_", "." and "@", from a letter or digit',
   );
 
-/** An item of `GET /keys`. `hint` is the key's first characters, by which a person can recognise it. */
-export const KeyView = z.object({ name: KeyName, hint: z.string(), createdAt: z.iso.datetime() });
+/** `hint` is the key's first characters, by which a person can recognise it. */
+const Key = z.object({ name: KeyName, hint: z.string(), createdAt: z.iso.datetime() });
+
+/** An item of `GET /keys`. */
+export const KeyView = Key.extend({ team: TeamName, readOnly: z.boolean() });
 export type KeyView = z.infer<typeof KeyView>;
 
 /** The answer to `POST /keys`, which is the only time that the key is shown. */
 export const NewKey = KeyView.extend({ key: z.string() });
 export type NewKey = z.infer<typeof NewKey>;
 
-/** The keys that were added while running. One record, so that it is one read. */
-export const KeysRecord = z.object({
-  format: Format,
-  keys: z.array(KeyView.extend({ sha256: z.hash('sha256') })),
-});
+const StoredKey = Key.extend({ sha256: z.hash('sha256'), teamId: TeamId.optional(), readOnly: z.boolean().optional() });
+export type StoredKey = z.infer<typeof StoredKey>;
+
+/** The keys that were added, and their teams. One record, so that it is one read, and no key outlives its team. */
+export const KeysRecord = z.object({ format: Format, keys: z.array(StoredKey), teams: z.array(Team).optional() });
 export type KeysRecord = z.infer<typeof KeysRecord>;

@@ -1,6 +1,7 @@
 export const ERROR_KINDS = [
   'invalid',
   'unauthenticated',
+  'forbidden',
   'not-found',
   'conflict',
   'unsupported',

@@ -4,6 +4,7 @@ import { Resources, Size } from './machine.ts';
 import { SnapshotRef } from './manifest.ts';
 import { HostName, Id } from './names.ts';
 import { Egress, Ingress } from './network.ts';
+import { TeamId } from './teams.ts';
 
 export const DEFAULT_TIMEOUT_SECONDS = 300;
 export const MAX_TIMEOUT_SECONDS = 365 * 24 * 3600;
@@ -60,8 +61,12 @@ export type SandboxEnd = z.infer<typeof SandboxEnd>;
 /** What never changes about a sandbox. */
 export const SandboxFacts = z.object({
   id: Id,
+  teamId: TeamId.optional(),
+  /** The name of the key that created or forked it. */
+  key: z.string().optional(),
   templateId: Id,
   templateName: z.string().optional(),
+  buildId: z.string().optional(),
   /** The sandbox that this one was forked from. */
   parent: Id.optional(),
   startedAt: z.iso.datetime(),
@@ -93,6 +98,8 @@ export const SandboxStatus = z.object({
   revision: z.int(),
   state: SandboxState,
   endAt: z.iso.datetime(),
+  /** When its latest run began: at its start, or a resume. Absent before its start, and in one that 0.1.0 began. */
+  runStartedAt: z.iso.datetime().optional(),
   host: HostName,
   /** The other hosts that it has run on lately, the latest first. Each may hold a part of its record that is not stored yet. */
   formerHosts: z.array(HostName).optional(),

@@ -43,8 +43,11 @@ export interface Started {
 
 /** The status once a host has started the machine. A TTL that was not counting begins then. */
 export function afterStart(intent: SandboxStatus, { host, at }: Started, timeoutSeconds = 0): SandboxStatus {
-  const endAt = ttlCounts(intent.state) ? intent.endAt : new Date(at + timeoutSeconds * 1000).toISOString();
-  const status = { ...after(intent, 'done'), host, endAt, keptMemory: undefined };
+  const run = !ttlCounts(intent.state) && {
+    runStartedAt: new Date(at).toISOString(),
+    endAt: new Date(at + timeoutSeconds * 1000).toISOString(),
+  };
+  const status = { ...after(intent, 'done'), ...run, host, keptMemory: undefined };
   if (intent.state === 'starting' || host === intent.host) return status;
   const others = [intent.host, ...(intent.formerHosts ?? [])].filter((name) => name !== host);
   return { ...status, formerHosts: others.slice(0, MAX_FORMER_HOSTS) };

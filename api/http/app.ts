@@ -1,15 +1,16 @@
 import express, { type ErrorRequestHandler, type Express, type RequestHandler } from 'express';
 import { VERSION, VERSION_HEADER } from '../../config/version.ts';
 import { AenvError } from '../../domain/errors.ts';
+import type { Caller } from '../../domain/teams.ts';
 import { allRoutes } from '../routes/index.ts';
 import { refuseUnsupportedRoutes } from '../routes/unsupported.ts';
 import { isLackOfRoom } from '../sandboxes/lack-of-room.ts';
 import type { Services } from '../services.ts';
+import { requireKey, requirePermission, scopedCaller } from './access.ts';
 import { readBody } from './body.ts';
 import { sendError } from './errors.ts';
 import { observeCalls } from './metrics.ts';
-import { requireKey } from './require-key.ts';
-import { routerOf } from './route.ts';
+import { type Route, routerOf } from './route.ts';
 
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
@@ -24,15 +25,28 @@ export function createApp(services: Services): Express {
     if (res.locals.unsafeToRetry && !isLackOfRoom(error) && !res.headersSent) res.set('Should-Retry', 'false');
     sendError(res, error, logger);
   };
+  const handlerOf =
+    (declared: Route): RequestHandler =>
+    (req, res) => {
+      const caller = res.locals.caller as Caller;
+      if (declared.open) return declared.serve(req, res, () => Promise.resolve(caller));
+      requirePermission(services, declared, caller);
+      return declared.serve(req, res, () => scopedCaller(services, declared, caller, req));
+    };
+  const routerFor = (open: boolean): RequestHandler =>
+    routerOf(
+      routes.filter((declared) => (declared.open ?? false) === open),
+      handlerOf,
+    );
   return express()
     .disable('x-powered-by')
     .disable('etag')
     .use(observeCalls(services))
-    .use(routerOf(routes.filter(({ open }) => open)), refuseUnsupportedRoutes())
-    .use(requireKey(services.keyring))
+    .use(routerFor(true), refuseUnsupportedRoutes())
+    .use(requireKey(services))
     .use(tellVersion)
     .use(readBody())
-    .use(routerOf(routes.filter(({ open }) => !open)))
+    .use(routerFor(false))
     .use((req) => {
       throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
     })

@@ -10,6 +10,7 @@ const STATUS: Record<ErrorKind, number> = {
   invalid: 400,
   unsupported: 400,
   unauthenticated: 401,
+  forbidden: 403,
   'not-found': 404,
   conflict: 409,
   exhausted: 429,

@@ -1,16 +1,28 @@
-import { hash, randomBytes } from 'node:crypto';
+import { hash, randomBytes, randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { KeysRecord, KeyView, type NewKey } from '../../domain/api-keys.ts';
+import { KeysRecord, type KeyView, type NewKey, type StoredKey } from '../../domain/api-keys.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { FORMAT } from '../../domain/record.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
+import {
+  type Caller,
+  DEFAULT_TEAM,
+  DEFAULT_TEAM_ID,
+  ownerOf,
+  owns,
+  Quotas,
+  type Team,
+  type TeamChange,
+  teamIdOf,
+} from '../../domain/teams.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord, updateRecord } from '../../store/records.ts';
 
 const REFRESH_MS = 2_000;
 const MAX_KEYS = 1_000;
+const MAX_TEAMS = 1_000;
 /** Older E2B SDKs refuse any other form. The last digits are a tag, which only this fleet can make of the first. */
 const ISSUED_KEY = /^e2b_([0-9a-f]{32})([0-9a-f]{8})$/;
 const HINT_LENGTH = 8;
@@ -18,7 +30,35 @@ const HINT_LENGTH = 8;
 /** The name of the key from the settings. No added key can have it. */
 export const ROOT_KEY = '(root)';
 
-type StoredKeys = KeysRecord['keys'];
+/** `teams` has `default` first. */
+interface Roster {
+  keys: StoredKey[];
+  teams: Team[];
+}
+
+const rosterOf = (record: KeysRecord | undefined): Roster => ({
+  keys: record?.keys ?? [],
+  teams: record?.teams ?? [DEFAULT_TEAM],
+});
+
+export const teamNotFound = (nameOrId: string): AenvError =>
+  new AenvError('not-found', `Team ${nameOrId.slice(0, 64)} was not found.`);
+
+function teamIn({ teams }: Roster, nameOrId: string): Team {
+  const team = teams.find(({ id, name }) => name === nameOrId || id === nameOrId);
+  if (!team) throw teamNotFound(nameOrId);
+  return team;
+}
+
+function viewOf(roster: Roster, key: StoredKey): KeyView {
+  const { name, hint, createdAt, readOnly = false } = key;
+  return { name, hint, createdAt, team: teamIn(roster, teamIdOf(key)).name, readOnly };
+}
+
+function changed(team: Team, { quotas: wanted, ...access }: TeamChange): Team {
+  const limits = Object.entries({ ...team.quotas, ...wanted }).filter(([, limit]) => limit !== null);
+  return { ...team, ...access, quotas: Quotas.parse(Object.fromEntries(limits)) };
+}
 
 export interface KeyringOptions {
   store: ObjectStore;
@@ -28,18 +68,21 @@ export interface KeyringOptions {
   apiKey: string;
 }
 
-/** The API keys: the root key, and a copy of the hashes in the store that is renewed on the side. */
+/** The API keys and their teams: the root key, and a copy of the store's record that is renewed on the side. */
 export class Keyring {
   readonly #options: KeyringOptions;
   readonly #stopped = new AbortController();
   /** The hashes of keys that this fleet once made, and that a fresh read did not find. */
   readonly #revoked = new Set<string>();
-  #names = new Map<string, string>();
+  #byHash = new Map<string, StoredKey>();
+  /** By id and by name. */
+  #teams = new Map<string, Team>();
   #readsBegun = 0;
   #newestRead = 0;
 
   constructor(options: KeyringOptions) {
     this.#options = options;
+    this.#hold(rosterOf(undefined));
   }
 
   /** Reads the keys, and keeps doing so until `stop`. */
@@ -52,15 +95,37 @@ export class Keyring {
     this.#stopped.abort();
   }
 
-  /** The name of a valid key. Only one that another API server may just have made costs a read of the store. */
-  async nameOf(key: string): Promise<string | undefined> {
-    if (secretsMatch(key, this.#options.apiKey)) return ROOT_KEY;
-    const sha256 = hash('sha256', key);
-    if (!this.#names.has(sha256) && !this.#revoked.has(sha256) && this.#wasIssued(key)) {
-      await this.#read();
-      if (!this.#names.has(sha256)) this.#revoked.add(sha256);
+  /** Who has this key, if it is valid. Only one that another API server may just have made costs a read of the store. */
+  async callerOf(key: string): Promise<Caller | undefined> {
+    if (secretsMatch(key, this.#options.apiKey)) {
+      return { key: ROOT_KEY, team: await this.team(DEFAULT_TEAM_ID), readOnly: false, isRoot: true };
     }
-    return this.#names.get(sha256);
+    const sha256 = hash('sha256', key);
+    if (!this.#byHash.has(sha256) && !this.#revoked.has(sha256) && this.#wasIssued(key)) {
+      await this.#read();
+      if (!this.#byHash.has(sha256)) this.#revoked.add(sha256);
+    }
+    const stored = this.#byHash.get(sha256);
+    const team = stored && this.knownTeam(teamIdOf(stored));
+    return team && { key: stored.name, team, readOnly: stored.readOnly ?? false, isRoot: false };
+  }
+
+  /** Whether any team has been added. */
+  get hasTeams(): boolean {
+    return this.#teams.size > 2;
+  }
+
+  /** Costs no read, and may lack a team that another API server added in the last seconds. */
+  knownTeam(nameOrId: string): Team | undefined {
+    return this.#teams.get(nameOrId);
+  }
+
+  async team(nameOrId: string): Promise<Team> {
+    return this.knownTeam(nameOrId) ?? teamIn(await this.#read(), nameOrId);
+  }
+
+  async teams(): Promise<Team[]> {
+    return (await this.#read()).teams;
   }
 
   /** Whether `text` is or ever was a key of this fleet, even one that this API server has yet to hear of. */
@@ -69,33 +134,64 @@ export class Keyring {
   }
 
   async list(): Promise<KeyView[]> {
-    return (await this.#read()).map((stored) => KeyView.parse(stored));
+    const roster = await this.#read();
+    return roster.keys.map((key) => viewOf(roster, key));
   }
 
-  async add(name: string): Promise<NewKey> {
+  async add(name: string, { team = DEFAULT_TEAM_ID, readOnly = false } = {}): Promise<NewKey> {
     const random = randomBytes(16).toString('hex');
     const key = `e2b_${random}${this.#tagOf(random)}`;
     const view = { name, hint: key.slice(0, HINT_LENGTH), createdAt: new Date().toISOString() };
     const sha256 = hash('sha256', key);
-    await this.#change((stored) => {
+    const after = await this.#change((roster) => {
       // A write whose answer was lost is tried again.
-      const others = stored.filter((other) => other.sha256 !== sha256);
+      const others = roster.keys.filter((other) => other.sha256 !== sha256);
       if (others.some((other) => other.name === name)) {
         throw new AenvError('conflict', `There is a key called ${name}; choose another name, or revoke that one.`);
       }
       if (others.length >= MAX_KEYS) throw new AenvError('conflict', `There are ${MAX_KEYS} keys; revoke one first.`);
-      return [...others, { ...view, sha256 }];
+      const teamId = ownerOf(teamIn(roster, team));
+      return { ...roster, keys: [...others, { ...view, sha256, teamId, readOnly: readOnly || undefined }] };
     });
-    this.#options.logger.info({ key: name }, 'added an API key');
-    return { ...view, key };
+    return { ...view, team: teamIn(after, team).name, readOnly, key };
   }
 
   async revoke(name: string): Promise<void> {
-    await this.#change((stored) => {
-      if (stored.some((key) => key.name === name)) return stored.filter((key) => key.name !== name);
+    await this.#change((roster) => {
+      const others = roster.keys.filter((key) => key.name !== name);
+      if (others.length < roster.keys.length) return { ...roster, keys: others };
       throw new AenvError('not-found', `There is no key called ${name}; \`aenv key ls\` lists the keys.`);
     });
-    this.#options.logger.info({ key: name }, 'revoked an API key');
+  }
+
+  async addTeam(name: string, change: TeamChange = {}): Promise<Team> {
+    const team = changed({ id: randomUUID(), name, quotas: {}, hostLogins: false, privateRegistries: false }, change);
+    await this.#change((roster) => {
+      const others = roster.teams.filter(({ id }) => id !== team.id);
+      if (others.some((other) => other.name === name)) {
+        throw new AenvError('conflict', `There is a team called ${name}; \`aenv team set\` changes it.`);
+      }
+      if (others.length >= MAX_TEAMS)
+        throw new AenvError('conflict', `There are ${MAX_TEAMS} teams; remove one first.`);
+      return { ...roster, teams: [...others, team] };
+    });
+    return team;
+  }
+
+  async changeTeam(nameOrId: string, change: TeamChange): Promise<Team> {
+    const after = await this.#change((roster) => {
+      const old = teamIn(roster, nameOrId);
+      return { ...roster, teams: roster.teams.map((team) => (team === old ? changed(old, change) : team)) };
+    });
+    return teamIn(after, nameOrId);
+  }
+
+  /** Its keys go with it. */
+  async removeTeam(team: Team): Promise<void> {
+    await this.#change((roster) => ({
+      keys: roster.keys.filter((key) => !owns(team, key)),
+      teams: roster.teams.filter(({ id }) => id !== team.id),
+    }));
   }
 
   #tagOf(random: string): string {
@@ -107,24 +203,30 @@ export class Keyring {
     return random !== undefined && secretsMatch(tag, this.#tagOf(random));
   }
 
-  async #change(change: (stored: StoredKeys) => StoredKeys): Promise<void> {
-    await updateRecord(this.#options.store, keys.apiKeys, KeysRecord, (record) => ({
+  async #change(change: (roster: Roster) => Roster): Promise<Roster> {
+    const written = await updateRecord(this.#options.store, keys.apiKeys, KeysRecord, (record) => ({
       format: FORMAT,
-      keys: change(record?.keys ?? []),
+      ...change(rosterOf(record)),
     }));
     // The change is made, whether or not this API server sees it at once.
     await this.#read().catch(() => undefined);
+    return rosterOf(written);
   }
 
-  async #read(): Promise<StoredKeys> {
+  async #read(): Promise<Roster> {
     const turn = ++this.#readsBegun;
-    const stored = (await getRecord(this.#options.store, keys.apiKeys, KeysRecord))?.keys ?? [];
+    const roster = rosterOf(await getRecord(this.#options.store, keys.apiKeys, KeysRecord));
     // A slow read must not bring back a key that a later one has found revoked.
     if (turn > this.#newestRead) {
       this.#newestRead = turn;
-      this.#names = new Map(stored.map(({ sha256, name }) => [sha256, name]));
+      this.#hold(roster);
     }
-    return stored;
+    return roster;
+  }
+
+  #hold({ keys: stored, teams }: Roster): void {
+    this.#byHash = new Map(stored.map((key) => [key.sha256, key]));
+    this.#teams = new Map(teams.flatMap((team) => [team.id, team.name].map((text) => [text, team])));
   }
 
   async #keepReading(): Promise<void> {

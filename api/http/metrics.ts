@@ -7,6 +7,7 @@ import type { SandboxState } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
 import { within } from '../../temporal/deadline.ts';
 import { LATENCY_BUCKETS } from '../../util/timed.ts';
+import type { Caller } from '../../domain/teams.ts';
 import type { Services } from '../services.ts';
 
 const COUNT_TIMEOUT_MS = 5_000;
@@ -41,7 +42,7 @@ export function observeCalls({ metrics, logger }: Pick<Services, 'metrics' | 'lo
       const operation = route ? `${req.method} ${route}` : 'none';
       const status = res.writableEnded ? res.statusCode : CLIENT_LEFT;
       const ms = Math.round(end({ operation, status }) * 1000);
-      const key = res.locals.keyName as string | undefined;
+      const key = (res.locals.caller as Caller | undefined)?.key;
       const line = { sandbox: sandbox && isId(sandbox) ? sandbox : undefined, operation, status, ms, key };
       logger[req.method === 'GET' || !route ? 'debug' : 'info'](line, 'answered a call');
     });

@@ -1,5 +1,6 @@
-import { type Request, type Response, Router } from 'express';
+import { type Request, type RequestHandler, type Response, Router } from 'express';
 import { z } from 'zod';
+import type { Caller } from '../../domain/teams.ts';
 import { isE2bRoute } from './e2b-routes.ts';
 import { parse } from './errors.ts';
 import { refuseNearMisses } from './near-misses.ts';
@@ -18,6 +19,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   summary: string;
   /** It needs no API key. */
   open?: boolean;
+  /** It needs the root key. With `fleet` any key will do while there are no teams. */
+  admin?: true | 'fleet';
   /** For path parameters that are not just any text. */
   params?: z.ZodObject;
   query?: z.ZodObject & z.ZodType<Query>;
@@ -40,6 +43,8 @@ export interface Call<Param extends string = string, Query = unknown, Headers = 
   query: Query;
   headers: Headers;
   body: Body;
+  /** An open route has none. */
+  caller: Caller;
   req: Request;
   res: Response;
 }
@@ -49,7 +54,8 @@ export interface Route extends Contract {
   path: string;
   /** It refuses a field that it does not know. */
   strict: boolean;
-  serve: (req: Request, res: Response) => Promise<void>;
+  /** `scope` is asked once the request has parsed, so a bad one says nothing of whose sandbox it names. */
+  serve: (req: Request, res: Response, scope: () => Promise<Caller>) => Promise<void>;
 }
 
 export const statusesOf = ({ status, answer }: Contract): number[] => [status ?? (answer ? 200 : 204)].flat();
@@ -78,13 +84,14 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
     const taken = (schema: z.ZodType = NO_FIELDS): z.ZodType => (strict ? closed(schema) : schema);
     const [query, body] = [taken(contract.query), taken(contract.body)];
 
-    async function serve(req: Request, res: Response): Promise<void> {
+    async function serve(req: Request, res: Response, scope: () => Promise<Caller>): Promise<void> {
       if (contract.params) parse(contract.params, req.params);
       const answer = await handle({
         params: req.params as Record<ParamsOf<Name>, string>,
         query: parseFields(query, req.query) as Query,
         headers: (contract.headers && parse(contract.headers, req.headers)) as Headers,
         body: parseFields(body, req.body) as Body,
+        caller: await scope(),
         req,
         res: res.status(status),
       });
@@ -103,10 +110,10 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
 /** Sorts `/sandboxes/metrics` before `/sandboxes/{id}`, which would also match it. */
 const vagueness = ({ path }: Route): string => path.replace(/\/[^/]+/g, (part) => (part[1] === '{' ? '1' : '0'));
 
-export function routerOf(routes: Route[]): Router {
+export function routerOf(routes: Route[], handlerOf: (declared: Route) => RequestHandler): Router {
   const router = Router();
-  for (const { method, path, serve } of routes.toSorted((a, b) => vagueness(a).localeCompare(vagueness(b)))) {
-    router[method](path.replace(/\{(\w+)\}/g, ':$1'), serve);
+  for (const declared of routes.toSorted((a, b) => vagueness(a).localeCompare(vagueness(b)))) {
+    router[declared.method](declared.path.replace(/\{(\w+)\}/g, ':$1'), handlerOf(declared));
   }
   return router;
 }

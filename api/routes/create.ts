@@ -5,6 +5,7 @@ import type { SnapshotRef } from '../../domain/manifest.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
 import { metadataHashes } from '../../domain/metadata.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
+import { ownerOf, type Team } from '../../domain/teams.ts';
 import type { Reserve } from '../../fleet/placement.ts';
 import { forkUpdate } from '../../workflows/sandbox/messages.ts';
 import { CodedError, ErrorBody, errorBody, parse, unsupported } from '../http/errors.ts';
@@ -41,9 +42,13 @@ function onTimeoutOf({ autoPause, autoPauseMemory, autoResume }: CreateBody): Sa
 }
 
 /** The id that a key stands for. A try that no host took does not count, so that the client's retry can succeed. */
-async function idOfKey({ sandboxes, secret }: Services, key: string): Promise<{ id: string; exists: boolean }> {
+async function idOfKey(
+  { sandboxes, secret }: Services,
+  team: Team,
+  key: string,
+): Promise<{ id: string; exists: boolean }> {
   for (let attempt = 0; ; attempt++) {
-    const id = derivedId(secret.token('create', key), String(attempt));
+    const id = derivedId(secret.token('create', [ownerOf(team) ?? [], key].flat().join(' ')), String(attempt));
     const standing = await sandboxes.standing(id);
     if (standing !== 'refused') return { id, exists: standing === 'made' };
   }
@@ -55,7 +60,7 @@ export function createRoutes(services: Services): Route[] {
 
   const create =
     (defaultTimeout: number, cold = false) =>
-    async ({ body, headers, res }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody>) => {
+    async ({ body, headers, caller, res }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody>) => {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
@@ -80,7 +85,8 @@ export function createRoutes(services: Services): Route[] {
         throw unsupported("A diskSizeMB that is not the template's");
       }
       const timeoutSeconds = body.timeout ?? defaultTimeout;
-      const { id, exists } = key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, key);
+      const { id, exists } =
+        key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, caller.team, key);
       const pooled = build.sandboxId === undefined || undefined;
       const reserveFor =
         ({ id: snapshotId }: SnapshotRef): Reserve =>
@@ -95,8 +101,11 @@ export function createRoutes(services: Services): Route[] {
       res.locals.unsafeToRetry = key === undefined;
       const facts: SandboxFacts = {
         id,
+        teamId: ownerOf(caller.team),
+        key: caller.key,
         templateId: template.id,
         templateName: template.name,
+        buildId: build.id,
         startedAt: new Date().toISOString(),
         resources,
         maxSize: build.maxSize,

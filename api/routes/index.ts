@@ -6,6 +6,7 @@ import { importRoutes } from '../templates/import-routes.ts';
 import { templateRoutes } from '../templates/routes.ts';
 import { tagRoutes } from '../templates/tags.ts';
 import { uploadRoutes } from '../templates/uploads.ts';
+import { adminTeamRoutes } from './admin-teams.ts';
 import { createRoutes } from './create.ts';
 import { healthRoutes } from './health.ts';
 import { keyRoutes } from './keys.ts';
@@ -35,6 +36,7 @@ const GROUPS = [
   importRoutes,
   uploadRoutes,
   teamRoutes,
+  adminTeamRoutes,
   nodeRoutes,
   keyRoutes,
   healthRoutes,

@@ -1,25 +1,27 @@
 import { z } from 'zod';
 import { KeyName, KeyView, NewKey } from '../../domain/api-keys.ts';
-import { requireRootKey } from '../http/require-key.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
 const Named = z.object({ name: KeyName });
+const KeyBody = Named.extend({
+  team: z.string().max(64).optional().describe("A team's name or id. By default the caller's"),
+  readOnly: z.boolean().optional().describe("It may only GET, and is given no sandbox's tokens"),
+});
 
 export const keyRoutes = ({ keyring }: Services): Route[] =>
   [
-    route('GET /keys', { summary: 'List the added API keys', answer: z.array(KeyView) }, ({ res }) => {
-      requireRootKey(res);
-      return keyring.list();
-    }),
+    route('GET /keys', { summary: 'List the added API keys', admin: true, answer: z.array(KeyView) }, () =>
+      keyring.list(),
+    ),
 
-    route('POST /keys', { summary: 'Add an API key', body: Named, status: 201, answer: NewKey }, ({ body, res }) => {
-      requireRootKey(res);
-      return keyring.add(body.name);
-    }),
+    route(
+      'POST /keys',
+      { summary: 'Add an API key', admin: true, body: KeyBody, status: 201, answer: NewKey },
+      ({ body: { name, team, readOnly }, caller }) => keyring.add(name, { team: team ?? caller.team.id, readOnly }),
+    ),
 
-    route('DELETE /keys/{name}', { summary: 'Revoke an API key', params: Named }, ({ params, res }) => {
-      requireRootKey(res);
-      return keyring.revoke(params.name);
-    }),
+    route('DELETE /keys/{name}', { summary: 'Revoke an API key', admin: true, params: Named }, ({ params }) =>
+      keyring.revoke(params.name),
+    ),
   ].flat();

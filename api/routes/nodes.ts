@@ -57,21 +57,26 @@ export function nodeRoutes({ client, fleet, registry }: Services): Route[] {
   }
 
   return [
-    route('GET /nodes', { summary: 'List the hosts', answer: z.array(NodeView) }, async () => {
+    route('GET /nodes', { summary: 'List the hosts', admin: 'fleet', answer: z.array(NodeView) }, async () => {
       const hosts = await fleet.read();
       return Promise.all(hosts.map(async (host) => viewOf(host, await reportOf(host))));
     }),
 
-    route('GET /nodes/{id}', { summary: 'Describe a host', answer: NodeDetail }, async ({ params: { id } }) => {
-      const host = (await fleet.read()).find(({ name }) => name === id);
-      if (!host) throw nodeNotFound(id);
-      return detailOf(host);
-    }),
+    route(
+      'GET /nodes/{id}',
+      { summary: 'Describe a host', admin: 'fleet', answer: NodeDetail },
+      async ({ params: { id } }) => {
+        const host = (await fleet.read()).find(({ name }) => name === id);
+        if (!host) throw nodeNotFound(id);
+        return detailOf(host);
+      },
+    ),
 
     route(
       'DELETE /nodes/{id}',
       {
         summary: 'Declare a host lost, without waiting for its silence to last',
+        admin: 'fleet',
         query: RemoveQuery,
         status: 202,
         answer: NodeDetail,
@@ -93,13 +98,13 @@ export function nodeRoutes({ client, fleet, registry }: Services): Route[] {
 
     route(
       'POST /nodes/{id}/drain',
-      { summary: "Begin to move a host's sandboxes to other hosts", status: 202, answer: NodeDetail },
+      { summary: "Begin to move a host's sandboxes to other hosts", admin: 'fleet', status: 202, answer: NodeDetail },
       ({ params }) => setDraining(params.id, true),
     ),
 
     route(
       'DELETE /nodes/{id}/drain',
-      { summary: 'Let a host take sandboxes again', answer: NodeDetail },
+      { summary: 'Let a host take sandboxes again', admin: 'fleet', answer: NodeDetail },
       ({ params }) => setDraining(params.id, false),
     ),
   ].flat();

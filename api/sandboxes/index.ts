@@ -12,6 +12,7 @@ import { AenvError } from '../../domain/errors.ts';
 import type { AwaitedCall, Done, ReserveRequest } from '../../domain/hosts/requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../../domain/names.ts';
 import type { SandboxStatus } from '../../domain/sandbox.ts';
+import { teamIdOf } from '../../domain/teams.ts';
 import { afterStart, afterStop } from '../../domain/transitions.ts';
 import { within } from '../../temporal/deadline.ts';
 import { acrossRuns } from '../../temporal/updates.ts';
@@ -80,6 +81,7 @@ export class Sandboxes extends SandboxReads {
       if (error instanceof WorkflowExecutionAlreadyStartedError) return this.started(facts.id);
       throw error;
     }
+    this.owners.set(facts.id, teamIdOf(facts));
     const request = startRequestOf(facts, egress, { ...firstStart(input), epoch: 1, snapshotId: snapshot.id, intent });
     const done = await headStart.start(host, request);
     if (!done) return this.started(facts.id);

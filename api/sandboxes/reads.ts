@@ -1,8 +1,12 @@
+import { LRUCache } from 'lru-cache';
 import type { SandboxIndex } from '../../db/sandboxes.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { isId } from '../../domain/names.ts';
 import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
+import { teamIdOf } from '../../domain/teams.ts';
 import type { Indexer } from '../../fleet/indexer.ts';
+
+const MAX_KNOWN_OWNERS = 100_000;
 
 export const sandboxNotFound = (id: string): AenvError =>
   new AenvError('not-found', `Sandbox ${id.slice(0, 64)} was not found.`);
@@ -15,6 +19,8 @@ export interface ReadOptions {
 /** Reads one sandbox. The index has every call that was answered, by any API server. */
 export class SandboxReads {
   readonly #options: ReadOptions;
+  /** No id ever passes to another team, since one that an idempotency key gives follows from the team too. */
+  protected readonly owners = new LRUCache<string, string>({ max: MAX_KNOWN_OWNERS });
 
   constructor(options: ReadOptions) {
     this.#options = options;
@@ -36,6 +42,19 @@ export class SandboxReads {
   async lookUp(id: string): Promise<Sandbox | undefined> {
     const { index, indexer } = this.#options;
     return isId(id) ? index.find(id).catch(() => indexer.describe(id)) : undefined;
+  }
+
+  /** The team that owns it, in any state. */
+  async teamIdOf(id: string): Promise<string | undefined> {
+    const { index, indexer } = this.#options;
+    if (!isId(id) || this.owners.has(id)) return this.owners.get(id);
+    // The index lacks a sandbox that is starting, and a kill must work while the database is down.
+    const sandbox = await index.find(id).then(
+      (found) => found ?? indexer.describe(id).catch(() => undefined),
+      () => indexer.describe(id),
+    );
+    if (sandbox) this.owners.set(id, teamIdOf(sandbox.facts));
+    return this.owners.get(id);
   }
 
   /** Whether the sandbox exists, or did: `refused` if no host would take it, or only its record is left. */

@@ -4,6 +4,7 @@ import type { GuestConfig } from '../manifest.ts';
 import { Id, SnapshotId } from '../names.ts';
 import { Egress, Ingress } from '../network.ts';
 import { type SandboxEnd, SandboxStatus } from '../sandbox.ts';
+import { TeamId } from '../teams.ts';
 
 /** Names one machine: a sandbox has a new epoch each time that it starts. */
 export interface MachineRef {
@@ -17,6 +18,7 @@ export type Purpose = z.infer<typeof Purpose>;
 
 export const StartRequest = z.object({
   id: Id,
+  teamId: TeamId.optional(),
   epoch: z.int(),
   purpose: Purpose.optional(),
   snapshotId: SnapshotId,

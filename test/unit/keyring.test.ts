@@ -25,25 +25,27 @@ function twoApiServers() {
   return { store, one, other };
 }
 
+const nameOf = async (keyring, key) => (await keyring.callerOf(key))?.key;
+
 test('a new key holds at once on another API server, and a revoked one soon ends there', async () => {
   const { one, other } = twoApiServers();
   await other.start();
   const { key } = await one.add('ci');
   expect(key).toMatch(/^e2b_[0-9a-f]{40}$/);
-  expect([await other.nameOf(key), await other.nameOf('root-key')]).toEqual(['ci', ROOT_KEY]);
+  expect([await nameOf(other, key), await nameOf(other, 'root-key')]).toEqual(['ci', ROOT_KEY]);
   await one.revoke('ci');
-  expect(await one.nameOf(key)).toBeUndefined();
-  await expect.poll(() => other.nameOf(key)).toBeUndefined();
+  expect(await nameOf(one, key)).toBeUndefined();
+  await expect.poll(() => nameOf(other, key)).toBeUndefined();
 });
 
 test('good, wrong and revoked keys cost no store call, and so outlast an outage', async () => {
   const { store, one } = twoApiServers();
   const [good, revoked] = [await one.add('good'), await one.add('revoked')];
   await one.revoke('revoked');
-  await one.nameOf(revoked.key);
+  await nameOf(one, revoked.key);
   const get = vi.spyOn(store, 'get').mockRejectedValue(new Error('down'));
   const given = [good.key, revoked.key, `e2b_${'0'.repeat(40)}`, ''];
-  expect(await Promise.all(given.map((key) => one.nameOf(key)))).toEqual(['good', undefined, undefined, undefined]);
+  expect(await Promise.all(given.map((key) => nameOf(one, key)))).toEqual(['good', undefined, undefined, undefined]);
   expect(get).not.toHaveBeenCalled();
 });
 

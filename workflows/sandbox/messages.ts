@@ -110,15 +110,16 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
-type FromFacts = 'id' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'checkpoints' | 'recordOutput';
+type FromFacts =
+  'id' | 'teamId' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'checkpoints' | 'recordOutput';
 export type StartOptions = Omit<StartRequest, FromFacts | 'egress'>;
 
 export function startRequestOf(
-  { id, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput }: SandboxFacts,
+  { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput }: SandboxFacts,
   egress: Egress | undefined,
   options: StartOptions,
 ): StartRequest {
-  return { id, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, egress, ...options };
+  return { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, egress, ...options };
 }
 
 /** What a new sandbox asks of its first host. Its API server asks the same, without waiting for the workflow. */
