@@ -9,6 +9,7 @@ import { SandboxIndex } from '../db/sandboxes.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
 import { Fallbacks } from '../fleet/fallbacks.ts';
+import { StorageMeter } from '../fleet/gc/meter.ts';
 import { Fleet } from '../fleet/index.ts';
 import { Indexer } from '../fleet/indexer.ts';
 import { Placement } from '../fleet/placement.ts';
@@ -24,6 +25,7 @@ import { SandboxViews } from './routes/sandbox-views.ts';
 import { HeadStart } from './sandboxes/head-start.ts';
 import { Sandboxes } from './sandboxes/index.ts';
 import { Timeline } from './sandboxes/timeline.ts';
+import { TeamStorage } from './storage.ts';
 import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
@@ -57,6 +59,7 @@ export interface Services extends ServiceOptions {
   indexer: Indexer;
   load: LoadHistory;
   starts: TemplateStarts;
+  storage: TeamStorage;
   views: SandboxViews;
   timeline: Timeline;
 }
@@ -97,6 +100,7 @@ export function createServices(options: ServiceOptions): Services {
     indexer,
     load: new LoadHistory(database, index),
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
+    storage: new TeamStorage(new StorageMeter({ store, database, index, logger }), logger),
     timeline: new Timeline({
       sandboxes,
       index,

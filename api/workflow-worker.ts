@@ -8,6 +8,7 @@ import type { RegistryActivities } from '../activities/images.ts';
 import { createImportActivities } from '../activities/import.ts';
 import { createRecoveryActivities } from '../activities/recovery.ts';
 import { createIndexActivities } from '../activities/sandbox-index.ts';
+import { createStorageActivities } from '../activities/storage.ts';
 import { leaseMs } from '../domain/hosts/timing.ts';
 import { NEEDS_HOST, SHARED_QUEUE } from '../domain/names.ts';
 import { GarbageCollector } from '../fleet/gc/index.ts';
@@ -32,18 +33,20 @@ function sharedActivities(services: Services): object {
   // Unlike the routes' catalog, it shows each name as it is stored, with no fallback to an earlier version.
   const catalog = new Catalog(store);
   const builds = new Builds(store, secret);
+  const { meter } = services.storage;
   const waitMs = settings.gcIntervalSeconds * 1000;
   const collector = new GarbageCollector({
     client,
     store,
     channel: fleet.channel,
     indexer,
+    meter,
     retention: settings,
     waitMs,
     metrics,
     logger,
   });
-  return {
+  const activities = {
     ...MOVED_TO_HOSTS,
     ...createCatalogActivities(catalog),
     ...createIndexActivities(indexer),
@@ -53,6 +56,7 @@ function sharedActivities(services: Services): object {
     ...createGcActivities(collector),
     ...createFleetActivities({ client, registry, placement, durable, leaseMs: leaseMs(settings.hostLostSeconds) }),
   };
+  return { ...activities, ...createStorageActivities(meter, builds, activities) };
 }
 
 /** Polls the shared task queue, and so runs every workflow. */

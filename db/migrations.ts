@@ -83,6 +83,25 @@ const MIGRATIONS: Record<string, Migration> = {
         .execute();
     }
   },
+
+  async '009-stored-objects'({ schema }, { text, integer }) {
+    await schema
+      .createTable('stored_objects')
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('key', text, (column) => column.notNull())
+      .addColumn('bytes', integer, (column) => column.notNull())
+      .addColumn('template_id', text, (column) => column.notNull())
+      .addColumn('public_since', integer)
+      .addColumn('written_at', integer, (column) => column.notNull())
+      .addPrimaryKeyConstraint('stored_objects_key', ['team_id', 'key'])
+      .execute();
+    await schema
+      .createIndex('stored_objects_public')
+      .on('stored_objects')
+      .columns(['key', 'public_since'])
+      .where('public_since', 'is not', null)
+      .execute();
+  },
 };
 
 const MIGRATION_TABLE = 'aenv_migrations';

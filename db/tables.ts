@@ -1,10 +1,21 @@
 /** The tables as the last migration leaves them. Every integer is a number, and SQLite has no booleans. */
 export interface Tables {
   meta: MetaTable;
+  stored_objects: StoredObjectTable;
   sandboxes: SandboxTable;
   sandbox_metadata: MetadataTable;
   hosts: HostTable;
   load_steps: LoadStep;
+}
+
+/** An object of the store, by its key, and a team that holds it. Times are in milliseconds. */
+export interface StoredObjectTable {
+  team_id: string;
+  key: string;
+  bytes: number;
+  template_id: string;
+  public_since: number | null;
+  written_at: number;
 }
 
 /** Facts about the database itself. */

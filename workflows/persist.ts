@@ -1,5 +1,13 @@
 import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
-import { CancellationScope, isCancellation, ParentClosePolicy, startChild } from '@temporalio/workflow';
+import {
+  CancellationScope,
+  isCancellation,
+  ParentClosePolicy,
+  patched,
+  proxyLocalActivities,
+  startChild,
+} from '@temporalio/workflow';
+import type { StorageActivities } from '../activities/storage.ts';
 import { persistLabels } from '../domain/labels.ts';
 import type { SnapshotRef } from '../domain/manifest.ts';
 import { persistWorkflowId } from '../domain/names.ts';
@@ -7,6 +15,12 @@ import { askHost, reasonFor } from './calls.ts';
 
 /** The host says when the attempts have run out. */
 const UPLOAD = { scheduleToCloseTimeout: '1 day', retry: { initialInterval: '1s', maximumInterval: '1m' } } as const;
+
+const local = proxyLocalActivities<StorageActivities>({
+  summary: "Add to its team's stored bytes",
+  startToCloseTimeout: '2s',
+  retry: { maximumAttempts: 1 },
+});
 
 /** Makes a snapshot survive its host. If this fails, the layers stay there: reset it or start it again. */
 export async function persistSnapshot({ id: snapshotId, host }: SnapshotRef): Promise<void> {
@@ -17,6 +31,8 @@ export async function persistSnapshot({ id: snapshotId, host }: SnapshotRef): Pr
     // Temporal UI would otherwise lead with "Activity task failed".
     throw isCancellation(error) ? error : reasonFor(error);
   }
+  // The next measurement makes up for a failure.
+  if (patched('stored-bytes')) await local.countSnapshot({ snapshotId }).catch(() => undefined);
 }
 
 /** Resolves once the persist has started. It outlives the caller. */

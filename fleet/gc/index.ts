@@ -10,6 +10,7 @@ import { SWEPT_FOLDERS } from './folders.ts';
 import { RemoteInventory, isOnHost, SilentHost } from './hosts.ts';
 import { mark, unmarked } from './mark.ts';
 import { Marks } from './marks.ts';
+import type { StorageMeter } from './meter.ts';
 import { GcMetrics } from './metrics.ts';
 import { removeObjects } from './remove.ts';
 import type { MarkResult, SweepResult } from './schemas.ts';
@@ -20,6 +21,7 @@ export interface GarbageCollectorOptions extends Pick<TimelineMarking, 'indexer'
   client: Client;
   store: ObjectStore;
   channel: Channel;
+  meter: StorageMeter;
   /** How long a pass waits for a silent host. */
   waitMs: number;
   metrics: Registry;
@@ -36,9 +38,14 @@ export class GarbageCollector {
     this.#metrics = new GcMetrics(options.metrics);
   }
 
-  /** Writes the list of what nothing refers to. Without the pins of every host that is not lost, it writes none. */
+  /**
+   * Writes the list of what nothing refers to, and what each team holds. Without the pins of every host that is not
+   * lost, it writes neither.
+   */
   async mark(graceMs: number, signal: AbortSignal): Promise<MarkResult> {
-    const { client, store, indexer, retention, logger } = this.#options;
+    const { client, store, indexer, meter, retention, logger } = this.#options;
+    // Garbage is collected while the database is down, too.
+    const unmeasured = (err: unknown): undefined => void logger.warn({ err }, 'could not measure the stored bytes');
     const times = { startedAt: Date.now(), graceMs, now: Date.now };
     const doubts = new Doubts();
     const { damaged } = doubts;
@@ -53,9 +60,11 @@ export class GarbageCollector {
         doubts,
         hosts: await this.#hosts(signal),
         marks: new Marks(),
+        tally: await meter.begin().catch(unmeasured),
       };
       const garbage = unmarked(pass, await mark(pass));
       const written = await writeList(store, garbage, times, (list, message) => damaged.set(list, message));
+      if (pass.tally) await meter.record(pass.tally).catch(unmeasured);
       for (const [key, reason] of damaged) {
         logger.error({ key, reason }, 'garbage collection keeps all that a damaged record may refer to');
       }

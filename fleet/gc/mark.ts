@@ -60,13 +60,14 @@ function markByMaker(
 }
 
 /** For a damaged manifest, the copy on the host that made it stands in. Without that, it may name any layer. */
-async function markLayers({ store, doubts, hosts }: Pass, marks: Marks, snapshotId: string): Promise<void> {
+async function markLayers({ store, doubts, hosts, tally }: Pass, marks: Marks, snapshotId: string): Promise<void> {
   const manifest = await doubts.read(store, keys.manifest(snapshotId), Manifest, async () => {
     const layers = (await inParallel(hosts, (host) => host.layersOf(snapshotId))).find(Boolean);
     if (layers) marks.addAll({ layers });
     else doubts.keepFolder('layers/');
   });
   marks.addLayersOf(manifest);
+  if (manifest) tally?.addManifest(manifest);
 }
 
 /** Only a sandbox owns layers, so a snapshot whose top layer has no owner is a build's. */

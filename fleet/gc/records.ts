@@ -17,6 +17,7 @@ import type { Doubts } from './doubts.ts';
 import { buildIdOfEntry, idOf } from './folders.ts';
 import type { Marks } from './marks.ts';
 import type { References } from './schemas.ts';
+import type { Tally } from './tally.ts';
 
 /** How long a template lists a build that none of its tags points at. */
 const BUILD_KEPT_MS = 7 * 24 * 3600 * 1000;
@@ -34,6 +35,8 @@ export interface Marking {
   marks: Marks;
   doubts: Doubts;
   signal: AbortSignal;
+  /** Absent while the database is down. */
+  tally?: Tally;
 }
 
 /** A damaged build may have made any snapshot, and have any other build's log as its own. */
@@ -44,9 +47,9 @@ export function readBuild({ store, doubts }: Marking, id: string): Promise<Build
   });
 }
 
-/** Takes from a template's tags the earlier versions that a durable one has made needless. */
-async function releaseVersions(store: ObjectStore, key: string): Promise<void> {
-  await updateRecord(store, key, Template, async (current) => {
+/** Takes from a template's tags the earlier versions that a durable one has made needless, and returns it if there were any. */
+function releaseVersions(store: ObjectStore, key: string): Promise<Template | undefined> {
+  return updateRecord(store, key, Template, async (current) => {
     if (!current) return undefined;
     const tags = await Promise.all(current.tags.map((entry) => withoutSuperseded(store, entry)));
     return tags.some((entry, at) => entry !== current.tags[at]) ? { ...current, tags } : undefined;
@@ -89,7 +92,8 @@ export async function markNames(marking: Marking): Promise<void> {
       marks.add(keys.build(build.id));
       for (const index of indexesOf(build)) marks.add(keys.indexEntry(index, template.id));
     }
-    if (template.tags.some(({ previous }) => previous)) await releaseVersions(store, key);
+    const released = template.tags.some(({ previous }) => previous) ? await releaseVersions(store, key) : undefined;
+    marking.tally?.addTemplate(released ?? template);
   });
   if (damaged.size > 0) await markDamagedNames(marking, damaged);
 }

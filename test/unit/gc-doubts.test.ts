@@ -33,6 +33,7 @@ beforeEach(async () => {
     client: { withDeadline: run, withAbortSignal: run, workflow: { list: () => [], getHandle: () => closed } },
     store,
     channel: { call },
+    meter: { begin: () => Promise.reject(new Error('The database is down.')) },
     waitMs: 60_000,
     metrics,
     logger: { error: ({ key }) => logged.push(key), warn: () => undefined },
