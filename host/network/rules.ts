@@ -1,3 +1,4 @@
+import { CLOSED_RANGES, isInClosedRange } from '../../domain/closed-ranges.ts';
 import { AGENT_PORT, GUEST_NETWORK } from '../../domain/guest.ts';
 import { addressAt, formatRange, overlaps, parseRange } from '../../util/address-range.ts';
 import { hostAddress, LINK_STEM, type NetworkPlan, relayAddress } from './plan.ts';
@@ -5,23 +6,6 @@ import type { Policy } from './policy.ts';
 
 /** The slot's end of its link to the host. */
 export const UPLINK = 'uplink';
-
-const CLOSED_RANGES = [
-  '0.0.0.0/8',
-  '10.0.0.0/8',
-  '100.64.0.0/10',
-  '127.0.0.0/8',
-  '169.254.0.0/16',
-  '172.16.0.0/12',
-  '192.0.0.0/24',
-  '192.168.0.0/16',
-  '198.18.0.0/15',
-  '224.0.0.0/3',
-  // Clouds' own services at public addresses. Most metadata services are in the ranges above.
-  '168.63.129.16/32', // Azure's platform
-  '161.26.0.0/16', // IBM Cloud's infrastructure services
-  '166.8.0.0/14', // IBM Cloud's service endpoints
-].map(parseRange);
 
 /**
  * A slot sends with a source in this multicast range, and only the host's table turns that into the slot's address. No
@@ -42,10 +26,8 @@ export interface RelayPorts {
 }
 
 /** What `outboundChains` decides, for the connections that the host makes on a guest's behalf. */
-export function isClosed({ range, allowedRanges }: NetworkPlan, address: string): boolean {
-  const holds = overlaps.bind(undefined, parseRange(address));
-  return holds(range) || (CLOSED_RANGES.some(holds) && !allowedRanges.some(holds));
-}
+export const isClosed = ({ range, allowedRanges }: NetworkPlan, address: string): boolean =>
+  overlaps(range, parseRange(address)) || isInClosedRange(address, allowedRanges);
 
 const outboundChains = ({ range, allowedRanges }: NetworkPlan): string => `
   chain refuse {
