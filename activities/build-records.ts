@@ -40,7 +40,7 @@ export function createBuildRecordActivities(options: BuildRecordOptions): BuildR
   }
 
   async function end(record: BuildRecord, outcome: BuildOutcome): Promise<Partial<BuildRecord>> {
-    const { id, templateId, name, tags, leader, source, digest, createdAt: requestedAt } = record;
+    const { id, teamId, templateId, name, tags, leader, source, digest, createdAt: requestedAt } = record;
     if ('failure' in outcome) {
       const last = await logs.tail(leader ?? id, SHOWN_OUTPUT_LINES);
       return { status: 'error', ...outcome, output: last.filter(({ step }) => step === outcome.failure.step) };
@@ -62,7 +62,7 @@ export function createBuildRecordActivities(options: BuildRecordOptions): BuildR
       requestedAt,
       createdAt: new Date().toISOString(),
     };
-    await catalog.publish({ templateId, name, tags, build, keepNewer: true });
+    await catalog.publish({ teamId, templateId, name, tags, build, keepNewer: true, public: record.public });
     return { status: 'ready', ...outcome };
   }
 

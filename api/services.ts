@@ -7,6 +7,7 @@ import type { Database } from '../db/database.ts';
 import { LoadHistory } from '../db/load.ts';
 import { SandboxIndex } from '../db/sandboxes.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
+import type { Caller } from '../domain/teams.ts';
 import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
 import { Fallbacks } from '../fleet/fallbacks.ts';
 import { StorageMeter } from '../fleet/gc/meter.ts';
@@ -29,6 +30,7 @@ import { TeamStorage } from './storage.ts';
 import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
+import { TeamCatalog } from './templates/team-catalog.ts';
 
 export interface ServiceOptions {
   settings: Settings;
@@ -47,6 +49,8 @@ export interface ServiceOptions {
 export interface Services extends ServiceOptions {
   keyring: Keyring;
   catalog: Catalog;
+  /** Routes find templates here, since it leaves out what the caller may not see. */
+  catalogOf: (caller: Pick<Caller, 'team' | 'isRoot'>) => TeamCatalog;
   builds: BuildService;
   images: ImageTemplates;
   registry: HostRegistry;
@@ -83,13 +87,15 @@ export function createServices(options: ServiceOptions): Services {
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
   const catalog = new Catalog(store, (template) => fallbacks.apply(template));
+  const keyring = new Keyring(options);
   const builds = new BuildService({ client, store, secret, placement });
   return {
     ...options,
-    keyring: new Keyring(options),
+    keyring,
     catalog,
+    catalogOf: (caller) => new TeamCatalog(catalog, keyring, caller),
     builds,
-    images: new ImageTemplates({ client, store, secret, catalog, builds }),
+    images: new ImageTemplates({ client, store, secret, builds }),
     registry,
     fleet,
     durable,

@@ -26,6 +26,9 @@ export const ownerOf = ({ id }: Pick<Team, 'id'>): string | undefined => (id ===
 
 export const owns = ({ id }: Pick<Team, 'id'>, owned: Owned): boolean => teamIdOf(owned) === id;
 
+/** What to add to the parts of an id or a key, so that each team has its own. `default` adds nothing. */
+export const scopeOf = ({ teamId }: Owned): string[] => (teamId === undefined ? [] : [teamId]);
+
 const Limit = z.int().min(0);
 
 /** One that is absent is no limit. */

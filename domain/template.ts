@@ -3,29 +3,24 @@ import { Resources, Size } from './machine.ts';
 import { SnapshotRef } from './manifest.ts';
 import { Id } from './names.ts';
 import { Format } from './record.ts';
+import { type Owned, TeamId } from './teams.ts';
 
 export const BASE_TEMPLATE = 'base';
 export const DEFAULT_TAG = 'default';
 
-/** The namespace of a name that gives none. */
-const DEFAULT_NAMESPACE = 'default';
-
-const REFERENCE = /^(?:([a-z0-9_-]{1,128})\/)?([a-z0-9_-]{1,128})(?::([a-z0-9_.-]{1,128}))?$/;
+const REFERENCE = /^((?:[a-z0-9_-]{1,128}\/)?[a-z0-9_-]{1,128})(?::([a-z0-9_.-]{1,128}))?$/;
 
 export interface TemplateReference {
-  /** A name or an id. */
+  /** An id, or a name with the namespace that it was given. */
   name: string;
   tag: string;
 }
 
 /** Parses `[namespace/]name[:tag]` or `id[:tag]`, in any case. */
 export function parseTemplateReference(text: string): TemplateReference | undefined {
-  const [, namespace = DEFAULT_NAMESPACE, name, tag = DEFAULT_TAG] = REFERENCE.exec(text.toLowerCase()) ?? [];
-  if (name === undefined) return undefined;
-  return { name: namespace === DEFAULT_NAMESPACE ? name : `${namespace}/${name}`, tag };
+  const [, name, tag = DEFAULT_TAG] = REFERENCE.exec(text.toLowerCase()) ?? [];
+  return name === undefined ? undefined : { name, tag };
 }
-
-export const qualifiedName = (name: string): string => (name.includes('/') ? name : `${DEFAULT_NAMESPACE}/${name}`);
 
 /** A template's disk, started at that size by some class of host. It is a cache: without it, that is done again. */
 export const Boot = z.object({ snapshot: SnapshotRef, size: Size });
@@ -116,8 +111,12 @@ export function reassigned(before: TagEntry | undefined, after: TagEntry): TagEn
 export const Template = z.object({
   format: Format,
   id: Id,
+  teamId: TeamId.optional(),
+  /** Without its team's namespace. */
   name: z.string().optional(),
   public: z.boolean(),
+  /** The sandboxes' snapshots that it had when it was marked public. Other teams get no other. */
+  publicSnapshots: z.array(z.uuid()).optional(),
   createdAt: z.iso.datetime(),
   updatedAt: z.iso.datetime(),
   buildCount: z.int(),
@@ -129,11 +128,13 @@ export const Template = z.object({
 export type Template = Omit<z.infer<typeof Template>, 'tags'> & { tags: TagEntry[] };
 
 /** Points `tags` of a template at a build, and makes the template if it is new. */
-export interface Publication {
+export interface Publication extends Owned {
   templateId: string;
   name?: string;
   tags: string[];
   build: Build;
   /** Leaves alone each tag whose build was requested later. */
   keepNewer?: boolean;
+  /** Also marks the template as public. */
+  public?: true;
 }

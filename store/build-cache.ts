@@ -5,6 +5,7 @@ import { Layer, type LayerId } from '../domain/layer.ts';
 import { GuestConfig, layersOf, Manifest } from '../domain/manifest.ts';
 import { SnapshotId } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
+import { scopeOf } from '../domain/teams.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
 import { getRecord, putRecord, updateRecord } from './records.ts';
@@ -28,6 +29,9 @@ export type RemoteLayer = z.infer<typeof RemoteLayer>;
 
 const KnownImage = z.object({ format: Format, digest: Digest, rootDigest: Digest.optional() });
 export type KnownImage = Omit<z.infer<typeof KnownImage>, 'format'>;
+
+export const knownImageKey = (image: string, teamId: string | undefined): string =>
+  keys.knownImage(derivedId(image, ...scopeOf({ teamId })));
 
 /**
  * Work that need not be done again. Write a record only once its layers are in the store. None keeps its layers from
@@ -95,13 +99,13 @@ export class BuildCache {
     });
   }
 
-  /** The manifest that an image's name led to when it was last looked up. */
-  knownImage(image: string): Promise<KnownImage | undefined> {
-    return getRecord(this.#store, keys.knownImage(derivedId(image)), KnownImage);
+  /** The manifest that an image's name led to when the team last looked it up. */
+  knownImage(image: string, teamId: string | undefined): Promise<KnownImage | undefined> {
+    return getRecord(this.#store, knownImageKey(image, teamId), KnownImage);
   }
 
-  async saveImage(image: string, { digest, rootDigest }: KnownImage): Promise<void> {
-    await putRecord(this.#store, keys.knownImage(derivedId(image)), { format: FORMAT, digest, rootDigest });
+  async saveImage(image: string, { digest, rootDigest }: KnownImage, teamId: string | undefined): Promise<void> {
+    await putRecord(this.#store, knownImageKey(image, teamId), { format: FORMAT, digest, rootDigest });
   }
 
   async #hasAll(layers: Layer[]): Promise<boolean> {

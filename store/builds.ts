@@ -41,7 +41,7 @@ export class Builds {
     if (record.bootOf) return;
     await Promise.all([
       this.#store.put(keys.templateBuilds(record.templateId) + positionOf(record), '', null),
-      this.#store.put(keys.indexEntry(keys.builtIndex, record.templateId), '', null),
+      this.#store.put(keys.indexEntry(keys.builtIndex(record.teamId), record.templateId), '', null),
     ]);
   }
 

@@ -2,7 +2,9 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { derivedId } from '../domain/ids.ts';
 import { isId } from '../domain/names.ts';
 import { FORMAT } from '../domain/record.ts';
+import { type Owned, scopeOf } from '../domain/teams.ts';
 import {
+  BASE_TEMPLATE,
   type Boot,
   type Build,
   type Publication,
@@ -21,7 +23,10 @@ const REMOVAL_POLL_MS = 50;
 const MAX_BOOTS = 32;
 
 /** A name's id follows from the name, so a look-up is one read and racing builders of a name meet in one record. */
-export const templateIdOf = (name: string): string => derivedId('template', name);
+export const templateIdOf = (name: string, teamId?: string): string =>
+  derivedId('template', name, ...scopeOf({ teamId }));
+
+export const BASE_TEMPLATE_ID = templateIdOf(BASE_TEMPLATE);
 
 /** Built templates, all users' snapshots, or those of one sandbox. */
 export type TemplateKind = 'built' | 'snapshots' | { sandboxId: string };
@@ -37,13 +42,19 @@ export interface TemplatePage {
   after?: string;
 }
 
-function indexOf(kind: TemplateKind): string {
-  if (kind === 'built') return keys.builtIndex;
-  return kind === 'snapshots' ? keys.snapshotIndex : keys.sandboxSnapshotIndex(kind.sandboxId);
+function indexOf(kind: TemplateKind, teamId?: string): string {
+  if (kind === 'built') return keys.builtIndex(teamId);
+  return kind === 'snapshots' ? keys.snapshotIndex(teamId) : keys.sandboxSnapshotIndex(kind.sandboxId);
 }
 
-export const indexesOf = ({ sandboxId }: Build): string[] =>
-  sandboxId === undefined ? [indexOf('built')] : [indexOf('snapshots'), indexOf({ sandboxId })];
+export const indexesOf = ({ sandboxId }: Build, teamId?: string): string[] =>
+  sandboxId === undefined ? [indexOf('built', teamId)] : [indexOf('snapshots', teamId), indexOf({ sandboxId })];
+
+/** `tag` may be a build's id. */
+export function versionOf(template: Template | undefined, tag: string): ResolvedTemplate | undefined {
+  const build = template?.tags.find((entry) => entry.tag === tag || entry.build.id === tag)?.build;
+  return template && build && { template, build };
+}
 
 const unlessDeleted = (template: Template | undefined): Template | undefined =>
   template?.tags.length ? template : undefined;
@@ -52,7 +63,7 @@ const requestTimeOf = ({ requestedAt, createdAt }: Build): number => Date.parse(
 
 export const isOfKind = (build: Build, kind: TemplateKind): boolean => indexesOf(build).includes(indexOf(kind));
 
-/** The names of templates and snapshots. */
+/** The names of templates and snapshots. Each team has its own, and no `teamId` stands for `default`. */
 export class Catalog {
   readonly #store: ObjectStore;
   readonly #view: ((stored: Template) => Promise<Template>) | undefined;
@@ -63,19 +74,19 @@ export class Catalog {
     this.#view = view;
   }
 
-  async find(nameOrId: string): Promise<Template | undefined> {
-    return (isId(nameOrId) ? await this.get(nameOrId) : undefined) ?? this.get(templateIdOf(nameOrId));
+  async find(nameOrId: string, teamId?: string): Promise<Template | undefined> {
+    const byId = isId(nameOrId) ? await this.get(nameOrId) : undefined;
+    return byId && byId.teamId === teamId ? byId : this.get(templateIdOf(nameOrId, teamId));
   }
 
-  async resolve({ name, tag }: TemplateReference): Promise<ResolvedTemplate | undefined> {
-    const template = await this.find(name);
-    const build = template?.tags.find((entry) => entry.tag === tag || entry.build.id === tag)?.build;
-    return template && build && { template, build };
+  async resolve({ name, tag }: TemplateReference, teamId?: string): Promise<ResolvedTemplate | undefined> {
+    return versionOf(await this.find(name, teamId), tag);
   }
 
   /** Safe to repeat. */
   async publish(publication: Publication): Promise<void> {
-    const entries = indexesOf(publication.build).map((index) => keys.indexEntry(index, publication.templateId));
+    const { build, teamId, templateId } = publication;
+    const entries = indexesOf(build, teamId).map((index) => keys.indexEntry(index, templateId));
     // The index first, so that a crash cannot leave a template that no list shows.
     await Promise.all(entries.map((entry) => this.#store.put(entry, '', null)));
     while (!(await this.#tag(publication))) await sleep(REMOVAL_POLL_MS);
@@ -86,7 +97,8 @@ export class Catalog {
   }
 
   /** Writes nothing while the collector is removing the record of a deleted template of this name. */
-  #tag({ templateId, name, tags: wanted, build, keepNewer }: Publication): Promise<Template | undefined> {
+  #tag(publication: Publication): Promise<Template | undefined> {
+    const { templateId, teamId, name, tags: wanted, build, keepNewer } = publication;
     const now = new Date().toISOString();
     return updateRecord(this.#store, keys.template(templateId), Template, async (stored) => {
       if (Date.now() < (stored?.removingUntil ?? 0)) return undefined;
@@ -101,7 +113,8 @@ export class Catalog {
         return reassigned(before && (await withoutSuperseded(this.#store, before)), { tag, build, assignedAt: now });
       };
       return {
-        ...(current ?? { format: FORMAT, id: templateId, name, public: false, createdAt: now }),
+        ...(current ?? { format: FORMAT, id: templateId, teamId, name, createdAt: now }),
+        public: publication.public ?? current?.public ?? false,
         updatedAt: now,
         buildCount: (current?.buildCount ?? 0) + (known ? 0 : 1),
         tags: [...others, ...(await Promise.all(tags.map(entryOf)))],
@@ -147,20 +160,21 @@ export class Catalog {
     );
   }
 
+  /** A snapshot that is saved under the name later stays private until this is called again. */
   async setPublic({ id }: Template, isPublic: boolean): Promise<void> {
-    await updateRecord(
-      this.#store,
-      keys.template(id),
-      Template,
-      (current) => current && { ...current, public: isPublic },
-    );
+    await updateRecord(this.#store, keys.template(id), Template, (current) => {
+      if (!current) return undefined;
+      const snapshots = current.tags.flatMap(({ build }) => (isOfKind(build, 'snapshots') ? build.id : []));
+      return { ...current, public: isPublic, publicSnapshots: isPublic ? snapshots : undefined };
+    });
   }
 
-  async list(kind: TemplateKind, page: { limit: number; after?: string }): Promise<TemplatePage> {
+  async list(kind: TemplateKind, page: Owned & { limit: number; after?: string }): Promise<TemplatePage> {
     const templates: Template[] = [];
-    for await (const id of this.ids(kind, page.after)) {
+    for await (const id of this.ids(kind, page)) {
       const template = await this.get(id);
-      if (!template?.tags.some(({ build }) => isOfKind(build, kind))) continue;
+      // The index of a sandbox may be another team's.
+      if (template?.teamId !== page.teamId || !template?.tags.some(({ build }) => isOfKind(build, kind))) continue;
       if (templates.length === page.limit) return { templates, after: templates.at(-1)?.id };
       templates.push(template);
     }
@@ -168,8 +182,8 @@ export class Catalog {
   }
 
   /** In ascending order. Some are of templates that have been deleted, or whose first build has not succeeded. */
-  async *ids(kind: TemplateKind, after?: string): AsyncGenerator<string> {
-    const index = indexOf(kind);
+  async *ids(kind: TemplateKind, { teamId, after }: Owned & { after?: string }): AsyncGenerator<string> {
+    const index = indexOf(kind, teamId);
     for await (const key of this.#store.list(index, after && keys.indexEntry(index, after))) {
       yield key.slice(key.lastIndexOf('/') + 1);
     }

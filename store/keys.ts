@@ -1,6 +1,9 @@
 /** Spreads ids over folders, so that no listing has to read a huge one. */
 const sharded = (id: string): string => `${id.slice(0, 2)}/${id}`;
 
+/** What belongs to `default` lies where it did before there were teams. */
+const teamFolder = (teamId: string | undefined): string => (teamId === undefined ? '' : `teams/${teamId}/`);
+
 /** Where everything lies in the object store. */
 export const keys = {
   layer: (id: string): string => `layers/${sharded(id)}`,
@@ -13,8 +16,8 @@ export const keys = {
   apiKeys: 'api-keys.json',
   /** Empty objects that list the templates of one kind. An entry may outlive its template. */
   indexEntry: (index: string, templateId: string): string => `${index}${sharded(templateId)}`,
-  builtIndex: 'index/built/',
-  snapshotIndex: 'index/snapshots/',
+  builtIndex: (teamId?: string): string => `index/${teamFolder(teamId)}built/`,
+  snapshotIndex: (teamId?: string): string => `index/${teamFolder(teamId)}snapshots/`,
   sandboxSnapshotIndex: (sandboxId: string): string => `index/sandboxes/${sharded(sandboxId)}/`,
   build: (id: string): string => `builds/${sharded(id)}/build.json`,
   /** Exists from a build's start to its end. */
@@ -30,7 +33,8 @@ export const keys = {
   /** The folder of all that is recorded of a sandbox. */
   records: (sandboxId: string): string => `records/${sharded(sandboxId)}/`,
   // Anything under `cache/` may be deleted at any time.
-  uploadName: (filesHash: string): string => `cache/uploads/${sharded(filesHash)}.json`,
+  uploadName: (filesHash: string, teamId?: string): string =>
+    `cache/uploads/${teamFolder(teamId)}${sharded(filesHash)}.json`,
   cacheMount: (hash: string): string => `cache/mounts/${sharded(hash)}.json`,
   conversion: (hash: string): string => `cache/conversions/${sharded(hash)}.json`,
   cachedStep: (hash: string): string => `cache/steps/${sharded(hash)}.json`,

@@ -13,7 +13,7 @@ export const UploadName = z.object({ format: Format, uploadId: z.uuid(), usedAt:
 
 /**
  * Archives for builds. A files hash cannot be checked against its archive, so it only points at one: uploading again
- * replaces a bad archive, and does not change what a running build reads.
+ * replaces a bad archive, and does not change what a running build reads. So each team has hashes of its own.
  */
 export class Uploads {
   readonly #store: ObjectStore;
@@ -22,17 +22,17 @@ export class Uploads {
     this.#store = store;
   }
 
-  async save(filesHash: string, content: AsyncIterable<Uint8Array>): Promise<void> {
+  async save(filesHash: string, content: AsyncIterable<Uint8Array>, teamId?: string): Promise<void> {
     const uploadId = randomUUID();
     await this.#store.upload(keys.upload(uploadId), Readable.from(content, { objectMode: false }));
     const usedAt = new Date().toISOString();
-    await putRecord(this.#store, keys.uploadName(filesHash), { format: FORMAT, uploadId, usedAt });
+    await putRecord(this.#store, keys.uploadName(filesHash, teamId), { format: FORMAT, uploadId, usedAt });
   }
 
   /** The id of the latest upload with this hash, if it is still there. */
-  async find(filesHash: string): Promise<string | undefined> {
+  async find(filesHash: string, teamId?: string): Promise<string | undefined> {
     const usedAt = new Date().toISOString();
-    const key = keys.uploadName(filesHash);
+    const key = keys.uploadName(filesHash, teamId);
     const uploadId = (await updateRecord(this.#store, key, UploadName, (name) => name && { ...name, usedAt }))
       ?.uploadId;
     return uploadId && (await this.#store.size(keys.upload(uploadId))) !== undefined ? uploadId : undefined;

@@ -70,11 +70,14 @@ export function createRoutes(services: Services): Route[] {
       // Before the first wait, because a client may hang up during a pull and its room must not stay reserved.
       const answered = new AbortController();
       res.once('close', () => answered.abort());
+      const visible = services.catalogOf(caller);
       // A sandbox that the index cannot take would start, and then be answered with an error.
       const [{ template, build }] = await Promise.all([
         cold
-          ? images.ofImage(body.templateID, size)
-          : timeline.resolve(body.templateID).then((checkpoint) => checkpoint ?? images.find(body.templateID, size)),
+          ? images.ofImage(visible, body.templateID, size)
+          : timeline
+              .resolve(caller.team, body.templateID)
+              .then((checkpoint) => checkpoint ?? images.find(visible, body.templateID, size)),
         database.ping(),
       ]);
       tellFallback(res, { template, build });

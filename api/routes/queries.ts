@@ -3,8 +3,8 @@ import { AenvError } from '../../domain/errors.ts';
 import { SandboxEvents } from '../../domain/fleet-api.ts';
 import { isId } from '../../domain/names.ts';
 import { ClientState } from '../../domain/sandbox.ts';
+import type { Caller } from '../../domain/teams.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
-import { templateIdOf } from '../../store/catalog.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxEvents } from '../sandboxes/events.ts';
 import type { Services } from '../services.ts';
@@ -13,18 +13,18 @@ import { ListQuery } from './sandbox-schemas.ts';
 import { Detail, Listed } from './sandbox-views.ts';
 
 /** The routes that read sandboxes. */
-export function queryRoutes({ catalog, client, durable, index, sandboxes, settings, views }: Services): Route[] {
+export function queryRoutes({ catalogOf, client, durable, index, sandboxes, settings, views }: Services): Route[] {
   /** A deleted template's sandboxes live on, so a name or id that the catalog lacks is still worth a search. */
-  async function templateIdIn(text: string): Promise<string> {
-    const name = parseTemplateReference(text)?.name ?? text;
-    return (await catalog.find(name))?.id ?? (isId(name) ? name : templateIdOf(name));
+  async function templateIdIn(caller: Caller, text: string): Promise<string> {
+    const [visible, name] = [catalogOf(caller), parseTemplateReference(text)?.name ?? text];
+    return (await visible.find(name))?.id ?? (isId(name) ? name : visible.idOf(name));
   }
 
   return [
     route(
       'GET /v2/sandboxes',
       { summary: 'List sandboxes', query: ListQuery, answer: z.array(Listed), paged: true },
-      async ({ query: { state, template, nextToken, endReason, endedAfter, endedBefore, ...query }, res }) => {
+      async ({ query: { state, template, nextToken, endReason, endedAfter, endedBefore, ...query }, caller, res }) => {
         const states = state?.length ? state : ClientState.options;
         const reasons = endReason?.length ? endReason : undefined;
         if ((reasons ?? endedAfter ?? endedBefore) !== undefined && states.some((name) => name !== 'ended')) {
@@ -35,7 +35,7 @@ export function queryRoutes({ catalog, client, durable, index, sandboxes, settin
           ...query,
           states: states.filter((name) => name !== 'ended'),
           ended: state?.includes('ended') ? { from, to: endedBefore, reasons } : undefined,
-          templateId: template ? await templateIdIn(template) : undefined,
+          templateId: template ? await templateIdIn(caller, template) : undefined,
           after: nextToken,
         });
         const listed = page.map((sandbox) => views.listed(sandbox));

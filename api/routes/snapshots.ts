@@ -5,21 +5,16 @@ import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { randomId } from '../../domain/ids.ts';
+import type { SnapshotRef } from '../../domain/manifest.ts';
 import { isId } from '../../domain/names.ts';
 import { DEFAULT_TIMEOUT_SECONDS, resourcesOf, TimeoutSeconds } from '../../domain/sandbox.ts';
-import {
-  DEFAULT_TAG,
-  Fallback,
-  parseTemplateReference,
-  qualifiedName,
-  type TagEntry,
-  type Template,
-} from '../../domain/template.ts';
-import { isOfKind, type ResolvedTemplate, templateIdOf, type TemplateKind } from '../../store/catalog.ts';
+import { DEFAULT_TAG, Fallback, parseTemplateReference, type TagEntry, type Template } from '../../domain/template.ts';
+import { isOfKind, type ResolvedTemplate, type TemplateKind } from '../../store/catalog.ts';
 import { rollbackUpdate, snapshotUpdate } from '../../workflows/sandbox/messages.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { deleteVersions, tellFallback } from '../templates/find.ts';
+import type { TeamCatalog } from '../templates/team-catalog.ts';
 import { paged, Paging } from './paging.ts';
 import { KeepsMemory } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
@@ -51,9 +46,25 @@ interface Version extends TagEntry {
 
 const snapshotNotFound = (text: string): AenvError => new AenvError('not-found', `Snapshot '${text}' was not found.`);
 
-function snapshotView({ id, name }: Pick<Template, 'id' | 'name'>, tag: string): z.infer<typeof SnapshotNames> {
-  const snapshotID = `${name === undefined ? id : qualifiedName(name)}:${tag}`;
+function snapshotView(
+  visible: TeamCatalog,
+  { id, teamId, name }: Pick<Template, 'id' | 'teamId' | 'name'>,
+  tag: string,
+): z.infer<typeof SnapshotNames> {
+  const snapshotID = `${name === undefined ? id : visible.fullName({ name, teamId })}:${tag}`;
   return { snapshotID, names: name === undefined ? [] : [snapshotID] };
+}
+
+async function find(visible: TeamCatalog, text: string): Promise<{ template?: Template; tag?: string }> {
+  const reference = parseTemplateReference(text);
+  return { template: reference && (await visible.find(reference.name)), tag: reference?.tag };
+}
+
+async function requirePrivateName(visible: TeamCatalog, name: string): Promise<void> {
+  const existing = await visible.findForSaving(name);
+  if (!existing || !visible.isShared(existing)) return;
+  const why = "and a snapshot holds its sandbox's memory and variables";
+  throw new AenvError('conflict', `Other teams can start ${name}, ${why}; give the snapshot another name.`);
 }
 
 const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?: string): Version[] =>
@@ -62,24 +73,30 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
   );
 
 /** Users' snapshots, which are templates. */
-export function snapshotRoutes({ catalog, database, durable, sandboxes, timeline, views }: Services): Route[] {
-  async function find(text: string): Promise<{ template?: Template; tag?: string }> {
-    const reference = parseTemplateReference(text);
-    return { template: reference && (await catalog.find(reference.name)), tag: reference?.tag };
-  }
+export function snapshotRoutes(services: Services): Route[] {
+  const { catalog, catalogOf, database, durable, sandboxes, timeline, views } = services;
 
   /** A template or a checkpoint will do too. */
-  async function resolve(text: string): Promise<ResolvedTemplate> {
+  async function resolve(visible: TeamCatalog, text: string): Promise<ResolvedTemplate> {
     const reference = parseTemplateReference(text);
-    const found = (await timeline.resolve(text)) ?? (reference && (await catalog.resolve(reference)));
+    const found = (await timeline.resolve(visible.team, text)) ?? (reference && (await visible.resolve(reference)));
     if (!found) throw snapshotNotFound(text);
     return found;
   }
 
-  const describe = (versions: Version[]): Promise<z.infer<typeof Snapshot>[]> =>
+  /** That of one of the team's sandboxes, or else of what `resolve` finds. */
+  async function snapshotToPersist(visible: TeamCatalog, id: string): Promise<SnapshotRef> {
+    const sandbox = await sandboxes.find(id);
+    if (sandbox && visible.owns(sandbox.facts)) return sandbox.status.snapshot;
+    const { template, build } = await resolve(visible, id);
+    if (!visible.owns(template)) visible.requireChangeable(template);
+    return build.snapshot;
+  }
+
+  const describe = (visible: TeamCatalog, versions: Version[]): Promise<z.infer<typeof Snapshot>[]> =>
     pLimit(PARALLEL_READS).map(versions, async ({ template, tag, build, fallback }) => ({
-      ...snapshotView(template, tag),
-      sandboxID: build.sandboxId,
+      ...snapshotView(visible, template, tag),
+      sandboxID: visible.owns(template) ? build.sandboxId : undefined,
       createdAt: build.createdAt,
       ...(await durable.report(build.snapshot.id)),
       fallback,
@@ -89,48 +106,64 @@ export function snapshotRoutes({ catalog, database, durable, sandboxes, timeline
     route(
       'POST /sandboxes/{id}/snapshots',
       { summary: 'Make a template of this moment', body: SnapshotBody, status: 201, answer: SnapshotNames },
-      async ({ params, body, res }) => {
-        const { name, tag = DEFAULT_TAG } = body.name ?? {};
-        const templateId = name === undefined ? randomId() : templateIdOf(name);
+      async ({ params, body, caller, res }) => {
+        const visible = catalogOf(caller);
+        const { name: given, tag = DEFAULT_TAG } = body.name ?? {};
+        if (given !== undefined) await requirePrivateName(visible, given);
+        const [templateId, name] = given === undefined ? [randomId()] : [visible.idOf(given), visible.localName(given)];
         const request = { templateId, name, tag, buildId: randomUUID(), memory: body.memory ?? undefined };
         await database.ping();
         res.locals.unsafeToRetry = true;
         await sandboxes.send(params.id, snapshotUpdate, request);
-        return snapshotView({ id: templateId, name }, tag);
+        return snapshotView(visible, { id: templateId, teamId: visible.teamId, name }, tag);
       },
     ),
 
     route(
       'GET /snapshots',
       { summary: 'List snapshots', query: SnapshotQuery, answer: z.array(Snapshot), paged: true },
-      async ({ query: { sandboxID, name, limit, nextToken }, res }) => {
+      async ({ query: { sandboxID, name, limit, nextToken }, caller, res }) => {
+        const visible = catalogOf(caller);
         if (sandboxID && !isId(sandboxID)) return [];
         const kind = sandboxID ? { sandboxId: sandboxID } : 'snapshots';
         if (name) {
-          const { template, tag } = await find(name);
-          return describe(versionsIn(template, kind, name.includes(':') ? tag : undefined));
+          const { template, tag } = await find(visible, name);
+          if (!template || !visible.owns(template)) return [];
+          return describe(visible, versionsIn(template, kind, name.includes(':') ? tag : undefined));
         }
-        const { templates, after } = await catalog.list(kind, { limit, after: nextToken });
-        return paged(res, await describe(templates.flatMap((template) => versionsIn(template, kind))), after);
+        const { templates, after } = await catalog.list(kind, { teamId: visible.teamId, limit, after: nextToken });
+        return paged(
+          res,
+          await describe(
+            visible,
+            templates.flatMap((template) => versionsIn(template, kind)),
+          ),
+          after,
+        );
       },
     ),
 
-    route('GET /snapshots/{id}', { summary: 'Describe a snapshot', answer: Snapshot }, async ({ params: { id } }) => {
-      const { template, tag } = await find(id);
-      const [snapshot] = await describe(versionsIn(template, 'snapshots', tag));
-      if (!snapshot) throw snapshotNotFound(id);
-      return snapshot;
-    }),
+    route(
+      'GET /snapshots/{id}',
+      { summary: 'Describe a snapshot', answer: Snapshot },
+      async ({ params: { id }, caller }) => {
+        const visible = catalogOf(caller);
+        const { template, tag } = await find(visible, id);
+        const [snapshot] = await describe(visible, versionsIn(template, 'snapshots', tag));
+        if (!snapshot) throw snapshotNotFound(id);
+        return snapshot;
+      },
+    ),
 
-    route('DELETE /snapshots/{id}', { summary: 'Delete a snapshot' }, ({ params }) =>
-      deleteVersions(catalog, params.id),
+    route('DELETE /snapshots/{id}', { summary: 'Delete a snapshot' }, ({ params, caller }) =>
+      deleteVersions(catalog, catalogOf(caller), params.id),
     ),
 
     route(
       'POST /snapshots/{id}/retry',
       { summary: 'Try again to make a snapshot or a paused sandbox durable', status: 202, answer: DurabilityReport },
-      async ({ params: { id } }) => {
-        const { snapshot } = (await sandboxes.find(id))?.status ?? (await resolve(id)).build;
+      async ({ params: { id }, caller }) => {
+        const snapshot = await snapshotToPersist(catalogOf(caller), id);
         if ((await durable.report(snapshot.id)).durability !== 'durable') await durable.persist(snapshot);
         return durable.report(snapshot.id);
       },
@@ -139,8 +172,8 @@ export function snapshotRoutes({ catalog, database, durable, sandboxes, timeline
     route(
       'POST /sandboxes/{id}/rollback',
       { summary: 'Return a sandbox to a snapshot', body: RollbackBody, answer: Connection },
-      async ({ params, body: { snapshotID: name, timeout }, res }) => {
-        const [sandbox, found] = await Promise.all([sandboxes.get(params.id), resolve(name)]);
+      async ({ params, body: { snapshotID: name, timeout }, caller, res }) => {
+        const [sandbox, found] = await Promise.all([sandboxes.get(params.id), resolve(catalogOf(caller), name)]);
         const { snapshot, resources } = found.build;
         tellFallback(res, found);
         if (!isDeepStrictEqual(resources, resourcesOf(sandbox))) {

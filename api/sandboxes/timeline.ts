@@ -3,6 +3,7 @@ import { derivedUuid } from '../../domain/ids.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { Sandbox } from '../../domain/sandbox.ts';
+import { owns, type Team } from '../../domain/teams.ts';
 import { checkpointName, keptUntil, parseCheckpointName, type Retention } from '../../domain/timeline/checkpoints.ts';
 import { applyEntries, type SandboxRecord } from '../../domain/timeline/record.ts';
 import type { Step } from '../../domain/timeline/steps.ts';
@@ -97,19 +98,21 @@ export class Timeline {
   }
 
   /** A checkpoint as a version of its sandbox's template. Undefined if the text is no checkpoint's name. */
-  async resolve(name: string): Promise<ResolvedTemplate | undefined> {
+  async resolve(team: Team, name: string): Promise<ResolvedTemplate | undefined> {
     const { sandboxId, step = 0 } = parseCheckpointName(name) ?? {};
     if (sandboxId === undefined) return undefined;
     const sandbox = await this.get(sandboxId);
+    if (!owns(team, sandbox.facts)) throw sandboxNotFound(sandboxId);
     const snapshot = await this.checkpoint(sandbox, step);
     const manifest = await this.#options.durable.manifestOf(snapshot.id);
     if (!manifest) throw new AenvError('failed', `Checkpoint ${name} is missing from the store.`);
     const { resources, createdAt } = manifest;
-    const { templateId: id, templateName } = sandbox.facts;
+    const { teamId, templateId: id, templateName } = sandbox.facts;
     return {
       template: {
         format: FORMAT,
         id,
+        teamId,
         name: templateName,
         public: false,
         buildCount: 0,

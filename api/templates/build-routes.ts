@@ -4,8 +4,8 @@ import { type BuildRecord, type BuildSize, BuildStatus, LogEntry } from '../../d
 import { AenvError } from '../../domain/errors.ts';
 import { RegistryCredentials } from '../../domain/images/credentials.ts';
 import { isId } from '../../domain/names.ts';
+import { ownerOf } from '../../domain/teams.ts';
 import { DEFAULT_TAG } from '../../domain/template.ts';
-import { templateIdOf } from '../../store/catalog.ts';
 import { parse } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import { atLeast, pageOfLog } from '../routes/log-pages.ts';
@@ -13,6 +13,7 @@ import type { Services } from '../services.ts';
 import { StartBody, workOf } from './plans.ts';
 import { requestPull } from './pull-names.ts';
 import { BuildRequest, LogsQuery, templateSizeOf, StatusQuery } from './schemas.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 import { HashParams, uploadUrl } from './uploads.ts';
 import { Names, namesOf, ReasonView, reasonView, recordOf, shownBuild } from './views.ts';
 
@@ -32,38 +33,63 @@ const Progress = z.object({
   reason: ReasonView.optional(),
 });
 
+interface BuildParams {
+  id: string;
+  buildId: string;
+}
+
 /** Requesting, starting and watching a build. */
-export function buildRoutes({ builds, images, catalog, secret }: Services): Route[] {
-  async function findBuild({ id, buildId }: { id: string; buildId: string }): Promise<BuildRecord> {
+export function buildRoutes({ builds, images, catalog, catalogOf, secret }: Services): Route[] {
+  /** Of another team's public template it finds only the versions, as the catalog has them. */
+  async function findBuild(visible: TeamCatalog, { id, buildId }: BuildParams): Promise<BuildRecord> {
     const record = z.uuid().safeParse(buildId).success ? await builds.records.get(buildId) : undefined;
-    if (record && (record.templateId === id || record.name === id)) return builds.settled(record);
-    const found = await catalog.resolve({ name: id, tag: buildId });
+    if (record && visible.owns(record) && (record.templateId === id || record.name === visible.localName(id))) {
+      return builds.settled(record);
+    }
+    const found = await visible.resolve({ name: id, tag: buildId });
     if (found?.build.id === buildId) return recordOf(found.template, found.build);
     throw new AenvError('not-found', `Build '${buildId}' of template '${id}' was not found.`);
   }
 
   /** AgentENV's CLI sends the template's id as the build's, and means the latest. */
-  async function findWatched(params: { id: string; buildId: string }): Promise<BuildRecord> {
-    if (params.buildId !== params.id || !isId(params.id)) return findBuild(params);
-    const latest = (await builds.latest(params.id)) ?? shownBuild(await catalog.get(params.id), undefined);
-    return latest ?? findBuild(params);
+  async function findWatched(visible: TeamCatalog, params: BuildParams): Promise<BuildRecord> {
+    const { id, buildId } = params;
+    if (buildId !== id || !isId(id)) return findBuild(visible, params);
+    const latest = (await builds.latest(id, visible.teamId)) ?? shownBuild(await visible.find(id), undefined);
+    return latest ?? findBuild(visible, params);
   }
 
+  /** To other teams it is empty. */
+  const logOf = async (
+    visible: TeamCatalog,
+    record: BuildRecord,
+    offset?: number,
+    limit?: number,
+  ): Promise<LogEntry[]> => (visible.owns(record) ? builds.logs.read(record.leader ?? record.id, offset, limit) : []);
+
   async function request(
+    visible: TeamCatalog,
     reference: { name: string; tag?: string },
-    { tags: more, pull }: z.infer<typeof BuildRequest>,
+    { tags: more, pull, public: isPublic }: z.infer<typeof BuildRequest>,
     size: BuildSize,
   ): Promise<BuildRecord> {
     if (pull?.otherNames) {
       if (more?.length) throw new AenvError('invalid', 'tags: cannot be given with pull.otherNames');
+      if (isPublic) throw new AenvError('invalid', 'public: cannot be given with pull.otherNames');
       const names = [reference, ...pull.otherNames].map(({ name }) => name);
-      return requestPull({ catalog, builds }, { names, tag: reference.tag ?? DEFAULT_TAG, source: pull.source, size });
+      return requestPull({ visible, builds }, { names, tag: reference.tag ?? DEFAULT_TAG, source: pull.source, size });
     }
     const given = [...new Set([...(reference.tag ? [reference.tag] : []), ...(more ?? [])])];
-    const tags = given.length > 0 ? given : [DEFAULT_TAG];
-    const existing = await catalog.find(reference.name);
-    const name = existing?.name ?? reference.name;
-    return builds.request({ templateId: existing?.id ?? templateIdOf(name), name, tags, size, source: pull?.source });
+    const existing = await visible.findForSaving(reference.name);
+    return builds.request({
+      teamId: visible.teamId,
+      templateId: existing?.id ?? visible.idOf(reference.name),
+      name: existing?.name ?? visible.localName(reference.name),
+      tags: given.length > 0 ? given : [DEFAULT_TAG],
+      public: isPublic || undefined,
+      size,
+      source: pull?.source,
+    });
   }
 
   return [
@@ -75,13 +101,15 @@ export function buildRoutes({ builds, images, catalog, secret }: Services): Rout
         status: 202,
         answer: Requested,
       },
-      async ({ body }) => {
+      async ({ body, caller }) => {
+        const visible = catalogOf(caller);
         const reference = body.name ?? body.alias;
         if (!reference) throw new AenvError('invalid', 'name: is required');
         const size = { ...templateSizeOf(body), minFreeMiB: body.minFreeDiskMb ?? undefined };
-        const { id, templateId, name, tags } = await request(reference, body, size);
+        const record = await request(visible, reference, body, size);
+        const { id, templateId, tags } = record;
         const isPublic = (await catalog.get(templateId))?.public ?? false;
-        return { templateID: templateId, buildID: id, public: isPublic, tags, ...namesOf(name) };
+        return { templateID: templateId, buildID: id, public: isPublic, tags, ...namesOf(visible, record) };
       },
     ),
 
@@ -93,28 +121,34 @@ export function buildRoutes({ builds, images, catalog, secret }: Services): Rout
         status: 201,
         answer: z.object({ present: z.boolean(), url: z.string() }),
       },
-      async ({ params: { hash }, req }) => ({
-        present: (await builds.uploads.find(hash)) !== undefined,
-        url: uploadUrl(req, secret, hash),
-      }),
+      async ({ params: { hash }, caller: { team, key, readOnly }, req }) => {
+        if (readOnly) throw new AenvError('forbidden', `The key ${key} is read-only, and gets no link to upload to.`);
+        const present = (await builds.uploads.find(hash, ownerOf(team))) !== undefined;
+        return { present, url: uploadUrl(req, secret, hash, ownerOf(team)) };
+      },
     ),
 
     route(
       'POST /v2/templates/{id}/builds/{buildId}',
       { summary: "Start a build, from an SDK's steps or a Dockerfile's stages", body: StartBody, status: 202 },
-      async ({ params, body }) => builds.start(await findBuild(params), await workOf(body, catalog, secret)),
+      async ({ params, body, caller }) => {
+        const visible = catalogOf(caller);
+        const record = await findBuild(visible, params);
+        visible.requireChangeable({ id: record.templateId, teamId: record.teamId });
+        await builds.start(record, await workOf(body, visible, secret));
+      },
     ),
 
     route(
       'GET /templates/{id}/builds/{buildId}/status',
       { summary: "Give a build's status, and its log from an offset", query: StatusQuery, answer: Progress },
-      async ({ params, query: { logsOffset, limit, level } }) => {
+      async ({ params, query: { logsOffset, limit, level }, caller }) => {
+        const visible = catalogOf(caller);
         // The record first: once it says that the build has ended, the log is whole.
-        const record = await findWatched(params);
-        const logId = record.leader ?? record.id;
+        const record = await findWatched(visible, params);
         const logEntries = level
-          ? (await builds.logs.read(logId)).filter(atLeast(level)).slice(logsOffset, logsOffset + limit)
-          : await builds.logs.read(logId, logsOffset, limit);
+          ? (await logOf(visible, record)).filter(atLeast(level)).slice(logsOffset, logsOffset + limit)
+          : await logOf(visible, record, logsOffset, limit);
         const { templateId: templateID, status } = record;
         return { templateID, buildID: params.buildId, status, logs: [], logEntries, reason: reasonView(record) };
       },
@@ -123,17 +157,17 @@ export function buildRoutes({ builds, images, catalog, secret }: Services): Rout
     route(
       'GET /templates/{id}/builds/{buildId}/logs',
       { summary: "Give a build's log from a time", query: LogsQuery, answer: z.object({ logs: z.array(LogEntry) }) },
-      async ({ params, query }) => {
-        const record = await findBuild(params);
-        return { logs: pageOfLog(await builds.logs.read(record.leader ?? record.id), query) };
+      async ({ params, query, caller }) => {
+        const visible = catalogOf(caller);
+        return { logs: pageOfLog(await logOf(visible, await findBuild(visible, params)), query) };
       },
     ),
 
     route(
       'POST /images/inspect',
       { summary: "Give an image's digest and configuration", body: InspectRequest, answer: InspectedImage },
-      ({ body: { image, login } }) =>
-        images.inspect(image, login && parse(RegistryCredentials, { type: 'registry', ...login })),
+      ({ body: { image, login }, caller }) =>
+        images.inspect(catalogOf(caller), image, login && parse(RegistryCredentials, { type: 'registry', ...login })),
     ),
   ].flat();
 }

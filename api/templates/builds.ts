@@ -30,7 +30,7 @@ const CALL_TIMEOUT_MS = 30_000;
 const CHECK_MS = 3_000;
 const MAX_CHECKED = 10_000;
 
-export type Work = Omit<BuildPlan, 'size' | 'secretsOf'> & { secrets?: BuildSecrets };
+export type Work = Omit<BuildPlan, 'teamId' | 'size' | 'secretsOf'> & { secrets?: BuildSecrets };
 
 export interface BuildServiceOptions {
   client: Client;
@@ -76,7 +76,7 @@ export class BuildService {
   }
 
   async request(
-    request: Pick<BuildRecord, 'templateId' | 'name' | 'tags' | 'size' | 'source' | 'bootOf'>,
+    request: Pick<BuildRecord, 'teamId' | 'templateId' | 'name' | 'tags' | 'public' | 'size' | 'source' | 'bootOf'>,
   ): Promise<BuildRecord> {
     const now = new Date().toISOString();
     const record: BuildRecord = {
@@ -93,9 +93,9 @@ export class BuildService {
 
   /** Safe to repeat with the same work. */
   async start(record: BuildRecord, { secrets, ...work }: Work): Promise<void> {
-    const { id: buildId, templateId, size } = record;
+    const { id: buildId, teamId, templateId, size } = record;
     if (hasEnded(record)) throw new AenvError('conflict', `Build ${buildId} has ended; request a new one.`);
-    const plan = { ...work, size, secretsOf: secrets && buildId };
+    const plan = { ...work, teamId, size, secretsOf: secrets && buildId };
     const stages = outlineOf(plan);
     const uploads = await this.#uploadsOf(plan);
     const vmm = work.boot?.vmm;
@@ -148,8 +148,11 @@ export class BuildService {
     throw error;
   }
 
-  async latest(templateId: string): Promise<BuildRecord | undefined> {
-    for await (const { record } of this.records.of(templateId)) return this.settled(record);
+  /** Undefined also if the template is another team's. */
+  async latest(templateId: string, teamId: string | undefined): Promise<BuildRecord | undefined> {
+    for await (const { record } of this.records.of(templateId)) {
+      return record.teamId === teamId ? this.settled(record) : undefined;
+    }
     return undefined;
   }
 
@@ -174,7 +177,7 @@ export class BuildService {
 
   async #uploadsOf(plan: BuildPlan): Promise<Record<string, string>> {
     const find = async (hash: string): Promise<[string, string]> => {
-      const uploadId = await this.uploads.find(hash);
+      const uploadId = await this.uploads.find(hash, plan.teamId);
       if (uploadId === undefined) throw new AenvError('invalid', `The files ${hash} have not been uploaded.`);
       return [hash, uploadId];
     };

@@ -2,6 +2,7 @@ import type { Response } from 'express';
 import { AenvError } from '../../domain/errors.ts';
 import { FALLBACK_HEADER, parseTemplateReference, type Template } from '../../domain/template.ts';
 import type { Catalog, ResolvedTemplate } from '../../store/catalog.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 
 export const templateNotFound = (text: string): AenvError =>
   new AenvError('not-found', `Template '${text}' was not found.`);
@@ -12,17 +13,18 @@ export function tellFallback(res: Response, { template, build }: ResolvedTemplat
   if (fallback) res.set(FALLBACK_HEADER, fallback.message);
 }
 
-export async function findTemplate(catalog: Catalog, text: string): Promise<Template> {
+export async function findTemplate(visible: TeamCatalog, text: string): Promise<Template> {
   const reference = parseTemplateReference(text);
-  const template = reference && (await catalog.find(reference.name));
+  const template = reference && (await visible.find(reference.name));
   if (!template) throw templateNotFound(text);
   return template;
 }
 
 /** A tag names one version, and the template's other versions stay. Without one, all of them go. */
-export async function deleteVersions(catalog: Catalog, text: string): Promise<void> {
+export async function deleteVersions(catalog: Catalog, visible: TeamCatalog, text: string): Promise<void> {
   const reference = parseTemplateReference(text);
-  const template = reference && (await catalog.find(reference.name));
+  const template = reference && (await visible.find(reference.name));
+  if (template) visible.requireChangeable(template);
   const deleted = template && (await catalog.delete(template, text.includes(':') ? reference.tag : undefined));
   if (!deleted) throw new AenvError('not-found', `Template or snapshot '${text}' was not found.`);
 }

@@ -11,15 +11,17 @@ import { formatImageReference, type ImageReference, parseImageReference } from '
 import { detailsOf, summaryOf } from '../../domain/labels.ts';
 import { isId, SHARED_QUEUE } from '../../domain/names.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { type Build, DEFAULT_TAG, parseTemplateReference, type Template } from '../../domain/template.ts';
 import { BuildCache, type KnownImage } from '../../store/build-cache.ts';
-import type { Catalog } from '../../store/catalog.ts';
+import { versionOf } from '../../store/catalog.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { within } from '../../temporal/deadline.ts';
 import { failureOf } from '../../temporal/failures.ts';
 import { SingleFlight } from '../../util/single-flight.ts';
 import type { inspectImage } from '../../workflows/build/images.ts';
 import type { BuildService } from './builds.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 
 const INSPECT_TIMEOUT_MS = 180_000;
 /** How long creates share a look-up, and so how late they may notice that a tag has moved. */
@@ -30,7 +32,6 @@ export interface ImageTemplatesOptions {
   client: Client;
   store: ObjectStore;
   secret: ClusterSecret;
-  catalog: Catalog;
   builds: BuildService;
 }
 
@@ -57,7 +58,7 @@ function imageRemedy(text: string): string {
   }
 }
 
-/** Templates that are made of an image when a sandbox first asks for it. */
+/** Templates that are made of an image when a sandbox first asks for it. Each team has its own, and its own look-ups. */
 export class ImageTemplates {
   readonly #options: ImageTemplatesOptions;
   readonly #cache: BuildCache;
@@ -76,59 +77,60 @@ export class ImageTemplates {
   }
 
   /** What a create's `templateID` stands for: a template, or else an image at `size`. */
-  async find(text: string, size: BuildSize): Promise<FoundTemplate> {
-    const { catalog } = this.#options;
+  async find(visible: TeamCatalog, text: string, size: BuildSize): Promise<FoundTemplate> {
     const notFound = (more = ''): AenvError => new AenvError('not-found', `Template '${text}' was not found.${more}`);
     const reference = parseTemplateReference(text);
-    const found = reference && (await catalog.resolve(reference));
+    const template = reference && (await visible.find(reference.name));
+    const found = reference && versionOf(template, reference.tag);
     if (found) return found;
     if (!looksLikeImage(text) || (reference && looksLikeOurs(text))) throw notFound();
-    if (reference && (await catalog.find(reference.name))) throw notFound(imageRemedy(text));
+    if (reference && (template ?? visible.localName(reference.name) !== reference.name))
+      throw notFound(imageRemedy(text));
     let image: ImageReference;
     let digest: Digest;
     try {
       image = parseImageReference(text);
-      digest = await this.#digestOf(image);
+      digest = await this.#digestOf(visible, image);
     } catch (error) {
       if (!reference || !(error instanceof AenvError) || error.kind === 'unavailable') throw error;
       throw notFound(` Nor can it be pulled: ${error.message}`);
     }
-    return this.#templateOf(image, digest, size);
+    return this.#templateOf(visible, image, digest, size);
   }
 
-  async ofImage(text: string, size: BuildSize): Promise<FoundTemplate> {
+  async ofImage(visible: TeamCatalog, text: string, size: BuildSize): Promise<FoundTemplate> {
     const image = parseImageReference(text);
-    return this.#templateOf(image, await this.#digestOf(image), size);
+    return this.#templateOf(visible, image, await this.#digestOf(visible, image), size);
   }
 
-  async inspect(text: string, credentials?: RegistryCredentials): Promise<InspectedImage> {
+  async inspect({ teamId }: Owned, text: string, credentials?: RegistryCredentials): Promise<InspectedImage> {
     const reference = parseImageReference(text);
-    const { digest, sealedConfig } = await this.#ask(formatImageReference(reference), { credentials });
+    const { digest, sealedConfig } = await this.#ask(formatImageReference(reference), { teamId, credentials });
     const { env, entrypoint, cmd, shell, onBuild } = this.#options.secret.decrypt(sealedConfig, ImageConfig);
     return { image: pinned(reference, digest), env, entrypoint, cmd, shell, onBuild };
   }
 
-  /** Creates bring no credentials, so all may share one answer. A look-up that has them must not come here. */
-  async #digestOf(reference: ImageReference): Promise<Digest> {
-    const image = formatImageReference(reference);
-    const recent = this.#recent.get(image);
+  /** Creates bring no credentials, so a team's may share one answer. A look-up that has them must not come here. */
+  async #digestOf({ teamId }: Owned, reference: ImageReference): Promise<Digest> {
+    const key = [formatImageReference(reference), ...scopeOf({ teamId })].join(' ');
+    const recent = this.#recent.get(key);
     if (recent) return recent;
-    return this.#lookUps.run(image, async () => {
-      const digest = await this.#lookUp(reference);
-      this.#recent.set(image, digest);
+    return this.#lookUps.run(key, async () => {
+      const digest = await this.#lookUp({ teamId }, reference);
+      this.#recent.set(key, digest);
       return digest;
     });
   }
 
   /** A tag may have moved, so its registry is asked. While that fails to answer, its last answer stands. */
-  async #lookUp(reference: ImageReference): Promise<Digest> {
+  async #lookUp({ teamId }: Owned, reference: ImageReference): Promise<Digest> {
     const image = formatImageReference(reference);
-    const known = await this.#cache.knownImage(image);
+    const known = await this.#cache.knownImage(image, teamId);
     if (known && reference.digest) return known.digest;
     try {
-      const found = await this.#ask(image, { known });
+      const found = await this.#ask(image, { teamId, known });
       if (found.digest !== known?.digest || found.rootDigest !== known.rootDigest)
-        await this.#cache.saveImage(image, found);
+        await this.#cache.saveImage(image, found, teamId);
       return found.digest;
     } catch (error) {
       if (known && error instanceof AenvError && error.kind === 'failed') return known.digest;
@@ -139,15 +141,16 @@ export class ImageTemplates {
   /** Gives `known` back if the image has not changed since. */
   async #ask<Known extends KnownImage = never>(
     image: string,
-    { credentials, known }: { credentials?: RegistryCredentials; known?: Known },
+    { teamId, credentials, known }: Owned & { credentials?: RegistryCredentials; known?: Known },
   ): Promise<SealedImage | Known> {
     const { client, secret } = this.#options;
     const knownRoot = known?.rootDigest;
-    const query = { image, knownRoot, sealedCredentials: credentials && secret.encrypt(credentials) };
+    const query = { teamId, image, knownRoot, sealedCredentials: credentials && secret.encrypt(credentials) };
+    const subject = JSON.stringify([image, credentials, knownRoot, ...scopeOf({ teamId })]);
     try {
       const found = await within(client, INSPECT_TIMEOUT_MS, () =>
         client.workflow.execute<typeof inspectImage>('inspectImage', {
-          workflowId: `inspect/${derivedId(secret.token('inspect', JSON.stringify([image, credentials, knownRoot])))}`,
+          workflowId: `inspect/${derivedId(secret.token('inspect', subject))}`,
           workflowIdConflictPolicy: 'USE_EXISTING',
           taskQueue: SHARED_QUEUE,
           staticSummary: summaryOf('Look up', image),
@@ -162,15 +165,23 @@ export class ImageTemplates {
     }
   }
 
-  #templateOf(reference: ImageReference, digest: Digest, size: BuildSize): Promise<FoundTemplate> {
-    const { catalog, builds } = this.#options;
-    const templateId = derivedId('image', digest, `${size.cpuCount} ${size.memoryMiB} ${size.diskMiB ?? 'default'}`);
-    const find = (): Promise<FoundTemplate | undefined> => catalog.resolve({ name: templateId, tag: DEFAULT_TAG });
+  #templateOf(
+    visible: TeamCatalog,
+    reference: ImageReference,
+    digest: Digest,
+    size: BuildSize,
+  ): Promise<FoundTemplate> {
+    const { builds } = this.#options;
+    const { teamId } = visible;
+    const sizeName = `${size.cpuCount} ${size.memoryMiB} ${size.diskMiB ?? 'default'}`;
+    const templateId = derivedId('image', digest, sizeName, ...scopeOf(visible));
+    const find = async (): Promise<FoundTemplate | undefined> =>
+      versionOf(await visible.findOwn(templateId), DEFAULT_TAG);
     return this.#builds.run(templateId, async () => {
       const known = await find();
       if (known) return known;
       const name = formatImageReference(reference);
-      const record = await builds.request({ templateId, name, tags: [DEFAULT_TAG], size });
+      const record = await builds.request({ teamId, templateId, name, tags: [DEFAULT_TAG], size });
       const stages = [{ from: { image: pinned(reference, digest) }, steps: [] }];
       await builds
         .start(record, { stages, start: {}, force: false })

@@ -10,13 +10,13 @@ import { AenvError } from '../../domain/errors.ts';
 import { pullNamesOfImage } from '../../domain/images/pull-names.ts';
 import { parseImageReference } from '../../domain/images/reference.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import { teamIdOf } from '../../domain/teams.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
-import type { Catalog } from '../../store/catalog.ts';
 import { failureOf } from '../../temporal/failures.ts';
 import { messageOf } from '../../util/errors.ts';
-import type { BuildService } from './builds.ts';
+import type { Services } from '../services.ts';
 import { workOf } from './plans.ts';
-import { earlierPull, type Pull, requestPull } from './pull-names.ts';
+import { earlierPull, type Pull, requestPull, type Stores } from './pull-names.ts';
 
 const RETRY_MS = 3_000;
 /** Every create reads its template's whole record, so a repository with more tags gets a template for each. */
@@ -35,11 +35,7 @@ export const sealList = (secret: ClusterSecret, list: ImageList): string =>
 const unsealList = (secret: ClusterSecret, sealed: string): ImageList =>
   ImageList.parse(JSON.parse(gunzipSync(Buffer.from(secret.decrypt(sealed, z.string()), 'base64')).toString()));
 
-export interface ImporterOptions {
-  catalog: Catalog;
-  builds: BuildService;
-  secret: ClusterSecret;
-}
+export type ImporterOptions = Pick<Services, 'keyring' | 'catalogOf' | 'builds' | 'secret'>;
 
 type Patiently = <T>(step: () => Promise<T>) => Promise<T>;
 
@@ -60,16 +56,16 @@ function isPassing(error: unknown): boolean {
 }
 
 async function pullOne(
-  options: ImporterOptions,
+  options: Stores & Pick<Services, 'secret'>,
   pull: Pull,
   { logins }: ImageList,
   { patiently, signal }: { patiently: Patiently; signal: AbortSignal },
 ): Promise<'pulled' | 'present'> {
-  const { catalog, builds, secret } = options;
+  const { visible, builds, secret } = options;
   if (await patiently(() => earlierPull(options, pull))) return 'present';
   const { registry } = parseImageReference(pull.source);
   const login = Object.hasOwn(logins, registry) ? logins[registry] : undefined;
-  const work = await workOf({ stages: [{ from: { image: pull.source }, login, steps: [] }] }, catalog, secret);
+  const work = await workOf({ stages: [{ from: { image: pull.source }, login, steps: [] }] }, visible, secret);
   const record = await patiently(() => requestPull(options, pull));
   await patiently(() => builds.start(record, work)).catch(async (error: unknown) => {
     // It was only waiting for its turn, so it is no failure of its template.
@@ -82,12 +78,12 @@ async function pullOne(
 
 /** Does an import's work. Once `signal` aborts it starts no more pulls, and leaves those under way to finish. */
 export async function pullAll(
-  options: ImporterOptions,
-  { sealedList, size, concurrency }: ImportInput,
+  { keyring, catalogOf, builds, secret }: ImporterOptions,
+  { teamId, sealedList, size, concurrency }: ImportInput,
   progress: ImportProgress,
   signal: AbortSignal,
 ): Promise<void> {
-  const list = unsealList(options.secret, sealedList);
+  const list = unsealList(secret, sealedList);
   const patiently: Patiently = async (step) => {
     for (; ; await sleep(RETRY_MS, undefined, { signal })) {
       try {
@@ -103,6 +99,8 @@ export async function pullAll(
     signal.throwIfAborted();
     const isCrowded = (byRepository.get(repositoryOf(image))?.length ?? 0) > MAX_TAGS_PER_TEMPLATE;
     try {
+      const team = await patiently(() => keyring.team(teamIdOf({ teamId })));
+      const options = { visible: catalogOf({ team, isRoot: false }), builds, secret };
       progress[await pullOne(options, pullOf(image, size, isCrowded), list, { patiently, signal })]++;
     } catch (error) {
       signal.throwIfAborted();

@@ -17,9 +17,9 @@ import { parseImageReference, quoted } from '../../domain/images/reference.ts';
 import { describeIssues } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
-import type { Catalog } from '../../store/catalog.ts';
 import { parse } from '../http/errors.ts';
 import type { Work } from './builds.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 
 const DEFAULT_IMAGE = 'e2bdev/base';
 const MAX_STEPS = 1000;
@@ -120,15 +120,18 @@ const startOf = (command?: Command | null, readyCommand?: Command | null, readyP
 /** As on E2B. */
 const WITH_SERVICES: StartPlan = { init: 'if-installed' };
 
-async function findParent(template: string, catalog: Catalog): Promise<{ from: PlannedSource; sealedStart?: string }> {
+async function findParent(
+  template: string,
+  visible: TeamCatalog,
+): Promise<{ from: PlannedSource; sealedStart?: string }> {
   const reference = parseTemplateReference(template);
-  const parent = (reference && (await catalog.resolve(reference)))?.build;
+  const parent = (reference && (await visible.resolve(reference)))?.build;
   if (!parent) throw new AenvError('not-found', `The base template ${quoted(template)} was not found.`);
   const { snapshot, sandboxId, sealedStart } = parent;
   return { from: { template, snapshot, unflushed: sandboxId !== undefined }, sealedStart };
 }
 
-async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
+async function sdkWork(body: z.infer<typeof SdkBuild>, visible: TeamCatalog, secret: ClusterSecret): Promise<Work> {
   const { fromImage, fromTemplate, fromImageRegistry, startCmd, readyCmd } = body;
   const forceAll = body.force ?? false;
   const steps = e2bSteps(body.steps ?? [], forceAll);
@@ -146,7 +149,7 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, catalog: Catalog, secret:
 
   if (fromImage || fromImageRegistry)
     throw invalid('fromTemplate: cannot be given with fromImage or fromImageRegistry');
-  const { from, sealedStart } = await findParent(fromTemplate, catalog);
+  const { from, sealedStart } = await findParent(fromTemplate, visible);
   const inherited = sealedStart === undefined ? {} : secret.decrypt(sealedStart, StartPlan);
   const start = startCmd
     ? startOf(startCmd, readyCmd)
@@ -172,12 +175,15 @@ function checkStep(step: StageStep, title: string): void {
   }
 }
 
-async function stageSource({ from, login }: DockerBuild['stages'][number], catalog: Catalog): Promise<PlannedSource> {
-  if ('template' in from) return (await findParent(from.template, catalog)).from;
+async function stageSource(
+  { from, login }: DockerBuild['stages'][number],
+  visible: TeamCatalog,
+): Promise<PlannedSource> {
+  if ('template' in from) return (await findParent(from.template, visible)).from;
   return 'image' in from ? imageSource(from.image, credentialsOf(login)) : from;
 }
 
-async function dockerWork(build: DockerBuild, catalog: Catalog): Promise<Work> {
+async function dockerWork(build: DockerBuild, visible: TeamCatalog): Promise<Work> {
   const { stages, init, startCmd, startMayFail, readyCmd, readyPort, secrets, force = false } = build;
   let count = 0;
   const planned: Work['stages'] = [];
@@ -188,7 +194,7 @@ async function dockerWork(build: DockerBuild, catalog: Catalog): Promise<Work> {
     // A build's host is chosen for one parent.
     if ('template' in from && index > 0) throw invalid(`stages.${index}: only the first can start from a template`);
     planned.push({
-      from: await stageSource(stage, catalog),
+      from: await stageSource(stage, visible),
       steps: steps.map((action) => {
         const title = shortened(dockerTitle(action)) || action.type;
         checkStep(action, title);
@@ -204,8 +210,12 @@ async function dockerWork(build: DockerBuild, catalog: Catalog): Promise<Work> {
   return { stages: planned, start, force, secrets };
 }
 
-export async function workOf(body: z.infer<typeof StartBody>, catalog: Catalog, secret: ClusterSecret): Promise<Work> {
-  const work = body.stages ? await dockerWork(body, catalog) : await sdkWork(body, catalog, secret);
+export async function workOf(
+  body: z.infer<typeof StartBody>,
+  visible: TeamCatalog,
+  secret: ClusterSecret,
+): Promise<Work> {
+  const work = body.stages ? await dockerWork(body, visible) : await sdkWork(body, visible, secret);
   if (work.stages.flatMap(({ steps }) => steps).length <= MAX_STEPS) return work;
   throw invalid(`A build has at most ${MAX_STEPS} steps; join some of them.`);
 }

@@ -5,11 +5,12 @@ import { derivedId } from '../../domain/ids.ts';
 import type { PullNames } from '../../domain/images/pull-names.ts';
 import { isSameSize } from '../../domain/machine.ts';
 import { DEFAULT_TAG } from '../../domain/template.ts';
-import { type Catalog, templateIdOf } from '../../store/catalog.ts';
+import { versionOf } from '../../store/catalog.ts';
 import type { BuildService } from './builds.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 
-interface Stores {
-  catalog: Catalog;
+export interface Stores {
+  visible: TeamCatalog;
   builds: BuildService;
 }
 
@@ -17,19 +18,23 @@ export type Pull = PullNames & Pick<BuildRecord, 'size'>;
 
 /** A build that records no source, such as a Dockerfile's or an older release's, is another's. */
 async function ownerOf(
-  { catalog, builds }: Stores,
+  { visible, builds }: Stores,
   name: string,
   tag: string,
   source: string,
 ): Promise<'none' | 'same' | 'other'> {
-  const found = await catalog.resolve({ name, tag });
-  if (!found) return 'none';
+  const template = await visible.find(name);
+  const place = template ?? { id: visible.idOf(name), teamId: visible.teamId };
+  // Nor does a pull hide another team's public template, or show its own image to other teams.
+  if (visible.isReserved(name) || !visible.mayChange(place)) return 'other';
+  const found = versionOf(template, tag);
+  if (!found) return template && visible.isShared(template) ? 'other' : 'none';
   return (await builds.records.get(found.build.id))?.source === source ? 'same' : 'other';
 }
 
 /** Whether a template of that source and size exists under one of the names. */
-export async function earlierPull({ catalog }: Stores, { names, tag, source, size }: Pull): Promise<boolean> {
-  const found = await Promise.all(names.map((name) => catalog.resolve({ name, tag })));
+export async function earlierPull({ visible }: Stores, { names, tag, source, size }: Pull): Promise<boolean> {
+  const found = await Promise.all(names.map(async (name) => versionOf(await visible.findOwn(name), tag)));
   return found.some((each) => {
     if (each?.build.source !== source) return false;
     const { resources, maxSize } = each.build;
@@ -57,13 +62,15 @@ async function reserve(
 
 /** Requests the build under the first name whose `tag` is no other source's, with the default tag if that is not either. */
 export async function requestPull(stores: Stores, { names, tag, source, size }: Pull): Promise<BuildRecord> {
-  const { catalog, builds } = stores;
+  const { visible, builds } = stores;
   const owners = await Promise.all(names.map((name) => ownerOf(stores, name, tag, source)));
   const usable = ['same', 'none'].flatMap((owner) => names.filter((_, index) => owners[index] === owner));
   for (const wanted of usable) {
-    const { id: templateId = templateIdOf(wanted), name = wanted } = (await catalog.find(wanted)) ?? {};
+    const existing = await visible.findOwn(wanted);
+    const [templateId, name] = [existing?.id ?? visible.idOf(wanted), existing?.name ?? visible.localName(wanted)];
     const alsoDefault = tag !== DEFAULT_TAG && (await ownerOf(stores, name, DEFAULT_TAG, source)) !== 'other';
     const record = await builds.request({
+      teamId: visible.teamId,
       templateId,
       name,
       tags: alsoDefault ? [tag, DEFAULT_TAG] : [tag],

@@ -63,6 +63,7 @@ export const BuildRequest = TemplateSizeFields.extend({
   name: Name.nullish(),
   alias: Name.nullish(),
   tags: Tags.nullish(),
+  public: z.boolean().nullish().describe('If true, the template is marked as public when the build succeeds'),
   minFreeDiskMb: DiskMiB.min(0).nullish(),
   pull: z
     .object({

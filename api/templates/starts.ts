@@ -131,7 +131,14 @@ export class TemplateStarts {
     const [name, size] = [template.name ?? template.id, { cpuCount, memoryMiB }];
     const key = keyOf(build, size, vmm);
     return this.#booting.run(key, async () => {
-      const record = await builds.request({ templateId: template.id, name, tags: [], size, bootOf: build.id });
+      const record = await builds.request({
+        teamId: template.teamId,
+        templateId: template.id,
+        name,
+        tags: [],
+        size,
+        bootOf: build.id,
+      });
       const stages = [{ from: { template: name, snapshot: build.snapshot, unflushed: false }, steps: [] }];
       const start = build.sealedStart === undefined ? {} : secret.decrypt(build.sealedStart, StartPlan);
       await builds

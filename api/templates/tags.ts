@@ -43,7 +43,7 @@ function pageOf<T>(
 }
 
 /** A template's tags, and the builds that each has named. */
-export const tagRoutes = ({ catalog }: Services): Route[] =>
+export const tagRoutes = ({ catalog, catalogOf }: Services): Route[] =>
   [
     route(
       'POST /templates/tags',
@@ -53,23 +53,31 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
         status: 201,
         answer: z.object({ buildID: z.uuid(), tags: z.array(z.string()) }),
       },
-      async ({ body, res }) => {
+      async ({ body, caller, res }) => {
+        const visible = catalogOf(caller);
         const { name, tag = DEFAULT_TAG } = body.target;
-        const found = await catalog.resolve({ name, tag });
+        const found = await visible.resolve({ name, tag });
         if (!found) throw templateNotFound(`${name}:${tag}`);
         const { template, build } = found;
+        visible.requireChangeable(template);
         tellFallback(res, found);
         const tags = [...new Set(body.tags)];
-        await catalog.publish({ templateId: template.id, name: template.name, tags, build });
+        await catalog.publish({ templateId: template.id, teamId: template.teamId, name: template.name, tags, build });
         return { buildID: build.id, tags };
       },
     ),
 
-    route('DELETE /templates/tags', { summary: 'Remove tags', body: RemoveTags }, async ({ body: { name, tags } }) => {
-      if (name.tag !== undefined) throw new AenvError('invalid', 'name: must have no tag; list it in tags');
-      const template = await findTemplate(catalog, name.name);
-      for (const tag of tags) await catalog.delete(template, tag);
-    }),
+    route(
+      'DELETE /templates/tags',
+      { summary: 'Remove tags', body: RemoveTags },
+      async ({ body: { name, tags }, caller }) => {
+        if (name.tag !== undefined) throw new AenvError('invalid', 'name: must have no tag; list it in tags');
+        const visible = catalogOf(caller);
+        const template = await findTemplate(visible, name.name);
+        visible.requireChangeable(template);
+        for (const tag of tags) await catalog.delete(template, tag);
+      },
+    ),
 
     route(
       'GET /templates/{id}/tags',
@@ -79,8 +87,8 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
           z.object({ tag: z.string(), buildID: z.uuid(), createdAt: z.iso.datetime(), fallback: Fallback.optional() }),
         ),
       },
-      async ({ params }) =>
-        (await findTemplate(catalog, params.id)).tags.map((entry) => ({
+      async ({ params, caller }) =>
+        (await findTemplate(catalogOf(caller), params.id)).tags.map((entry) => ({
           tag: entry.tag,
           buildID: entry.build.id,
           createdAt: assignmentOf(entry).assignedAt,
@@ -91,7 +99,7 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
     route(
       'GET /templates/{id}/tags/count',
       { summary: "Count a template's tags", answer: z.object({ total: z.int() }) },
-      async ({ params }) => ({ total: (await findTemplate(catalog, params.id)).tags.length }),
+      async ({ params, caller }) => ({ total: (await findTemplate(catalogOf(caller), params.id)).tags.length }),
     ),
 
     route(
@@ -101,8 +109,8 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
         query: TagQuery,
         answer: z.object({ exists: z.boolean(), normalizedTag: z.string() }),
       },
-      async ({ params, query }) => {
-        const { tags } = await findTemplate(catalog, params.id);
+      async ({ params, caller, query }) => {
+        const { tags } = await findTemplate(catalogOf(caller), params.id);
         return { exists: tags.some(({ tag }) => tag === query.tag), normalizedTag: query.tag };
       },
     ),
@@ -114,8 +122,8 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
         query: TagGroupsQuery,
         answer: z.object({ tags: z.array(TagGroup), nextCursor }),
       },
-      async ({ params, query: { search = '', sort, tagsCursor, tagsLimit, assignmentLimit } }) => {
-        const { tags } = await findTemplate(catalog, params.id);
+      async ({ params, caller, query: { search = '', sort, tagsCursor, tagsLimit, assignmentLimit } }) => {
+        const { tags } = await findTemplate(catalogOf(caller), params.id);
         const { page, nextCursor } = pageOf(
           tags.filter(({ tag }) => tag.includes(search)),
           (entry) => (sort.startsWith('name') ? entry.tag : `${assignmentOf(entry).assignedAt}|${entry.tag}`),
@@ -136,8 +144,8 @@ export const tagRoutes = ({ catalog }: Services): Route[] =>
         query: AssignmentsQuery,
         answer: z.object({ data: z.array(Assignment), nextCursor }),
       },
-      async ({ params, query }) => {
-        const { tags } = await findTemplate(catalog, params.id);
+      async ({ params, caller, query }) => {
+        const { tags } = await findTemplate(catalogOf(caller), params.id);
         const { page, nextCursor } = pageOf(
           tags.filter(({ tag }) => tag === params.tag.toLowerCase()).flatMap(historyOf),
           ({ assignedAt, assignmentId }) => `${assignedAt}|${assignmentId}`,

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { FilesHash } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
+import { scopeOf, TeamId } from '../../domain/teams.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
@@ -10,17 +11,22 @@ const LINK_LIFETIME_SECONDS = 6 * 3600;
 const MAX_UPLOAD_GIB = 256;
 
 export const HashParams = z.object({ hash: FilesHash });
-const LinkQuery = z.object({ expires: z.string().default(''), signature: z.string().default('') });
+const LinkQuery = z.object({
+  expires: z.string().default(''),
+  signature: z.string().default(''),
+  team: TeamId.optional(),
+});
 
-const signatureOf = (secret: ClusterSecret, hash: string, expires: string): string =>
-  secret.token('upload', `${hash} ${expires}`);
+const signatureOf = (secret: ClusterSecret, hash: string, expires: string, teamId: string | undefined): string =>
+  secret.token(['upload', ...scopeOf({ teamId })].join(' '), `${hash} ${expires}`);
 
 /** The SDKs send no key with an upload, so its URL carries a credential. It leads where the client found the API. */
-export function uploadUrl(req: Request, secret: ClusterSecret, hash: string): string {
+export function uploadUrl(req: Request, secret: ClusterSecret, hash: string, teamId: string | undefined): string {
   const expires = String(Math.floor(Date.now() / 1000) + LINK_LIFETIME_SECONDS);
   const forwarded = (name: string): string | undefined => req.get(`x-forwarded-${name}`)?.split(',')[0]?.trim();
   const origin = `${forwarded('proto') ?? req.protocol}://${forwarded('host') ?? req.get('host') ?? 'localhost'}`;
-  return `${origin}/uploads/${hash}?expires=${expires}&signature=${signatureOf(secret, hash, expires)}`;
+  const query = { expires, signature: signatureOf(secret, hash, expires, teamId), ...(teamId && { team: teamId }) };
+  return `${origin}/uploads/${hash}?${new URLSearchParams(query).toString()}`;
 }
 
 async function* bounded(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
@@ -43,12 +49,12 @@ export const uploadRoutes = ({ builds, secret }: Services): Route[] =>
       streams: 'application/octet-stream',
       status: 200,
     },
-    async ({ params: { hash }, query: { expires, signature }, req }) => {
-      if (!secretsMatch(signature, signatureOf(secret, hash, expires)) || Number(expires) * 1000 < Date.now()) {
+    async ({ params: { hash }, query: { expires, signature, team: teamId }, req }) => {
+      if (!secretsMatch(signature, signatureOf(secret, hash, expires, teamId)) || Number(expires) * 1000 < Date.now()) {
         throw new AenvError('unauthenticated', 'The upload link is wrong or has expired; ask for a new one.');
       }
       try {
-        await builds.uploads.save(hash, bounded(req));
+        await builds.uploads.save(hash, bounded(req), teamId);
       } catch (error) {
         // A client that has hung up is no fault of the server's.
         if (req.errored !== error) throw error;

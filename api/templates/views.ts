@@ -2,7 +2,9 @@ import { z } from 'zod';
 import { type BuildRecord, BuildStatus, hasEnded, LogEntry } from '../../domain/builds/record.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
 import { FORMAT } from '../../domain/record.ts';
-import { type Build, DEFAULT_TAG, Fallback, qualifiedName, type Template } from '../../domain/template.ts';
+import type { Owned } from '../../domain/teams.ts';
+import { type Build, DEFAULT_TAG, Fallback, type Template } from '../../domain/template.ts';
+import type { TeamCatalog } from './team-catalog.ts';
 
 export const Names = z.object({ names: z.array(z.string()), aliases: z.array(z.string()) });
 
@@ -43,8 +45,8 @@ export type TemplateView = z.infer<typeof TemplateView>;
 
 export const ReasonView = z.object({ message: z.string(), step: z.string().optional(), logEntries: z.array(LogEntry) });
 
-export const namesOf = (name: string | undefined): z.infer<typeof Names> =>
-  name === undefined ? { names: [], aliases: [] } : { names: [qualifiedName(name)], aliases: [name] };
+export const namesOf = (visible: TeamCatalog, { name, teamId }: Owned & { name?: string }): z.infer<typeof Names> =>
+  name === undefined ? { names: [], aliases: [] } : { names: [visible.fullName({ name, teamId })], aliases: [name] };
 
 /** A build that is known only from the catalog, such as that of `base` or a snapshot. */
 export const recordOf = (
@@ -53,6 +55,7 @@ export const recordOf = (
 ): BuildRecord => ({
   format: FORMAT,
   id,
+  teamId: template.teamId,
   templateId: template.id,
   name: template.name ?? template.id,
   tags: template.tags.filter(({ build }) => build.id === id).map(({ tag }) => tag),
@@ -89,11 +92,15 @@ export function shownBuild(template: Template | undefined, latest: BuildRecord |
   return template && current && latest?.status !== 'building' ? recordOf(template, current.build) : latest;
 }
 
-export const templateView = (template: Template | undefined, shown: BuildRecord): TemplateView => ({
+export const templateView = (
+  visible: TeamCatalog,
+  template: Template | undefined,
+  shown: BuildRecord,
+): TemplateView => ({
   templateID: shown.templateId,
   buildID: shown.id,
   buildStatus: shown.status,
-  ...namesOf(template ? template.name : shown.name),
+  ...namesOf(visible, template ?? shown),
   ...sizeView(shown),
   public: template?.public ?? false,
   createdAt: template?.createdAt ?? shown.createdAt,

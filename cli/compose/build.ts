@@ -79,7 +79,7 @@ function planOf({ project, variables, images, builds, projectHash, overrideHash 
 
 export async function buildStack(api: Api, options: ComposeOptions): Promise<void> {
   checkName(options.name);
-  if (parseTemplateReference(options.name)?.name === DOCKER_TEMPLATE) {
+  if (parseTemplateReference(options.name)?.name.replace(/^default\//, '') === DOCKER_TEMPLATE) {
     throw new AenvError('invalid', `Stacks are built on the template "${DOCKER_TEMPLATE}"; give another --name.`);
   }
   const project = await openProject(options.compose);

@@ -1,12 +1,13 @@
 // An import pulls a list of images, each into a template of its own.
 import { z } from 'zod';
+import type { Owned } from '../teams.ts';
 import type { BuildSize } from './record.ts';
 
 export const MAX_IMPORTED_IMAGES = 10_000;
 export const MAX_IMPORT_CONCURRENCY = 64;
 export const DEFAULT_IMPORT_CONCURRENCY = 4;
 
-export interface ImportInput {
+export interface ImportInput extends Owned {
   /** The images' references and their registries' logins, compressed and encrypted. */
   sealedList: string;
   total: number;

@@ -3,6 +3,7 @@ import type { Need } from '../hosts/placement.ts';
 import { RegistryCredentials } from '../images/credentials.ts';
 import { Vmm } from '../machine.ts';
 import { SnapshotRef } from '../manifest.ts';
+import { TeamId } from '../teams.ts';
 import { StageStep, FilesHash } from './docker.ts';
 import type { FilesOrigin } from './mounts.ts';
 import { BuildSize } from './record.ts';
@@ -71,6 +72,8 @@ export type StartPlan = z.infer<typeof StartPlan>;
 
 /** All that a build is to do, whichever client asked. It holds secrets, so it is stored sealed and enters no history. */
 export const BuildPlan = z.object({
+  /** Whose caches and registry access it has. So it is identical to no other team's build. */
+  teamId: TeamId.optional(),
   size: BuildSize,
   stages: z.array(z.object({ from: PlannedSource, steps: z.array(PlannedStep) })),
   start: StartPlan,

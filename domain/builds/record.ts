@@ -3,6 +3,7 @@ import { ERROR_KINDS } from '../errors.ts';
 import { Resources, Size } from '../machine.ts';
 import { Id } from '../names.ts';
 import { Format } from '../record.ts';
+import { TeamId } from '../teams.ts';
 import { Build } from '../template.ts';
 
 export const DEFAULT_CPU_COUNT = 2;
@@ -56,9 +57,13 @@ export type BuildStatus = z.infer<typeof BuildStatus>;
 export const BuildRecord = z.object({
   format: Format,
   id: z.uuid(),
+  /** Its template's team, also if another asked for the boot. */
+  teamId: TeamId.optional(),
   templateId: Id,
   name: z.string(),
   tags: z.array(z.string()),
+  /** If it succeeds, it marks its template as public. */
+  public: z.literal(true).optional(),
   /** Of a pull: the image's full reference, or the archive's path. */
   source: z.string().optional(),
   /** Of a pull from a registry: what the reference stood for. */

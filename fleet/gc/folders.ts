@@ -7,6 +7,8 @@ export const idOf = (key: string): string => /([^/.]*)[^/]*$/.exec(key)?.[1] ?? 
 
 export const buildIdOfEntry = (key: string): string => key.slice(-UUID_LENGTH);
 
+export const isBuiltEntry = (key: string): boolean => /^index\/(teams\/[^/]+\/)?built\//.test(key);
+
 export const sandboxOfRecord = (key: string): string => key.split('/')[2] ?? '';
 
 const itself = (key: string): string => key;
@@ -20,6 +22,7 @@ export const SWEPT_FOLDERS: Record<string, (key: string) => string> = {
   'index/built/': itself,
   'index/sandboxes/': itself,
   'index/snapshots/': itself,
+  'index/teams/': itself,
   'layers/': itself,
   'probes/': itself,
   'records/': (key) => keys.records(sandboxOfRecord(key)),

@@ -1,12 +1,12 @@
 // What the store's own records keep.
 import { z } from 'zod';
 import { BuildRecord, hasEnded, START_WITHIN_MS } from '../../domain/builds/record.ts';
-import { derivedId } from '../../domain/ids.ts';
 import { Layer } from '../../domain/layer.ts';
 import { SnapshotId } from '../../domain/names.ts';
-import { BASE_TEMPLATE, Template, versionsOf } from '../../domain/template.ts';
+import { Template, versionsOf } from '../../domain/template.ts';
+import { knownImageKey } from '../../store/build-cache.ts';
 import { CACHE_MOUNT_KEPT_MS } from '../../store/cache-mounts.ts';
-import { indexesOf, templateIdOf } from '../../store/catalog.ts';
+import { BASE_TEMPLATE_ID, indexesOf } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { decodeRecord, updateRecord } from '../../store/records.ts';
@@ -56,14 +56,24 @@ function releaseVersions(store: ObjectStore, key: string): Promise<Template | un
   });
 }
 
+/** A damaged record does not say which team's indexes have its template. */
+async function markEntriesOf({ store, marks, signal }: Marking, ids: Set<string>): Promise<void> {
+  for (const id of ids)
+    for (const index of [keys.builtIndex(), keys.snapshotIndex()]) marks.add(keys.indexEntry(index, id));
+  for await (const entry of store.list('index/teams/')) {
+    signal.throwIfAborted();
+    if (ids.has(idOf(entry))) marks.add(entry);
+  }
+}
+
 /** The indexes tell what a damaged template may name: its own builds, and the snapshots of the sandboxes that it is of. */
 async function markDamagedNames(marking: Marking, ids: Set<string>): Promise<void> {
   const { store, marks, doubts, signal } = marking;
+  await markEntriesOf(marking, ids);
   for (const id of ids) {
     marks.add(keys.template(id));
-    for (const index of [keys.builtIndex, keys.snapshotIndex]) marks.add(keys.indexEntry(index, id));
     // It has no record of its builds.
-    if (id === templateIdOf(BASE_TEMPLATE)) doubts.builtSnapshots = true;
+    if (id === BASE_TEMPLATE_ID) doubts.builtSnapshots = true;
     await forEach(store.list(keys.templateBuilds(id)), signal, async (entry) => {
       marks.add(keys.build(buildIdOfEntry(entry)));
       const product = (await readBuild(marking, buildIdOfEntry(entry)))?.product;
@@ -86,11 +96,11 @@ export async function markNames(marking: Marking): Promise<void> {
     if (!template?.tags.length) return;
     marks.add(key);
     // A template that was made of an image has the image's name.
-    if (template.name !== undefined) marks.add(keys.knownImage(derivedId(template.name)));
+    if (template.name !== undefined) marks.add(knownImageKey(template.name, template.teamId));
     for (const build of template.tags.flatMap(versionsOf)) {
       for (const { snapshot } of [build, ...(build.boots ?? [])]) marks.add(keys.manifest(snapshot.id));
       marks.add(keys.build(build.id));
-      for (const index of indexesOf(build)) marks.add(keys.indexEntry(index, template.id));
+      for (const index of indexesOf(build, template.teamId)) marks.add(keys.indexEntry(index, template.id));
     }
     const released = template.tags.some(({ previous }) => previous) ? await releaseVersions(store, key) : undefined;
     marking.tally?.addTemplate(released ?? template);
@@ -102,16 +112,17 @@ export async function markNames(marking: Marking): Promise<void> {
 export async function markListedBuilds(marking: Marking): Promise<number> {
   const { store, marks, doubts, signal } = marking;
   let waitingSince = Infinity;
+  const withDamagedBuilds = new Set<string>();
   await forEach(store.list('index/builds/'), signal, async (entry) => {
     const key = keys.build(buildIdOfEntry(entry));
     const record = await readBuild(marking, buildIdOfEntry(entry));
     if (doubts.damaged.has(key)) {
-      marks.add(keys.indexEntry(keys.builtIndex, entry.split('/')[3] ?? ''));
+      withDamagedBuilds.add(entry.split('/')[3] ?? '');
       waitingSince = Math.min(waitingSince, Date.now() - START_WITHIN_MS);
     }
     if (!record || !(marks.has(key) || Date.now() < Date.parse(record.updatedAt) + BUILD_KEPT_MS)) return;
     marks.add(key);
-    marks.add(keys.indexEntry(keys.builtIndex, record.templateId));
+    marks.add(keys.indexEntry(keys.builtIndex(record.teamId), record.templateId));
     if (record.leader !== undefined) marks.add(keys.build(record.leader));
     if (hasEnded(record)) return;
     const createdAt = Date.parse(record.createdAt);
@@ -119,6 +130,7 @@ export async function markListedBuilds(marking: Marking): Promise<number> {
       waitingSince = Math.min(waitingSince, createdAt);
     }
   });
+  if (withDamagedBuilds.size > 0) await markEntriesOf(marking, withDamagedBuilds);
   return waitingSince;
 }
 

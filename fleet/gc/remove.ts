@@ -4,7 +4,7 @@ import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord, updateRecord } from '../../store/records.ts';
 import { inParallel } from '../../util/streams.ts';
-import { idOf } from './folders.ts';
+import { idOf, isBuiltEntry } from './folders.ts';
 import { deleteUnheld, DELETION_MS, putHold, requireTimeToDelete } from './holds.ts';
 import { isUploadName, referencesOfCache, uploadOf } from './records.ts';
 
@@ -23,9 +23,9 @@ async function removeTemplate(store: ObjectStore, key: string): Promise<boolean>
 async function isListed(store: ObjectStore, entry: string): Promise<boolean> {
   const id = idOf(entry);
   const template = await getRecord(store, keys.template(id), Template);
-  const indexes = template?.tags.flatMap(versionsOf).flatMap(indexesOf) ?? [];
+  const indexes = template?.tags.flatMap(versionsOf).flatMap((build) => indexesOf(build, template.teamId)) ?? [];
   if (indexes.some((index) => keys.indexEntry(index, id) === entry)) return true;
-  if (!entry.startsWith(keys.builtIndex)) return false;
+  if (!isBuiltEntry(entry)) return false;
   for await (const _build of store.list(keys.templateBuilds(id))) return true;
   return false;
 }

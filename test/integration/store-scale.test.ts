@@ -33,7 +33,7 @@ const LARGE = sized(10_000, 100_000);
 const build = someBuild();
 const names = new Map(Array.from({ length: LARGE }, (_, n) => [templateIdOf(`app-${n}`), `app-${n}`]));
 const idsOf = (count) => [...names.keys()].slice(0, count).sort();
-const indexKeyOf = (id) => keys.indexEntry(keys.builtIndex, id);
+const indexKeyOf = (id) => keys.indexEntry(keys.builtIndex(), id);
 
 function recordOf(id) {
   const { createdAt } = build;

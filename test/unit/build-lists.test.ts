@@ -4,18 +4,18 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import express from 'express';
 import { expect, onTestFinished, test } from 'vitest';
-import { routerOf } from '../../api/http/route.ts';
 import { BuildService } from '../../api/templates/builds.ts';
 import { templateRoutes } from '../../api/templates/routes.ts';
 import { Catalog, templateIdOf } from '../../store/catalog.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
+import { catalogServices, openRouter } from '../support/one-team.ts';
 
 test("a template's builds are listed by status and tag, in pages", async () => {
   const root = mkdtempSync(join(tmpdir(), 'aenv-store-'));
   const store = new DirectoryStore(root);
   const builds = new BuildService({ store });
   const server = express()
-    .use(routerOf(templateRoutes({ catalog: new Catalog(store), builds })))
+    .use(openRouter(templateRoutes({ ...catalogServices(new Catalog(store)), builds })))
     .listen(0, '127.0.0.1');
   onTestFinished(() => {
     server.close().closeAllConnections();

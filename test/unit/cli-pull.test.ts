@@ -3,7 +3,6 @@ import { asyncLocalStorage } from '@temporalio/activity';
 import express from 'express';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { createBuildRecordActivities } from '../../activities/build-records.ts';
-import { routerOf } from '../../api/http/route.ts';
 import { buildRoutes } from '../../api/templates/build-routes.ts';
 import { BuildService } from '../../api/templates/builds.ts';
 import { Api } from '../../cli/client/api.ts';
@@ -14,6 +13,7 @@ import { parseTemplateReference } from '../../domain/template.ts';
 import { Catalog, templateIdOf } from '../../store/catalog.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
 import { listen } from '../support/image-server.ts';
+import { catalogServices, openRouter } from '../support/one-team.ts';
 import { folderWith } from '../support/setup.ts';
 
 vi.mock('../../cli/client/output.ts');
@@ -36,7 +36,8 @@ async function server() {
     open.push(id);
     images.set(id, work.stages[0].from.image);
   };
-  const { host } = await listen(express().use(express.json(), routerOf(buildRoutes({ builds, catalog, secret }))));
+  const routes = buildRoutes({ ...catalogServices(catalog), builds, secret });
+  const { host } = await listen(express().use(express.json(), openRouter(routes)));
   const api = new Api({ url: `http://${host}`, apiKey: 'key' });
   const { endBuild } = createBuildRecordActivities({ builds: builds.records, catalog, secret });
 

@@ -46,7 +46,7 @@ test('ids have one form, and derived ones depend on how the parts are split', ()
 
 test.each([
   ['App', { name: 'app', tag: 'default' }],
-  ['default/app:v1.2', { name: 'app', tag: 'v1.2' }],
+  ['default/app:v1.2', { name: 'default/app', tag: 'v1.2' }],
   ['team/app', { name: 'team/app', tag: 'default' }],
   ['app:', undefined],
   ['../app', undefined],

@@ -127,7 +127,7 @@ test('what a deleted cache record named is kept until the builds that were open 
 
 test('a name that comes back while its old record is swept is found and listed', async () => {
   const templateId = templateIdOf('app');
-  const due = [keys.indexEntry(keys.builtIndex, templateId), keys.template(templateId)];
+  const due = [keys.indexEntry(keys.builtIndex(), templateId), keys.template(templateId)];
   const resources = { cpuCount: 1, memoryMiB: 256, diskMiB: 1024 };
   const build = {
     id: randomUUID(),

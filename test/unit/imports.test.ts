@@ -8,6 +8,7 @@ import { readImageList } from '../../cli/client/image-list.ts';
 import { nothingImported } from '../../domain/builds/import.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
+import { catalogServices } from '../support/one-team.ts';
 import { folderWith } from '../support/setup.ts';
 import { times } from '../support/size.ts';
 
@@ -50,10 +51,10 @@ test('10,000 images with digests fit a payload, go a few at a time, and outlast 
       if (failing.has(records.get(id).source)) throw new WorkflowFailedError('failed', cause, undefined);
     },
   };
-  const catalog = { resolve: async () => undefined, find: async () => undefined };
+  const services = { ...catalogServices({ find: async () => undefined }), builds, secret };
   const progress = nothingImported(images.length);
   const input = { sealedList, size: { cpuCount: 1, memoryMiB: 256 }, concurrency: 7 };
-  const importing = pullAll({ catalog, builds, secret }, input, progress, new AbortController().signal);
+  const importing = pullAll(services, input, progress, new AbortController().signal);
   await expect.poll(() => progress.waitingFor).toBe('No host has room.');
   load.isFull = false;
   await importing;

@@ -216,6 +216,7 @@ export class SandboxLifecycle {
     const snapshot = await this.#snapshotOfNow('Snapshot', { purpose: 'snapshot', memory, stop: false });
     const [sandboxId, resources] = [this.facts.id, resourcesOf(this)];
     await shared(`Name the snapshot ${name ?? templateId}`).publishTemplate({
+      teamId: this.facts.teamId,
       templateId,
       name,
       tags: [tag],

@@ -9,6 +9,7 @@ import { Images } from '../../../host/builds/images.ts';
 import { DirectoryStore } from '../../../store/directory-store.ts';
 import { listen, serveImage, sources } from '../../support/image-server.ts';
 import { file, image, index, layer } from '../../support/images.ts';
+import { CALLER, catalogServices } from '../../support/one-team.ts';
 import { REGISTRY_LOGIN, startRegistry } from '../../support/registry.ts';
 import { folderWith } from '../../support/setup.ts';
 
@@ -35,12 +36,13 @@ async function apiServer() {
     return createRegistryActivities(new Images({ registry, secret }), (work) => work).inspectImage(...args);
   });
   const client = { withDeadline: (_, call) => call(), workflow: { execute } };
-  const catalog = { resolve: async ({ name }) => name };
-  const images = new ImageTemplates({ client, secret, catalog, store: new DirectoryStore(await folderWith()) });
+  const find = async (id) => ({ id, tags: [{ tag: 'default', build: {} }] });
+  const visible = catalogServices({ find }).catalogOf(CALLER);
+  const images = new ImageTemplates({ client, secret, store: new DirectoryStore(await folderWith()) });
   return {
     images,
     execute,
-    create: (name) => images.ofImage(name, size),
+    create: async (name) => (await images.ofImage(visible, name, size)).template.id,
     wait: () => vi.advanceTimersByTime(LOOK_UP_TTL_MS + 1),
   };
 }
@@ -67,7 +69,7 @@ test.each([
 test("a look-up with one caller's login lets no other caller in", async () => {
   const name = await guarded.push('private:1', one);
   const { images, create } = await apiServer();
-  const { image: pinned } = await images.inspect(name, REGISTRY_LOGIN);
+  const { image: pinned } = await images.inspect({}, name, REGISTRY_LOGIN);
   const sourceOf = sources();
   for (const reference of [name, pinned]) {
     await sourceOf(reference, REGISTRY_LOGIN).resolve();
