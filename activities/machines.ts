@@ -5,7 +5,8 @@ import { activity, workflowIdOf } from './define.ts';
 export interface MachineActivities {
   /** Returns when the machine began to run, by the host's clock, unless it has ended since. */
   startMachine(request: StartRequest): Promise<number | undefined>;
-  captureMachine(request: CaptureRequest): Promise<void>;
+  /** Returns true if it has saved the memory of a guest that did not answer. */
+  captureMachine(request: CaptureRequest): Promise<boolean | undefined>;
   setEgress(request: EgressRequest): Promise<void>;
   endSandbox(request: { id: string }): Promise<void>;
   knowsMachine(machine: MachineRef): Promise<boolean>;

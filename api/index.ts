@@ -14,6 +14,7 @@ import { addDatabaseMetrics, addFleetMetrics, countTraffic } from './http/metric
 import { acceptUpgrades } from './http/upgrades.ts';
 import { SandboxProxy } from './proxy/index.ts';
 import { targetOf } from './proxy/target.ts';
+import { RENEW_MS } from './sandboxes/quotas.ts';
 import { createServices, type ServiceOptions } from './services.ts';
 import { startWorkflowWorker } from './workflow-worker.ts';
 
@@ -69,6 +70,9 @@ export function createApiServer(options: ServiceOptions): ApiServer {
       void watchForOrphans(services, closed.signal);
       void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
         services.load.sample().catch((err: unknown) => logger.debug({ err }, 'could not record the load')),
+      );
+      void repeat(RENEW_MS, closed.signal, () =>
+        services.quotas.tend().catch((err: unknown) => logger.debug({ err }, 'could not renew the reservations')),
       );
       refusal = undefined;
     },

@@ -5,6 +5,7 @@ import type { Settings } from '../config/settings/schema.ts';
 import type { Tls } from '../config/tls.ts';
 import type { Database } from '../db/database.ts';
 import { LoadHistory } from '../db/load.ts';
+import { Reservations } from '../db/reservations.ts';
 import { SandboxIndex } from '../db/sandboxes.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Caller } from '../domain/teams.ts';
@@ -25,6 +26,7 @@ import { Signers } from './proxy/signers.ts';
 import { SandboxViews } from './routes/sandbox-views.ts';
 import { HeadStart } from './sandboxes/head-start.ts';
 import { Sandboxes } from './sandboxes/index.ts';
+import { SandboxQuotas } from './sandboxes/quotas.ts';
 import { Timeline } from './sandboxes/timeline.ts';
 import { TeamStorage } from './storage.ts';
 import { BuildService } from './templates/builds.ts';
@@ -59,6 +61,7 @@ export interface Services extends ServiceOptions {
   placement: Placement;
   locator: Locator;
   sandboxes: Sandboxes;
+  quotas: SandboxQuotas;
   index: SandboxIndex;
   indexer: Indexer;
   load: LoadHistory;
@@ -70,6 +73,7 @@ export interface Services extends ServiceOptions {
 
 export function createServices(options: ServiceOptions): Services {
   const { settings, client, store, database, secret, logger } = options;
+  const keyring = new Keyring(options);
   const registry = new HostRegistry(store, database);
   const fleet = new Fleet(registry, secret, options);
   const durable = new DurableSnapshots(store, client);
@@ -83,7 +87,17 @@ export function createServices(options: ServiceOptions): Services {
     recordKeepMs: settings.recordKeepSeconds * 1000,
     logger,
   });
-  const sandboxes = new Sandboxes({ client, database, index, indexer, routes, headStart: new HeadStart(fleet) });
+  const quotas = new SandboxQuotas({ reservations: new Reservations(database), indexer });
+  const sandboxes = new Sandboxes({
+    client,
+    database,
+    index,
+    indexer,
+    routes,
+    quotas,
+    keyring,
+    headStart: new HeadStart(fleet),
+  });
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
   const catalog = new Catalog(store, (template) => fallbacks.apply(template));
@@ -102,6 +116,7 @@ export function createServices(options: ServiceOptions): Services {
     placement,
     locator: new Locator({ fleet, routes, sandboxes, signers: new Signers({ routes, index, secret }) }),
     sandboxes,
+    quotas,
     index,
     indexer,
     load: new LoadHistory(database, index),

@@ -1,7 +1,10 @@
 import { Kysely, sql } from 'kysely';
 import { Migrator } from 'kysely/migration';
 import { AenvError } from '../domain/errors.ts';
+import { resourcesOf } from '../domain/sandbox.ts';
+import { DEFAULT_TEAM_ID } from '../domain/teams.ts';
 import type { ColumnTypes, Engine } from './engine.ts';
+import { sandboxOf } from './sandboxes.ts';
 import type { Tables } from './tables.ts';
 
 type Migration = (db: Kysely<unknown>, types: ColumnTypes) => Promise<void>;
@@ -82,6 +85,66 @@ const MIGRATIONS: Record<string, Migration> = {
         .where(sql.ref('ended_at'), 'is not', null)
         .execute();
     }
+  },
+
+  async '006-teams'(db, { text, integer }) {
+    const { schema } = db;
+    for (const [name, type, value] of [
+      ['team_id', text, DEFAULT_TEAM_ID],
+      ['cpus', integer, 0],
+      ['memory_mib', integer, 0],
+    ] as const) {
+      await schema
+        .alterTable('sandboxes')
+        .addColumn(name, type, (column) => column.notNull().defaultTo(value))
+        .execute();
+    }
+    const open = sql<{
+      id: string;
+      facts: string;
+      status: string;
+    }>`select id, facts, status from sandboxes where ended_at is null`;
+    for (const { id, facts, status } of (await open.execute(db)).rows) {
+      const { cpuCount, memoryMiB } = resourcesOf(sandboxOf({ facts, status }));
+      await sql`update sandboxes set cpus = ${cpuCount}, memory_mib = ${memoryMiB} where id = ${id}`.execute(db);
+    }
+    // The second also answers a quota's sums by itself.
+    for (const [name, ended, columns] of [
+      ['open_team', 'is', ['started_at', 'id']],
+      ['open_team_state', 'is', ['state', 'started_at', 'id', 'cpus', 'memory_mib']],
+      ['past_team', 'is not', ['started_at', 'id']],
+      ['past_team_end_reason', 'is not', ['end_reason', 'started_at', 'id']],
+    ] as const) {
+      await schema
+        .createIndex(`sandboxes_${name}`)
+        .on('sandboxes')
+        .columns(['team_id', ...columns])
+        .where(sql.ref('ended_at'), ended, null)
+        .execute();
+    }
+    await schema
+      .createTable('reservations')
+      .addColumn('id', text, (column) => column.notNull())
+      .addColumn('sandbox_id', text, (column) => column.notNull())
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('cpus', integer, (column) => column.notNull())
+      .addColumn('memory_mib', integer, (column) => column.notNull())
+      .addColumn('expires_at', integer, (column) => column.notNull())
+      .addPrimaryKeyConstraint('reservations_key', ['id', 'sandbox_id'])
+      .execute();
+    await schema
+      .createTable('team_load')
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('time', integer, (column) => column.notNull())
+      .addColumn('running', integer, (column) => column.notNull())
+      .addColumn('started', integer, (column) => column.notNull())
+      .addPrimaryKeyConstraint('team_load_key', ['team_id', 'time'])
+      .execute();
+    await schema.createIndex('team_load_time').on('team_load').column('time').execute();
+    await sql`insert into team_load select ${sql.lit(DEFAULT_TEAM_ID)}, time, running, started from load_steps`.execute(
+      db,
+    );
+    await schema.dropTable('load_steps').execute();
   },
 
   async '009-stored-objects'({ schema }, { text, integer }) {

@@ -1,13 +1,16 @@
 import type { Expression, ExpressionBuilder, Kysely, Selectable, SelectQueryBuilder, SqlBool } from 'kysely';
+import type { Size } from '../domain/machine.ts';
 import { metadataHashes } from '../domain/metadata.ts';
 import {
   CLIENT_STATE,
   type ClientState,
   type EndReason,
+  resourcesOf,
   Sandbox,
   SandboxState,
   type StatusChange,
 } from '../domain/sandbox.ts';
+import { teamIdOf } from '../domain/teams.ts';
 import { isIntent } from '../domain/transitions.ts';
 import type { Database } from './database.ts';
 import type { Tables } from './tables.ts';
@@ -23,6 +26,8 @@ export interface Cursor {
 }
 
 export interface ListQuery {
+  /** Absent for all teams. */
+  teamId?: string;
   states: ClientState[];
   /** Adds the sandboxes that ended in that time, which is inclusive and in milliseconds. */
   ended?: { from: number; to?: number; reasons?: EndReason[] };
@@ -47,7 +52,7 @@ type Rows = ExpressionBuilder<Tables, 'sandboxes'>;
 /** Hashed, because PostgreSQL indexes no long text, and stores no NUL. 128 bits never collide. */
 const pairsOf = (metadata: Record<string, string>): string[] => metadataHashes(metadata, 32);
 
-const sandboxOf = ({ facts, status }: Pick<Row, 'facts' | 'status'>): Sandbox =>
+export const sandboxOf = ({ facts, status }: Pick<Row, 'facts' | 'status'>): Sandbox =>
   Sandbox.parse({ facts: JSON.parse(facts) as unknown, status: JSON.parse(status) as unknown });
 
 const statusColumns = (
@@ -60,6 +65,11 @@ const statusColumns = (
   status: JSON.stringify(status),
   ended_at: status.state === 'ended' ? endedAt : null,
   end_reason: status.end?.reason ?? null,
+});
+
+const sizeColumns = ({ cpuCount, memoryMiB }: Size): Pick<Row, 'cpus' | 'memory_mib'> => ({
+  cpus: cpuCount,
+  memory_mib: memoryMiB,
 });
 
 /**
@@ -115,7 +125,7 @@ export class SandboxIndex {
   }
 
   async list(query: ListQuery): Promise<{ sandboxes: IndexedSandbox[]; next?: Cursor }> {
-    const { templateId, startedAfter, order, limit, after } = query;
+    const { teamId, templateId, startedAfter, order, limit, after } = query;
     const rows = await this.#database.run((db) => {
       let select = db
         .selectFrom('sandboxes')
@@ -124,6 +134,7 @@ export class SandboxIndex {
         .where((eb) => hasPairs(eb, pairsOf(query.metadata)))
         .orderBy('started_at', order)
         .orderBy('id', order);
+      if (teamId !== undefined) select = select.where('team_id', '=', teamId);
       if (templateId !== undefined) select = select.where('template_id', '=', templateId);
       if (startedAfter !== undefined) select = select.where('started_at', '>=', startedAfter);
       if (after) {
@@ -166,13 +177,15 @@ export class SandboxIndex {
     return rows.map(({ id }) => id);
   }
 
-  async countRunning(): Promise<number> {
-    const { count } = await this.#database.run((db) =>
+  /** By team. One that has none running is left out. */
+  async countRunning(): Promise<Map<string, number>> {
+    const rows = await this.#database.run((db) =>
       running(db)
-        .select(({ fn }) => fn.countAll<number>().as('count'))
-        .executeTakeFirstOrThrow(),
+        .select(({ fn }) => ['team_id', fn.countAll<number>().as('count')])
+        .groupBy('team_id')
+        .execute(),
     );
-    return count;
+    return new Map(rows.map(({ team_id, count }) => [team_id, count]));
   }
 
   /** The sandboxes that have not ended, the newest first. */
@@ -183,10 +196,12 @@ export class SandboxIndex {
     return rows.map(({ id }) => id);
   }
 
-  /** Those of these sandboxes that run, each with its host. */
-  async runningAmong(ids: string[]): Promise<Pick<Row, 'id' | 'host'>[]> {
+  /** Those of these sandboxes that run and are that team's, each with its host. */
+  async runningAmong(teamId: string, ids: string[]): Promise<Pick<Row, 'id' | 'host'>[]> {
     if (ids.length === 0) return [];
-    return this.#database.run((db) => running(db).select(['id', 'host']).where('id', 'in', ids).execute());
+    return this.#database.run((db) =>
+      running(db).select(['id', 'host']).where('id', 'in', ids).where('team_id', '=', teamId).execute(),
+    );
   }
 
   /** How many open sandboxes are in each state. */
@@ -214,7 +229,13 @@ export class SandboxIndex {
   async put({ facts, status }: Sandbox, endedAt = Date.now()): Promise<void> {
     const { id, startedAt } = facts;
     const started_at = Date.parse(startedAt);
-    const row = { started_at, template_id: facts.templateId, facts: JSON.stringify(facts) };
+    const row = {
+      started_at,
+      team_id: teamIdOf(facts),
+      template_id: facts.templateId,
+      facts: JSON.stringify(facts),
+      ...sizeColumns(resourcesOf({ facts, status })),
+    };
     const columns = { ...row, ...statusColumns({ status }, endedAt) };
     const upsert = async (db: Kysely<Tables>): Promise<void> => {
       await db
@@ -246,7 +267,7 @@ export class SandboxIndex {
     return this.#database.run(async (db) => {
       const changed = await db
         .updateTable('sandboxes')
-        .set(statusColumns(change, Date.now()))
+        .set({ ...statusColumns(change, Date.now()), ...(change.status.size && sizeColumns(change.status.size)) })
         .where('id', '=', id)
         .where((eb) => behind(eb, change))
         .returning('id')

@@ -5,7 +5,8 @@ export interface Tables {
   sandboxes: SandboxTable;
   sandbox_metadata: MetadataTable;
   hosts: HostTable;
-  load_steps: LoadStep;
+  reservations: ReservationTable;
+  team_load: LoadStep & { team_id: string };
 }
 
 /** An object of the store, by its key, and a team that holds it. Times are in milliseconds. */
@@ -28,8 +29,11 @@ export interface MetaTable {
 export interface SandboxTable {
   id: string;
   started_at: number;
+  team_id: string;
   template_id: string;
   facts: string;
+  cpus: number;
+  memory_mib: number;
   revision: number;
   state: string;
   host: string;
@@ -43,6 +47,16 @@ export interface MetadataTable {
   sandbox_id: string;
   started_at: number;
   pair: string;
+}
+
+/** A row for each sandbox that a reservation claims. */
+export interface ReservationTable {
+  id: string;
+  sandbox_id: string;
+  team_id: string;
+  cpus: number;
+  memory_mib: number;
+  expires_at: number;
 }
 
 /** `record` is JSON. */

@@ -38,7 +38,14 @@ export const Manifest = z.object({
   disk: z.array(Layer),
   /** Without it, starting is a boot. With it, the VMM's state is stored beside the manifest. */
   memory: z
-    .object({ layers: z.array(Layer), vmm: Vmm, stateSha256: z.hex().length(64), modules: ModulesDisk.optional() })
+    .object({
+      layers: z.array(Layer),
+      vmm: Vmm,
+      stateSha256: z.hex().length(64),
+      modules: ModulesDisk.optional(),
+      /** The guest's agent did not answer just before, so it may never. */
+      unresponsive: z.literal(true).optional(),
+    })
     .optional(),
 });
 export type Manifest = z.infer<typeof Manifest>;

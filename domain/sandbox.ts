@@ -10,6 +10,11 @@ export const DEFAULT_TIMEOUT_SECONDS = 300;
 export const MAX_TIMEOUT_SECONDS = 365 * 24 * 3600;
 export const TimeoutSeconds = z.int().min(0).max(MAX_TIMEOUT_SECONDS);
 export const MAX_FORKS = 100;
+/** E2B's bounds: an hour to a hundred years. */
+export const RetentionSeconds = z
+  .int()
+  .min(3600)
+  .max(100 * MAX_TIMEOUT_SECONDS);
 
 /**
  * `suspended` has no machine, as `paused`, but the platform chose that: clients see it running, and its TTL counts.
@@ -47,8 +52,21 @@ export const CLIENT_STATE: Record<SandboxState, ClientState | undefined> = {
   ended: undefined,
 };
 
-export const EndReason = z.enum(['killed', 'timeout', 'out-of-memory', 'machine-failed', 'host-lost', 'start-failed']);
+/** `expired` is the end of a paused sandbox's retention. */
+export const EndReason = z.enum([
+  'killed',
+  'timeout',
+  'expired',
+  'out-of-memory',
+  'machine-failed',
+  'host-lost',
+  'start-failed',
+]);
 export type EndReason = z.infer<typeof EndReason>;
+
+/** Whether its user asked for that end, at the time or in advance. */
+export const isAskedFor = (reason: EndReason): boolean =>
+  reason === 'killed' || reason === 'timeout' || reason === 'expired';
 
 export const SandboxEnd = z.object({
   reason: EndReason,
@@ -107,6 +125,12 @@ export const SandboxStatus = z.object({
   snapshot: SnapshotRef,
   /** Present while paused: whether memory was kept. */
   keptMemory: z.boolean().optional(),
+  /** Present while paused, if the guest's agent did not answer then. */
+  unresponsive: z.boolean().optional(),
+  /** How long it is kept paused. Absent for ever. */
+  retentionSeconds: z.int().optional(),
+  /** When that is up. It counts only while paused. */
+  expiresAt: z.iso.datetime().optional(),
   /** Present once a resume has booted it at another size. */
   size: Size.optional(),
   egress: Egress.optional(),

@@ -62,9 +62,16 @@ export const DEFAULT_TEAM: Team = {
   privateRegistries: true,
 };
 
-/** An item of `GET /admin/teams`. */
 export const TeamView = Team.omit({ id: true }).extend({ teamID: TeamId }).meta({ id: 'Team' });
 export type TeamView = z.infer<typeof TeamView>;
+
+/** An item of `GET /admin/teams`. */
+export const ListedTeam = TeamView.extend({
+  use: z.object({ sandboxes: z.int(), cpus: z.int(), memoryMB: z.int(), storedBytes: z.int() }),
+});
+export type ListedTeam = z.infer<typeof ListedTeam>;
+
+export const KillCount = z.object({ killedCount: z.int(), failedCount: z.int() });
 
 /** The body of `PATCH /admin/teams/{team}`. What is left out stays, and a quota of null is lifted. */
 export const TeamChange = RegistryAccess.partial().extend({

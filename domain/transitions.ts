@@ -7,9 +7,9 @@ import { CLIENT_STATE, type SandboxState, type SandboxStatus } from './sandbox.t
  * `done` and `fail` are a host's answers to the work that another event asked of it. `lose` is the loss of a machine
  * that has a checkpoint to go on from.
  */
-export type LifecycleEvent = 'pause' | 'resume' | 'suspend' | 'wake' | 'lose' | 'done' | 'fail' | 'end';
+export type Transition = 'pause' | 'resume' | 'suspend' | 'wake' | 'lose' | 'done' | 'fail' | 'end';
 
-const TRANSITIONS: Record<SandboxState, Partial<Record<LifecycleEvent, SandboxState>>> = {
+const TRANSITIONS: Record<SandboxState, Partial<Record<Transition, SandboxState>>> = {
   starting: { done: 'running', end: 'ended' },
   running: { pause: 'pausing', suspend: 'suspending', lose: 'suspended', end: 'ended' },
   pausing: { done: 'paused', fail: 'running', end: 'ended' },
@@ -27,7 +27,7 @@ export const isIntent = (state: SandboxState): boolean => TRANSITIONS[state].don
 export const ttlCounts = (state: SandboxState): boolean => CLIENT_STATE[state] === 'running';
 
 /** The status after `event`. Its revision is left as it is. */
-export function after(status: SandboxStatus, event: LifecycleEvent): SandboxStatus {
+export function after(status: SandboxStatus, event: Transition): SandboxStatus {
   const state = TRANSITIONS[status.state][event];
   if (!state) throw new AenvError('conflict', `A sandbox that is ${status.state} cannot ${event}.`);
   return { ...status, state };
@@ -47,14 +47,25 @@ export function afterStart(intent: SandboxStatus, { host, at }: Started, timeout
     runStartedAt: new Date(at).toISOString(),
     endAt: new Date(at + timeoutSeconds * 1000).toISOString(),
   };
-  const status = { ...after(intent, 'done'), ...run, host, keptMemory: undefined };
+  const status = {
+    ...after(intent, 'done'),
+    ...run,
+    host,
+    keptMemory: undefined,
+    unresponsive: undefined,
+    expiresAt: undefined,
+  };
   if (intent.state === 'starting' || host === intent.host) return status;
   const others = [intent.host, ...(intent.formerHosts ?? [])].filter((name) => name !== host);
   return { ...status, formerHosts: others.slice(0, MAX_FORMER_HOSTS) };
 }
 
 /** The status once a host has saved the machine and stopped it. */
-export function afterStop(intent: SandboxStatus, snapshot: SnapshotRef, keptMemory: boolean): SandboxStatus {
+export function afterStop(
+  intent: SandboxStatus,
+  snapshot: SnapshotRef,
+  saved: Pick<SandboxStatus, 'keptMemory' | 'unresponsive'>,
+): SandboxStatus {
   const status = { ...after(intent, 'done'), snapshot };
-  return status.state === 'paused' ? { ...status, keptMemory } : status;
+  return status.state === 'paused' ? { ...status, ...saved } : status;
 }

@@ -25,8 +25,8 @@ export interface RpcHandlerOptions {
 const hosted = (sandbox: HostedSandbox | undefined): HostedSandbox | null => (sandbox ? { id: sandbox.id } : null);
 
 function done(outcome: Outcome | undefined): Done | null {
-  const { intent, at, snapshotId } = outcome ?? {};
-  return intent && at && snapshotId ? { intent, at, snapshotId } : null;
+  const { intent, at, snapshotId, unresponsive } = outcome ?? {};
+  return intent && at && snapshotId ? { intent, at, snapshotId, unresponsive } : null;
 }
 
 /** What a host does for each method of `fleet/rpc.ts`. */

@@ -17,6 +17,7 @@ const E2B_ROUTES = new Set([
   'GET /sandboxes/{}/metrics',
   'PUT /sandboxes/{}/network',
   'POST /sandboxes/{}/pause',
+  'PUT /sandboxes/{}/paused-retention',
   'POST /sandboxes/{}/refreshes',
   'POST /sandboxes/{}/resume',
   'POST /sandboxes/{}/snapshots',

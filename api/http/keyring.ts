@@ -75,8 +75,7 @@ export class Keyring {
   /** The hashes of keys that this fleet once made, and that a fresh read did not find. */
   readonly #revoked = new Set<string>();
   #byHash = new Map<string, StoredKey>();
-  /** By id and by name. */
-  #teams = new Map<string, Team>();
+  #teams: Team[] = [];
   #readsBegun = 0;
   #newestRead = 0;
 
@@ -112,12 +111,16 @@ export class Keyring {
 
   /** Whether any team has been added. */
   get hasTeams(): boolean {
-    return this.#teams.size > 2;
+    return this.#teams.length > 1;
   }
 
   /** Costs no read, and may lack a team that another API server added in the last seconds. */
+  get knownTeams(): readonly Team[] {
+    return this.#teams;
+  }
+
   knownTeam(nameOrId: string): Team | undefined {
-    return this.#teams.get(nameOrId);
+    return this.#teams.find(({ id, name }) => id === nameOrId || name === nameOrId);
   }
 
   async team(nameOrId: string): Promise<Team> {
@@ -226,7 +229,7 @@ export class Keyring {
 
   #hold({ keys: stored, teams }: Roster): void {
     this.#byHash = new Map(stored.map((key) => [key.sha256, key]));
-    this.#teams = new Map(teams.flatMap((team) => [team.id, team.name].map((text) => [text, team])));
+    this.#teams = teams;
   }
 
   async #keepReading(): Promise<void> {

@@ -1,5 +1,7 @@
 import { z } from 'zod';
-import { type Team, TeamChange, TeamName, TeamView } from '../../domain/teams.ts';
+import { AenvError } from '../../domain/errors.ts';
+import { KillCount, ListedTeam, type Team, TeamChange, TeamName, TeamView } from '../../domain/teams.ts';
+import { inParallel } from '../../util/streams.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
@@ -8,10 +10,19 @@ const NewTeam = TeamChange.extend({ name: TeamName });
 const viewOf = ({ id, ...team }: Team): TeamView => ({ teamID: id, ...team });
 
 /** The routes by which the root key manages teams. `{team}` is a name or an id. */
-export const adminTeamRoutes = ({ keyring }: Services): Route[] =>
+export const adminTeamRoutes = ({ index, keyring, quotas, sandboxes, storage }: Services): Route[] =>
   [
-    route('GET /admin/teams', { summary: 'List the teams', admin: true, answer: z.array(TeamView) }, async () =>
-      (await keyring.teams()).map(viewOf),
+    route(
+      'GET /admin/teams',
+      { summary: 'List the teams, with what each uses', admin: true, answer: z.array(ListedTeam) },
+      async () => {
+        const stored = Map.groupBy(await storage.usage(), ({ teamId }) => teamId);
+        return inParallel(await keyring.teams(), async (team) => {
+          const { memoryMiB, ...load } = await quotas.loadOf(team);
+          const storedBytes = (stored.get(team.id) ?? []).reduce((sum, { bytes }) => sum + bytes, 0);
+          return { ...viewOf(team), use: { ...load, memoryMB: memoryMiB, storedBytes } };
+        });
+      },
     ),
 
     route(
@@ -24,5 +35,27 @@ export const adminTeamRoutes = ({ keyring }: Services): Route[] =>
       'PATCH /admin/teams/{team}',
       { summary: "Change a team's quotas, or what its pulls may use", admin: true, body: TeamChange, answer: TeamView },
       async ({ params, body }) => viewOf(await keyring.changeTeam(params.team, body)),
+    ),
+
+    route(
+      'POST /admin/teams/{team}/sandboxes/kill',
+      { summary: "Kill all of a team's sandboxes, paused ones too", admin: true, answer: KillCount },
+      async ({ params, caller }) => {
+        const { id: teamId } = await keyring.team(params.team);
+        const { sandboxes: open } = await index.list({
+          teamId,
+          states: ['running', 'paused'],
+          metadata: {},
+          order: 'asc',
+        });
+        const outcomes = await inParallel(open, ({ facts }) =>
+          sandboxes.kill(facts.id, caller.key).then(
+            () => 'killed',
+            (error: unknown) => (error instanceof AenvError && error.kind === 'not-found' ? 'gone' : 'failed'),
+          ),
+        );
+        const count = (wanted: string): number => outcomes.filter((outcome) => outcome === wanted).length;
+        return { killedCount: count('killed'), failedCount: count('failed') };
+      },
     ),
   ].flat();

@@ -7,23 +7,20 @@ import { metadataHashes } from '../../domain/metadata.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
 import { ownerOf, type Team } from '../../domain/teams.ts';
 import type { Reserve } from '../../fleet/placement.ts';
-import { forkUpdate } from '../../workflows/sandbox/messages.ts';
-import { CodedError, ErrorBody, errorBody, parse, unsupported } from '../http/errors.ts';
+import { CodedError, parse, unsupported } from '../http/errors.ts';
 import { type Call, type Route, route } from '../http/route.ts';
+import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { tellFallback } from '../templates/find.ts';
 import { sizeOf } from '../templates/schemas.ts';
 import { isSet, networkOf } from './network.ts';
-import { ColdBody, CreateBody, ForkBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
+import { ColdBody, CreateBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
 
-const ForkResult = z.union([z.object({ sandbox: Connection }), z.object({ error: ErrorBody })]);
-
-function refuseUnsupported({ pausedRetentionSeconds, volumeMounts, iam, mcp }: CreateBody): void {
-  if (isSet(pausedRetentionSeconds)) throw unsupported('pausedRetentionSeconds');
+function refuseUnsupported({ volumeMounts, iam, mcp }: CreateBody): void {
   if (isSet(volumeMounts)) throw unsupported('volumeMounts: Mounting a volume');
   if (isSet(iam)) throw unsupported('iam: Workload identity');
   // It begins with the words that the SDKs use for a template without a gateway, which their callers look for.
@@ -54,9 +51,9 @@ async function idOfKey(
   }
 }
 
-/** The routes that make sandboxes. With an idempotency key the new ids follow from it, so a repeat finds the first. */
+/** The routes that make sandboxes. With an idempotency key the id follows from it, so a repeat finds the first. */
 export function createRoutes(services: Services): Route[] {
-  const { database, images, load, sandboxes, secret, settings, starts, timeline, views, logger } = services;
+  const { database, images, load, quotas, sandboxes, secret, settings, starts, storage, timeline, views } = services;
 
   const create =
     (defaultTimeout: number, cold = false) =>
@@ -67,6 +64,8 @@ export function createRoutes(services: Services): Route[] {
       const { ingress, egress } = networkOf(body.network, body.allow_internet_access);
       const key = headers['idempotency-key'];
       const size = sizeOf(body);
+      const { team } = caller;
+      const timeoutSeconds = ttlFor(team, body.timeout, defaultTimeout);
       // Before the first wait, because a client may hang up during a pull and its room must not stay reserved.
       const answered = new AbortController();
       res.once('close', () => answered.abort());
@@ -87,29 +86,19 @@ export function createRoutes(services: Services): Route[] {
       if ((size.diskMiB ?? build.resources.diskMiB) !== build.resources.diskMiB) {
         throw unsupported("A diskSizeMB that is not the template's");
       }
-      const timeoutSeconds = body.timeout ?? defaultTimeout;
-      const { id, exists } =
-        key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, caller.team, key);
+      const { id, exists } = key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, team, key);
       const pooled = build.sandboxId === undefined || undefined;
       const reserveFor =
         ({ id: snapshotId }: SnapshotRef): Reserve =>
         (host) =>
           sandboxes.reserve(host, { id, snapshotId, resources, pooled }, answered.signal);
-      const { host, snapshot } = exists
-        ? { host: build.snapshot.host, snapshot: build.snapshot }
-        : await starts.place({ template, build }, resources, reserveFor);
-      // A pull or a boot can outlast the client, and nobody would learn this sandbox's id.
-      if (answered.signal.aborted && key === undefined) throw new AenvError('unavailable', 'The client has gone.');
-      // The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox.
-      res.locals.unsafeToRetry = key === undefined;
-      const facts: SandboxFacts = {
+      const asked: Omit<SandboxFacts, 'startedAt'> = {
         id,
-        teamId: ownerOf(caller.team),
+        teamId: ownerOf(team),
         key: caller.key,
         templateId: template.id,
         templateName: template.name,
         buildId: build.id,
-        startedAt: new Date().toISOString(),
         resources,
         maxSize: build.maxSize,
         metadata: body.metadata ?? {},
@@ -117,32 +106,52 @@ export function createRoutes(services: Services): Route[] {
         idleSeconds: options['aenv.idleSeconds'],
         checkpoints: (options['aenv.checkpoints'] ?? settings.checkpoints) || undefined,
         recordOutput: options['aenv.recordOutput'] || undefined,
-        origin: snapshot,
         ingress,
-        autoResumeSeconds: body.autoResume?.enabled ? Math.max(timeoutSeconds, DEFAULT_TIMEOUT_SECONDS) : undefined,
+        autoResumeSeconds: body.autoResume?.enabled
+          ? Math.max(timeoutSeconds, ttlFor(team, undefined, DEFAULT_TIMEOUT_SECONDS))
+          : undefined,
         unsecured: body.secure === false || undefined,
         // Keyed, because the body holds secrets that a plain hash would let a reader of the history guess.
         requestDigest: key && derivedId(secret.token('request', JSON.stringify(body))),
       };
-      const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
-      const reply = await sandboxes.create({
-        facts,
-        status: { revision: 0, state: 'starting', endAt, host, snapshot, egress },
-        metadataHashes: metadataHashes(facts.metadata),
-        start: {
-          timeoutSeconds,
-          sealedEnv: isSet(body.envVars) ? secret.encrypt(body.envVars) : undefined,
-          pooled,
-        },
+      // No timer or checkpoint is ever refused for lack of room, so this is the time to ask.
+      if (!exists && (onTimeout !== 'kill' || asked.checkpoints)) await storage.requireRoom(team);
+      const reply = await quotas.reserving(team, exists ? [] : [{ id, ...resources }], async () => {
+        const { host, snapshot } = exists
+          ? { host: build.snapshot.host, snapshot: build.snapshot }
+          : await starts.place({ template, build }, resources, reserveFor);
+        // A pull or a boot can outlast the client, and nobody would learn this sandbox's id.
+        if (answered.signal.aborted && key === undefined) throw new AenvError('unavailable', 'The client has gone.');
+        // The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox.
+        res.locals.unsafeToRetry = key === undefined;
+        const endAt = new Date(Date.now() + timeoutSeconds * 1000).toISOString();
+        return sandboxes.create({
+          facts: { ...asked, origin: snapshot, startedAt: new Date().toISOString() },
+          status: {
+            revision: 0,
+            state: 'starting',
+            endAt,
+            host,
+            snapshot,
+            egress,
+            retentionSeconds: body.pausedRetentionSeconds ?? undefined,
+          },
+          metadataHashes: metadataHashes(asked.metadata),
+          start: {
+            timeoutSeconds,
+            sealedEnv: isSet(body.envVars) ? secret.encrypt(body.envVars) : undefined,
+            pooled,
+          },
+        });
       });
-      if (reply.facts.requestDigest !== facts.requestDigest) {
+      if (reply.facts.requestDigest !== asked.requestDigest) {
         throw new CodedError(
           'conflict',
           'idempotency_request_mismatch',
           'That Idempotency-Key had another body before.',
         );
       }
-      if (!exists) load.noteStart();
+      if (!exists) load.noteStart(team.id);
       return views.connection(reply);
     };
 
@@ -169,34 +178,6 @@ export function createRoutes(services: Services): Route[] {
       { summary: 'Create a sandbox from an image', body: ColdBody, ...makes },
       ({ body: { image, ...body }, ...call }) =>
         create(DEFAULT_TIMEOUT_SECONDS, true)({ ...call, body: { ...body, templateID: image } }),
-    ),
-
-    route(
-      'POST /sandboxes/{id}/fork',
-      { summary: 'Start copies of this moment', body: ForkBody, ...makes, answer: z.array(ForkResult) },
-      async ({ params: { id }, body: { count, timeout }, headers: { 'idempotency-key': key }, res }) => {
-        await database.ping();
-        res.locals.unsafeToRetry = key === undefined;
-        const requestId =
-          key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
-        const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));
-        await sandboxes.send(
-          id,
-          forkUpdate,
-          { children, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS },
-          requestId,
-        );
-        const results = children.map((child) =>
-          sandboxes.started(child).then(
-            (reply) => {
-              load.noteStart();
-              return { sandbox: views.connection(reply) };
-            },
-            (error: unknown) => ({ error: errorBody(error, logger) }),
-          ),
-        );
-        return Promise.all(results);
-      },
     ),
   ].flat();
 }

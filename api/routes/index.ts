@@ -8,6 +8,7 @@ import { tagRoutes } from '../templates/tags.ts';
 import { uploadRoutes } from '../templates/uploads.ts';
 import { adminTeamRoutes } from './admin-teams.ts';
 import { createRoutes } from './create.ts';
+import { forkRoutes } from './fork.ts';
 import { healthRoutes } from './health.ts';
 import { keyRoutes } from './keys.ts';
 import { lifecycleRoutes } from './lifecycle.ts';
@@ -23,6 +24,7 @@ import { timelineRoutes } from './timeline.ts';
 /** A route that is declared with `route` in one of these is both served and published. */
 const GROUPS = [
   createRoutes,
+  forkRoutes,
   queryRoutes,
   lifecycleRoutes,
   networkRoutes,

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { isAskedFor } from '../../domain/sandbox.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { SandboxEvent, SandboxEvents } from '../../domain/fleet-api.ts';
 import { SandboxLogEntry } from '../../domain/telemetry.ts';
@@ -30,7 +31,7 @@ function entriesOf(event: SandboxEvent, { endReason, endDetail }: SandboxEvents)
   const { type, timestamp, summary, node, durationMs = 0, error } = event;
   const fields = { logger: 'lifecycle', event: type, ...(node && { node }) };
   if (type === 'end') {
-    const level = endReason === 'killed' || endReason === 'timeout' ? 'info' : 'error';
+    const level = endReason && isAskedFor(endReason) ? 'info' : 'error';
     return [{ timestamp, level, message: summary, fields: { ...fields, ...(endDetail && { detail: endDetail }) } }];
   }
   const begun: SandboxLogEntry = { timestamp, level: 'info', message: summary, fields };

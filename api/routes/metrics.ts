@@ -34,9 +34,9 @@ export const metricRoutes = ({ fleet, index, timeline }: Services): Route[] =>
         query: LatestQuery,
         answer: z.object({ sandboxes: z.record(z.string(), Metric) }),
       },
-      async ({ query }) => {
-        const ids = query.sandbox_ids.filter(isId);
-        const names = new Set((await index.runningAmong(ids)).map(({ host }) => host));
+      async ({ query, caller }) => {
+        const running = await index.runningAmong(caller.team.id, query.sandbox_ids.filter(isId));
+        const [ids, names] = [running.map(({ id }) => id), new Set(running.map(({ host }) => host))];
         const hosts = (await fleet.live()).filter(({ name }) => names.has(name));
         const latest = await gather(fleet, hosts, 'latestMetrics', { ids });
         return { sandboxes: Object.fromEntries(latest.map(({ id, metric }) => [id, metric])) };

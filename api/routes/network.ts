@@ -89,8 +89,8 @@ export const networkRoutes = ({ sandboxes }: Services): Route[] =>
   route(
     'PUT /sandboxes/{id}/network',
     { summary: 'Replace the outbound policy; a field that is left out is cleared', body: NetworkUpdateBody },
-    async ({ params, body: { allow_internet_access, ...outbound } }) => {
+    async ({ params, body: { allow_internet_access, ...outbound }, caller }) => {
       const egress = egressOf(outbound, allow_internet_access);
-      await sandboxes.send(params.id, setEgressUpdate, { egress });
+      await sandboxes.send(params.id, setEgressUpdate, { egress, key: caller.key });
     },
   );

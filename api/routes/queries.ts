@@ -24,7 +24,12 @@ export function queryRoutes({ catalogOf, client, durable, index, sandboxes, sett
     route(
       'GET /v2/sandboxes',
       { summary: 'List sandboxes', query: ListQuery, answer: z.array(Listed), paged: true },
-      async ({ query: { state, template, nextToken, endReason, endedAfter, endedBefore, ...query }, caller, res }) => {
+      async ({
+        query: { state, template, nextToken, endReason, endedAfter, endedBefore, allTeams, ...query },
+        caller,
+        res,
+      }) => {
+        if (allTeams && !caller.isRoot) throw new AenvError('forbidden', 'allTeams: needs the root key');
         const states = state?.length ? state : ClientState.options;
         const reasons = endReason?.length ? endReason : undefined;
         if ((reasons ?? endedAfter ?? endedBefore) !== undefined && states.some((name) => name !== 'ended')) {
@@ -33,6 +38,7 @@ export function queryRoutes({ catalogOf, client, durable, index, sandboxes, sett
         const from = Math.max(endedAfter ?? 0, Date.now() - settings.recordKeepSeconds * 1000);
         const { sandboxes: page, next } = await index.list({
           ...query,
+          teamId: allTeams ? undefined : caller.team.id,
           states: states.filter((name) => name !== 'ended'),
           ended: state?.includes('ended') ? { from, to: endedBefore, reasons } : undefined,
           templateId: template ? await templateIdIn(caller, template) : undefined,
@@ -46,20 +52,27 @@ export function queryRoutes({ catalogOf, client, durable, index, sandboxes, sett
     route(
       'GET /sandboxes',
       { summary: 'List all running sandboxes', query: ListQuery.pick({ metadata: true }), answer: z.array(Listed) },
-      async ({ query: { metadata }, req }) => {
+      async ({ query: { metadata }, caller, req }) => {
         const newer = Object.keys(ListQuery.shape).find((name) => name !== 'metadata' && name in req.query);
         if (newer) throw new AenvError('invalid', `${newer}: needs GET /v2/sandboxes`);
-        const { sandboxes: running } = await index.list({ states: ['running'], metadata, order: 'desc' });
+        const { sandboxes: running } = await index.list({
+          teamId: caller.team.id,
+          states: ['running'],
+          metadata,
+          order: 'desc',
+        });
         return running.map((sandbox) => views.listed(sandbox));
       },
     ),
 
-    route('GET /sandboxes/{id}', { summary: 'Describe a sandbox', answer: Detail }, async ({ params }) => {
+    route('GET /sandboxes/{id}', { summary: 'Describe a sandbox', answer: Detail }, async ({ params, caller }) => {
       const sandbox = await sandboxes.get(params.id);
       const { state, snapshot } = sandbox.status;
       // The rest of the answer needs no store.
       const durability = state === 'paused' && (await durable.report(snapshot.id).catch(() => undefined));
-      return { ...views.detail(sandbox), ...durability };
+      // A token would let it run commands.
+      const withheld = caller.readOnly && { envdAccessToken: undefined, trafficAccessToken: undefined };
+      return { ...views.detail(sandbox), ...durability, ...withheld };
     }),
 
     route(

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import type { Size } from '../../domain/machine.ts';
-import { EndReason, ListedState, MAX_FORKS, TimeoutSeconds } from '../../domain/sandbox.ts';
+import { EndReason, ListedState, MAX_FORKS, RetentionSeconds, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { MAX_METADATA_PAIRS } from '../../domain/search-attributes.ts';
 import { lettersOf } from '../http/near-misses.ts';
 import { SizeFields } from '../templates/schemas.ts';
@@ -65,6 +65,8 @@ export const KeepsMemory = z
   .nullish()
   .describe('False keeps only the disk, so that the next start is a boot');
 
+const Retention = RetentionSeconds.nullable().describe('How long it is kept once paused. Null is for ever');
+
 const AutoResume = z.object({ enabled: z.boolean() });
 
 // Python sends null for what is unset.
@@ -76,7 +78,7 @@ export const CreateBody = SizeFields.extend({
   secure: z.boolean().nullish().describe('False lets commands and files do without the access token'),
   autoPause: z.boolean().nullish().describe('Expiry pauses the sandbox, and does not kill it'),
   autoPauseMemory: KeepsMemory,
-  pausedRetentionSeconds: unsupported(z.int()),
+  pausedRetentionSeconds: Retention.optional(),
   autoResume: AutoResume.nullish().describe('Traffic resumes the sandbox from a pause'),
   allow_internet_access: z.boolean().nullish(),
   network: NetworkBody.nullish(),
@@ -106,7 +108,11 @@ export const ConnectBody = WantedSize.extend({
 export type ConnectBody = z.infer<typeof ConnectBody>;
 
 export const ResumeBody = ConnectBody.extend({ autoPause: z.boolean().nullish() });
-export const PauseBody = z.object({ memory: KeepsMemory, requireHealthyGuest: unsupported(z.boolean()) });
+export const PauseBody = z.object({
+  memory: KeepsMemory,
+  requireHealthyGuest: z.boolean().nullish().describe('A guest that does not answer runs on, and the call gets a 503'),
+});
+export const RetentionBody = z.object({ pausedRetentionSeconds: Retention });
 export const TimeoutBody = z.object({ timeout: Timeout });
 export const RefreshBody = z.object({ duration: Timeout.nullish() });
 export const ForkBody = z.object({
@@ -137,6 +143,7 @@ export const ListQuery = Paging.extend({
   endedAfter: Time.optional(),
   endedBefore: Time.optional(),
   template: z.string().optional(),
+  allTeams: Flag.optional().describe('For the root key'),
   metadata: MetadataFilter.default({}).describe('A form of percent-encoded keys and values, all of which must match'),
   startedAfter: Time.optional(),
   order: z.enum(['asc', 'desc']).default('desc'),

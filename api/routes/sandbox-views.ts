@@ -5,6 +5,7 @@ import { ENVD_VERSION } from '../../domain/guest.ts';
 import { Egress, Ingress, isPrivate } from '../../domain/network.ts';
 import { CLIENT_STATE, EndReason, ListedState, resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import { teamIdOf } from '../../domain/teams.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
 
 type Described = Pick<Reply, 'facts' | 'status'>;
@@ -25,6 +26,7 @@ export const Connection = Identity.extend({
 export type Connection = z.infer<typeof Connection>;
 
 export const Listed = Identity.extend({
+  teamID: z.uuid(),
   state: ListedState,
   startedAt: z.iso.datetime(),
   endAt: z.iso.datetime(),
@@ -32,8 +34,9 @@ export const Listed = Identity.extend({
   memoryMB: z.int(),
   diskSizeMB: z.int(),
   metadata: z.record(z.string(), z.string()),
-  pausedRetentionSeconds: z.null(),
-  expiresAt: z.null(),
+  pausedRetentionSeconds: z.int().nullable(),
+  expiresAt: z.iso.datetime().nullable().describe('When a paused sandbox is deleted'),
+  envdUnresponsiveAtPause: z.boolean().optional(),
   endedAt: z.iso.datetime().optional(),
   endReason: EndReason.optional(),
   endDetail: z.string().optional(),
@@ -99,8 +102,10 @@ export class SandboxViews {
   listed(sandbox: IndexedSandbox): Listed {
     const { facts, status } = sandbox;
     const resources = resourcesOf(sandbox);
+    const isPaused = CLIENT_STATE[status.state] === 'paused';
     return {
       ...identity(sandbox),
+      teamID: teamIdOf(facts),
       state: status.state === 'ended' ? 'ended' : (CLIENT_STATE[status.state] ?? 'running'),
       startedAt: facts.startedAt,
       endAt: status.endAt,
@@ -108,9 +113,10 @@ export class SandboxViews {
       memoryMB: resources.memoryMiB,
       diskSizeMB: resources.diskMiB,
       metadata: facts.metadata,
-      // A paused sandbox is kept until it is killed. Python's SDK needs both fields.
-      pausedRetentionSeconds: null,
-      expiresAt: null,
+      // Python's SDK needs both fields.
+      pausedRetentionSeconds: status.retentionSeconds ?? null,
+      expiresAt: isPaused ? (status.expiresAt ?? null) : null,
+      envdUnresponsiveAtPause: isPaused ? status.unresponsive : undefined,
       endedAt: timeOf(sandbox.endedAt),
       endReason: status.end?.reason,
       endDetail: status.end?.detail,

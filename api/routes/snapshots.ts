@@ -10,8 +10,9 @@ import { isId } from '../../domain/names.ts';
 import { DEFAULT_TIMEOUT_SECONDS, resourcesOf, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { DEFAULT_TAG, Fallback, parseTemplateReference, type TagEntry, type Template } from '../../domain/template.ts';
 import { isOfKind, type ResolvedTemplate, type TemplateKind } from '../../store/catalog.ts';
-import { rollbackUpdate, snapshotUpdate } from '../../workflows/sandbox/messages.ts';
+import { snapshotUpdate } from '../../workflows/sandbox/messages.ts';
 import { type Route, route } from '../http/route.ts';
+import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { deleteVersions, tellFallback } from '../templates/find.ts';
 import type { TeamCatalog } from '../templates/team-catalog.ts';
@@ -114,7 +115,7 @@ export function snapshotRoutes(services: Services): Route[] {
         const request = { templateId, name, tag, buildId: randomUUID(), memory: body.memory ?? undefined };
         await database.ping();
         res.locals.unsafeToRetry = true;
-        await sandboxes.send(params.id, snapshotUpdate, request);
+        await sandboxes.send(params.id, snapshotUpdate, { ...request, key: caller.key });
         return snapshotView(visible, { id: templateId, teamId: visible.teamId, name }, tag);
       },
     ),
@@ -182,8 +183,13 @@ export function snapshotRoutes(services: Services): Route[] {
             'snapshotID: is of a machine of another size; create a sandbox from it instead',
           );
         }
-        const request = { snapshot, name, timeoutSeconds: timeout ?? DEFAULT_TIMEOUT_SECONDS };
-        return views.connection(await sandboxes.send(params.id, rollbackUpdate, request));
+        const request = {
+          snapshot,
+          name,
+          timeoutSeconds: ttlFor(caller.team, timeout, DEFAULT_TIMEOUT_SECONDS),
+          key: caller.key,
+        };
+        return views.connection(await sandboxes.rollBack(params.id, request));
       },
     ),
   ].flat();

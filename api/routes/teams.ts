@@ -1,34 +1,31 @@
 import { z } from 'zod';
 import { DEFAULT_FREE_DISK_MIB } from '../../domain/builds/record.ts';
-import { AenvError } from '../../domain/errors.ts';
-import { derivedUuid } from '../../domain/ids.ts';
 import { Resources } from '../../domain/machine.ts';
 import { MAX_TIMEOUT_SECONDS } from '../../domain/sandbox.ts';
+import { type Caller, type Team } from '../../domain/teams.ts';
 import { SAMPLE_SECONDS, TimeWindow } from '../../domain/telemetry.ts';
 import { retentionDays } from '../../temporal/namespace.ts';
+import { teamNotFound } from '../http/keyring.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { MAX_DISK_MIB } from '../templates/schemas.ts';
 
-const TEAM_NAME = 'default';
-const TEAM_ID = derivedUuid('team', TEAM_NAME);
-
 /** E2B's answer has no word for "no limit". */
 const UNLIMITED = 2 ** 31 - 1;
 
-const FIXED_LIMITS = {
-  maxLengthHours: MAX_TIMEOUT_SECONDS / 3600,
-  maxVcpu: Resources.shape.cpuCount.maxValue ?? UNLIMITED,
-  maxRamMb: Resources.shape.memoryMiB.maxValue ?? UNLIMITED,
+const limitsOf = ({ quotas }: Team): Record<string, number> => ({
+  maxLengthHours: Math.floor(Math.min(quotas.maxTtlSeconds ?? Infinity, MAX_TIMEOUT_SECONDS) / 3600),
+  maxVcpu: Math.min(quotas.maxCpus ?? UNLIMITED, Resources.shape.cpuCount.maxValue ?? UNLIMITED),
+  maxRamMb: Math.min(quotas.maxMemoryMB ?? UNLIMITED, Resources.shape.memoryMiB.maxValue ?? UNLIMITED),
   diskMb: MAX_DISK_MIB,
   maxFreeDiskSizeMb: MAX_DISK_MIB,
   defaultFreeDiskSizeMb: DEFAULT_FREE_DISK_MIB,
-  concurrentTemplateBuilds: UNLIMITED,
-  apiTeamRpsList: UNLIMITED,
-  apiTeamRpsDelete: UNLIMITED,
-};
+  concurrentTemplateBuilds: quotas.maxBuilds ?? UNLIMITED,
+  apiTeamRpsList: quotas.maxRequestsPerSecond ?? UNLIMITED,
+  apiTeamRpsDelete: quotas.maxRequestsPerSecond ?? UNLIMITED,
+});
 
-const Team = z.object({ teamID: z.uuid(), name: z.string(), apiKey: z.string(), isDefault: z.boolean() });
+const OwnTeam = z.object({ teamID: z.uuid(), name: z.string(), apiKey: z.string(), isDefault: z.boolean() });
 const Moment = z.object({ timestamp: z.iso.datetime(), timestampUnix: z.int() });
 const TeamMetric = Moment.extend({ concurrentSandboxes: z.int(), sandboxStartRate: z.number().describe('A second') });
 const PeakQuery = TimeWindow.extend({ metric: z.enum(['concurrent_sandboxes', 'sandbox_start_rate']) });
@@ -38,16 +35,16 @@ const momentOf = (timestampUnix: number): z.infer<typeof Moment> => ({
   timestampUnix,
 });
 
-function requireTeam(id: string): void {
-  if (id === TEAM_ID || id === TEAM_NAME) return;
-  throw new AenvError('not-found', `Team ${id.slice(0, 64)} was not found; the only team is "${TEAM_NAME}".`);
-}
+/** E2B's routes by which a key reads about its own team. */
+export function teamRoutes({ client, fleet, keyring, load }: Services): Route[] {
+  async function teamAt(nameOrId: string, { team, isRoot }: Caller): Promise<Team> {
+    if (nameOrId === team.id || nameOrId === team.name) return team;
+    if (isRoot) return keyring.team(nameOrId);
+    throw teamNotFound(nameOrId);
+  }
 
-/** E2B's teams. There is one, which owns everything, so its figures are the fleet's. */
-export function teamRoutes({ client, fleet, load }: Services): Route[] {
-  async function metricsOf(id: string, window: TimeWindow): Promise<z.infer<typeof TeamMetric>[]> {
-    requireTeam(id);
-    return (await load.read(window)).map(({ time, running, started }) => ({
+  async function metricsOf({ id }: Team, window: TimeWindow): Promise<z.infer<typeof TeamMetric>[]> {
+    return (await load.read(id, window)).map(({ time, running, started }) => ({
       ...momentOf(time),
       concurrentSandboxes: running,
       sandboxStartRate: started / SAMPLE_SECONDS,
@@ -57,22 +54,25 @@ export function teamRoutes({ client, fleet, load }: Services): Route[] {
   return [
     route(
       'GET /teams',
-      { summary: "List the one team, with the caller's key", answer: z.array(Team) },
-      async ({ req }) => [{ teamID: TEAM_ID, name: TEAM_NAME, apiKey: req.get('x-api-key') ?? '', isDefault: true }],
+      { summary: "List the caller's team, with its key", answer: z.array(OwnTeam) },
+      // To E2B's CLI, `isDefault` marks the team that it is to use.
+      async ({ caller: { team }, req }) => [
+        { teamID: team.id, name: team.name, apiKey: req.get('x-api-key') ?? '', isDefault: true },
+      ],
     ),
 
     route(
       'GET /teams/{id}/metrics',
       { summary: 'Give how many sandboxes ran and started, over time', query: TimeWindow, answer: z.array(TeamMetric) },
-      ({ params, query }) => metricsOf(params.id, query),
+      async ({ params, query, caller }) => metricsOf(await teamAt(params.id, caller), query),
     ),
 
     route(
       'GET /teams/{id}/metrics/max',
       { summary: 'Give the peak of one of those', query: PeakQuery, answer: Moment.extend({ value: z.number() }) },
-      async ({ params, query: { metric, ...window } }) => {
+      async ({ params, query: { metric, ...window }, caller }) => {
         const field = metric === 'concurrent_sandboxes' ? 'concurrentSandboxes' : 'sandboxStartRate';
-        const [peak] = (await metricsOf(params.id, window)).sort((a, b) => b[field] - a[field]);
+        const [peak] = (await metricsOf(await teamAt(params.id, caller), window)).sort((a, b) => b[field] - a[field]);
         return { ...momentOf(peak?.timestampUnix ?? Math.floor(Date.now() / 1000)), value: peak?.[field] ?? 0 };
       },
     ),
@@ -83,12 +83,13 @@ export function teamRoutes({ client, fleet, load }: Services): Route[] {
         summary: `Give the most that a request may ask for; ${UNLIMITED} stands for no limit`,
         answer: z.object({ limits: z.record(z.string(), z.int()) }),
       },
-      async ({ params }) => {
-        requireTeam(params.id);
+      async ({ params, caller }) => {
+        const team = await teamAt(params.id, caller);
         const hosts = (await fleet.live()).filter(({ draining }) => !draining);
-        const concurrentSandboxes = hosts.reduce((sum, { maxSandboxes = 0 }) => sum + maxSandboxes, 0);
+        const places = hosts.reduce((sum, { maxSandboxes = 0 }) => sum + maxSandboxes, 0);
+        const concurrentSandboxes = Math.min(places, team.quotas.maxSandboxes ?? Infinity);
         const eventsTtlDays = Math.floor(await retentionDays(client));
-        return { limits: { ...FIXED_LIMITS, concurrentSandboxes, eventsTtlDays } };
+        return { limits: { ...limitsOf(team), concurrentSandboxes, eventsTtlDays } };
       },
     ),
 
@@ -98,8 +99,8 @@ export function teamRoutes({ client, fleet, load }: Services): Route[] {
         summary: 'Say that the team may use the API, as it always may',
         answer: z.object({ isBanned: z.boolean(), isBlocked: z.boolean(), blockedReason: z.null() }),
       },
-      async ({ params }) => {
-        requireTeam(params.id);
+      async ({ params, caller }) => {
+        await teamAt(params.id, caller);
         return { isBanned: false, isBlocked: false, blockedReason: null };
       },
     ),

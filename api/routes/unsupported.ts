@@ -2,7 +2,6 @@ import { Router } from 'express';
 import { sendJson } from '../../util/http.ts';
 
 const NOT_BUILT: Record<string, string[]> = {
-  'A retention for paused sandboxes is': ['/sandboxes/:id/paused-retention'],
   'Volumes are': ['/volumes', '/volumecontent'],
   'Secrets are': ['/secrets'],
 };

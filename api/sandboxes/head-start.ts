@@ -35,9 +35,9 @@ export class HeadStart {
     return this.#call(host, 'start', request);
   }
 
-  /** Resolves once that request has stopped the sandbox's machine. With `memory`, the host begins to save it now. */
-  pause(memory: boolean, host: string, call: AwaitedCall, signal: AbortSignal): Promise<Done | undefined> {
-    return this.#call(host, memory ? 'expectPause' : 'outcome', call, signal);
+  /** Resolves once that request has stopped the sandbox's machine. With `early`, the host begins to save it now. */
+  pause(early: boolean, host: string, call: AwaitedCall, signal: AbortSignal): Promise<Done | undefined> {
+    return this.#call(host, early ? 'expectPause' : 'outcome', call, signal);
   }
 
   async #find(name: string): Promise<HostRecord | undefined> {

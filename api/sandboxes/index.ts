@@ -11,7 +11,8 @@ import type { Database } from '../../db/database.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { AwaitedCall, Done, ReserveRequest } from '../../domain/hosts/requests.ts';
 import { isId, SANDBOX_WORKFLOW, sandboxWorkflowId } from '../../domain/names.ts';
-import type { SandboxStatus } from '../../domain/sandbox.ts';
+import { resourcesOf, type SandboxStatus } from '../../domain/sandbox.ts';
+import { sizeAsked } from '../../domain/sizes.ts';
 import { teamIdOf } from '../../domain/teams.ts';
 import { afterStart, afterStop } from '../../domain/transitions.ts';
 import { within } from '../../temporal/deadline.ts';
@@ -24,6 +25,8 @@ import {
   type Reply,
   type ResumeRequest,
   resumeUpdate,
+  type RollbackRequest,
+  rollbackUpdate,
   type SandboxInput,
   startedUpdate,
   startOptions,
@@ -31,9 +34,11 @@ import {
   statusUpdate,
   wakeUpdate,
 } from '../../workflows/sandbox/messages.ts';
+import type { Keyring } from '../http/keyring.ts';
 import type { RouteCache } from '../proxy/route-cache.ts';
 import { unlessCheckFails } from '../../util/timers.ts';
 import type { HeadStart } from './head-start.ts';
+import { limitsSandboxes, type SandboxQuotas } from './quotas.ts';
 import { type ReadOptions, sandboxNotFound, SandboxReads } from './reads.ts';
 import { UpdateQueue } from './update-queue.ts';
 
@@ -47,6 +52,8 @@ export interface SandboxesOptions extends ReadOptions {
   database: Database;
   routes: RouteCache;
   headStart: HeadStart;
+  quotas: SandboxQuotas;
+  keyring: Keyring;
 }
 
 /** How to hear from a host that it has done its part of an update, and what the sandbox's status is then. */
@@ -114,25 +121,38 @@ export class Sandboxes extends SandboxReads {
   }
 
   async pause(id: string, request: PauseRequest): Promise<Reply> {
-    const { memory = true } = request;
+    const { memory = true, strict } = request;
     const reply = await this.#sendWithShortcut(id, pauseUpdate, request, {
-      wait: (...call) => this.#options.headStart.pause(memory, ...call),
-      outcome: ({ intent, snapshotId }, host) => afterStop(intent, { id: snapshotId, host }, memory),
+      wait: (...call) => this.#options.headStart.pause(memory && !strict, ...call),
+      outcome: ({ intent, snapshotId, unresponsive }, host) =>
+        afterStop(intent, { id: snapshotId, host }, { keptMemory: memory, unresponsive }),
     });
     return this.#indexed(reply);
   }
 
-  async resume(id: string, request: ResumeRequest): Promise<Reply> {
-    return this.#indexed(await this.#sendWithShortcut(id, resumeUpdate, request, this.#startShortcut(request)));
+  resume(id: string, request: ResumeRequest): Promise<Reply> {
+    return this.#withinQuota(id, request.size, async () =>
+      // The head start would restore the machine at the size that it had.
+      request.size
+        ? this.send(id, resumeUpdate, request)
+        : this.#indexed(await this.#sendWithShortcut(id, resumeUpdate, request, this.#startShortcut(request))),
+    );
   }
 
-  /** Gives a suspended sandbox a machine, or with `resume` a paused one. This is for traffic, which needs no database. */
-  async wake(id: string, resume?: ResumeRequest): Promise<SandboxStatus> {
-    const reply = await (resume
-      ? this.#sendWithShortcut(id, resumeUpdate, resume, this.#startShortcut(resume))
-      : this.#sendWithShortcut(id, wakeUpdate, {}, this.#startShortcut()));
-    await this.#indexed(reply).catch(() => undefined);
-    return reply.status;
+  rollBack(id: string, request: RollbackRequest): Promise<Reply> {
+    return this.#withinQuota(id, undefined, () => this.send(id, rollbackUpdate, request));
+  }
+
+  /** Gives a suspended sandbox a machine, or with `resume` a paused one. This is for traffic, so only a quota needs the database. */
+  wake(id: string, resume?: ResumeRequest): Promise<SandboxStatus> {
+    const wake = async (): Promise<SandboxStatus> => {
+      const reply = await (resume
+        ? this.#sendWithShortcut(id, resumeUpdate, resume, this.#startShortcut(resume))
+        : this.#sendWithShortcut(id, wakeUpdate, {}, this.#startShortcut()));
+      await this.#indexed(reply).catch(() => undefined);
+      return reply.status;
+    };
+    return resume ? this.#withinQuota(id, undefined, wake) : wake();
   }
 
   /** The status once the operations that are under way are over. */
@@ -141,11 +161,11 @@ export class Sandboxes extends SandboxReads {
   }
 
   /** Answers once the machine is gone and the workflow has closed. */
-  async kill(id: string): Promise<void> {
+  async kill(id: string, key: string): Promise<void> {
     const { indexer, routes } = this.#options;
     await this.#updates.beforeKill(id);
     await this.#call(id, CALL_TIMEOUT_MS, async (handle) => {
-      await handle.signal(killSignal);
+      await handle.signal(killSignal, { key });
       routes.forget(id);
       // The workflow closes once the index has its end, so never while the database is down.
       await this.#whileDatabaseIsUp(() => handle.result()).catch((error: unknown) => {
@@ -154,6 +174,16 @@ export class Sandboxes extends SandboxReads {
         return indexer.refresh(id);
       });
     });
+  }
+
+  /** For a call that would resume the sandbox. One that runs is reserved too, since a pause may get there first. */
+  async #withinQuota<T>(id: string, wanted: ResumeRequest['size'], resume: () => Promise<T>): Promise<T> {
+    const { keyring, quotas } = this.#options;
+    const team = keyring.knownTeams.some(limitsSandboxes) && keyring.knownTeam((await this.teamIdOf(id)) ?? '');
+    if (!team || !limitsSandboxes(team)) return resume();
+    const { cpuCount, memoryMiB } = sizeAsked(wanted ?? {}, resourcesOf(await this.get(id)));
+    // The workflow refuses a size that is not positive, and until then it must not make room for others.
+    return quotas.reserving(team, [{ id, cpuCount: Math.max(cpuCount, 0), memoryMiB: Math.max(memoryMiB, 0) }], resume);
   }
 
   #startShortcut(resume?: ResumeRequest): Shortcut {

@@ -41,12 +41,17 @@ export async function poll(check: () => Promise<boolean>): Promise<void> {
 /** The server's control plane. */
 export class Api {
   readonly url: string;
-  readonly #apiKey: string;
+  readonly #headers: Record<string, string>;
   #hasWarned = false;
 
-  constructor({ url, apiKey }: Credentials) {
+  /** With `team`, the root key acts for that team. */
+  constructor({ url, apiKey }: Credentials, team?: string) {
     this.url = url;
-    this.#apiKey = apiKey;
+    this.#headers = {
+      'x-api-key': apiKey,
+      'content-type': 'application/json',
+      ...(team && { 'x-team-id': encodeURIComponent(team) }),
+    };
   }
 
   async get<T>(path: string, schema: z.ZodType<T>): Promise<T> {
@@ -58,7 +63,7 @@ export class Api {
   }
 
   /** For calls whose answer says nothing. */
-  async send(method: 'POST' | 'DELETE', path: string, body?: object): Promise<void> {
+  async send(method: 'POST' | 'PATCH' | 'DELETE', path: string, body?: object): Promise<void> {
     await this.#call(method, path, body);
   }
 
@@ -89,11 +94,10 @@ export class Api {
   };
 
   async #call(method: string, path: string, body?: object): Promise<{ body: string; nextToken?: string }> {
-    const headers = { 'x-api-key': this.#apiKey, 'content-type': 'application/json' };
     try {
       const response = await send(new URL(this.url + path), {
         method,
-        headers,
+        headers: this.#headers,
         body: body && JSON.stringify(body),
         onAnswer: this.#warnOfOtherVersion,
       });

@@ -2,6 +2,7 @@
 import { Argument, type Command, InvalidArgumentError, Option } from 'commander';
 import type { Api } from './api.ts';
 import { COMPLETION_SCRIPTS, completions } from './completion.ts';
+import { addTeamOptions } from './quotas.ts';
 import { addResourceOptions, wholeNumber } from './resources.ts';
 
 const sandboxes = () => import('./sandboxes.ts');
@@ -12,6 +13,7 @@ const snapshots = () => import('./snapshots.ts');
 const timeline = () => import('./timeline.ts');
 const nodes = () => import('./nodes.ts');
 const keys = () => import('./keys.ts');
+const teams = () => import('./teams.ts');
 
 /** An action that calls a module's function with the server, and then the command's arguments and options. */
 const calling =
@@ -22,7 +24,10 @@ const calling =
       import('./api.ts'),
       import('./credentials.ts'),
     ]);
-    await module[name](new Api(await findCredentials(process.env)), ...(args.slice(0, -1) as never[]));
+    await module[name](
+      new Api(await findCredentials(process.env), process.env.AENV_TEAM),
+      ...(args.slice(0, -1) as never[]),
+    );
   };
 
 const output = (): Option =>
@@ -180,6 +185,7 @@ function addLifecycleCommands(program: Command): void {
     .addOption(metadata('only those with this label'))
     .option('--state <states>', 'of running, paused and ended, with commas between')
     .option('--template <template>', 'only those of this template')
+    .option('--all-teams', 'those of every team, with the root key')
     .option('--end-reason <reasons>', 'only ended ones with these reasons, with commas between')
     .option('--since <time>', 'only those that ended since then: a time, or an age such as 90m, 12h or 7d')
     .option('--until <time>', 'only those that had ended by then')
@@ -286,9 +292,37 @@ function addNodeCommands(program: Command): void {
 
 function addKeyCommands(program: Command): void {
   const key = program.command('key').description('add, list and revoke API keys, with the root key');
-  key.command('add <name>').description('make a key, and print it this once').action(calling(keys, 'add'));
+  key
+    .command('add <name>')
+    .description('make a key, and print it this once')
+    .option('--team <team>', 'the team that it acts for (default: default)')
+    .option('--read-only', 'it may list and read, but change nothing and run no command')
+    .action(calling(keys, 'add'));
   key.command('list').alias('ls').description('list the added keys').addOption(output()).action(calling(keys, 'list'));
   key.command('revoke <name>').alias('rm').description('end a key on every API server').action(calling(keys, 'revoke'));
+}
+
+function addTeamCommands(program: Command): void {
+  const team = program.command('team').description('add, list, change and remove teams, with the root key');
+  addTeamOptions(team.command('add <name>').description('add a team')).action(calling(teams, 'add'));
+  team
+    .command('list')
+    .alias('ls')
+    .description('list the teams, with their use and quotas')
+    .addOption(output())
+    .action(calling(teams, 'list'));
+  addTeamOptions(team.command('set <name>').description("change a team's quotas, or what its pulls may use")).action(
+    calling(teams, 'set'),
+  );
+  team
+    .command('kill <name>')
+    .description("kill all of a team's sandboxes, paused ones too")
+    .action(calling(teams, 'kill'));
+  team
+    .command('remove <name>')
+    .alias('rm')
+    .description('remove a team that has no sandbox or template, with its keys, secrets and webhooks')
+    .action(calling(teams, 'remove'));
 }
 
 export function addClientCommands(program: Command): void {
@@ -305,6 +339,7 @@ export function addClientCommands(program: Command): void {
   addSnapshotCommands(program);
   addNodeCommands(program);
   addKeyCommands(program);
+  addTeamCommands(program);
 
   program
     .command('completion')

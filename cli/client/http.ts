@@ -12,6 +12,7 @@ const CONNECT_TIMEOUT_MS = 15_000;
 const KINDS: Partial<Record<number, ErrorKind>> = {
   400: 'invalid',
   401: 'unauthenticated',
+  403: 'forbidden',
   404: 'not-found',
   409: 'conflict',
   429: 'exhausted',

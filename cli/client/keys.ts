@@ -10,15 +10,17 @@ function checked(name: string): string {
   return name;
 }
 
-export async function add(api: Api, name: string): Promise<void> {
-  const { key } = await api.post('/keys', { name: checked(name) }, NewKey);
-  note(`Added the key ${name}. The server keeps only its hash, so it cannot be shown again.`);
+export async function add(api: Api, name: string, options: { team?: string; readOnly?: boolean }): Promise<void> {
+  const { key, team } = await api.post('/keys', { name: checked(name), ...options }, NewKey);
+  note(`Added the key ${name} to team ${team}. The server keeps only its hash, so it cannot be shown again.`);
   print(key);
 }
 
 export async function list(api: Api, options: OutputOptions): Promise<void> {
   printList(await api.list('/keys', KeyView), options, {
     NAME: (key) => key.name,
+    TEAM: (key) => key.team,
+    ACCESS: (key) => (key.readOnly ? 'read-only' : 'full'),
     KEY: (key) => `${key.hint}…`,
     CREATED: (key) => formatTime(key.createdAt),
   });

@@ -1,6 +1,7 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { SandboxEvents } from '../../domain/fleet-api.ts';
+import { TeamView } from '../../domain/teams.ts';
 import { messageOf } from '../../util/errors.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';
@@ -27,6 +28,8 @@ const Listed = z.looseObject({
   sandboxID: z.string(),
   templateID: z.string(),
   alias: z.string().nullish(),
+  teamID: z.string().optional(),
+  expiresAt: z.string().nullish(),
   state: z.string(),
   cpuCount: z.number(),
   memoryMB: z.number(),
@@ -47,6 +50,7 @@ export interface MetadataOptions {
 
 interface ListOptions extends MetadataOptions {
   state?: string;
+  allTeams?: boolean;
   template?: string;
   endReason?: string;
   since?: string;
@@ -73,6 +77,7 @@ function listed(api: Api, options: ListOptions): Promise<z.infer<typeof Listed>[
     metadata: new URLSearchParams(pairs).toString(),
     state: options.state ?? ((endReason ?? since ?? until) && 'ended'),
     template,
+    allTeams: options.allTeams ? 'true' : undefined,
     endReason,
     endedAfter: timeOf('--since', since),
     endedBefore: timeOf('--until', until),
@@ -81,18 +86,21 @@ function listed(api: Api, options: ListOptions): Promise<z.infer<typeof Listed>[
 
 export async function list(api: Api, options: ListOptions & OutputOptions): Promise<void> {
   const rows = await listed(api, options);
+  const teams = options.allTeams && (await api.list('/admin/teams', TeamView));
   const ends: Columns<z.infer<typeof Listed>> = {
     ENDED: ({ endedAt }) => endedAt && formatTime(endedAt),
     REASON: (row) => row.endReason,
   };
   printList(rows, options, {
     ID: (row) => row.sandboxID,
+    ...(teams && { TEAM: (row) => teams.find(({ teamID }) => teamID === row.teamID)?.name ?? row.teamID }),
     TEMPLATE: (row) => row.alias ?? row.templateID,
     STATE: (row) => row.state,
     CPUS: (row) => row.cpuCount,
     MEMORY: (row) => `${row.memoryMB} MiB`,
     STARTED: (row) => formatTime(row.startedAt),
-    EXPIRES: (row) => (row.state === 'running' ? formatTime(row.endAt) : undefined),
+    EXPIRES: (row) =>
+      row.state === 'running' ? formatTime(row.endAt) : row.expiresAt ? formatTime(row.expiresAt) : undefined,
     ...(rows.some(({ endedAt }) => endedAt) && ends),
     METADATA: (row) =>
       Object.entries(row.metadata ?? {})

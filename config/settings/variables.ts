@@ -5,7 +5,7 @@ import { type Given, SETTINGS } from './catalog.ts';
 const NAMES = ['AENV_CONFIG', ...SETTINGS.map(({ variable }) => variable)];
 
 /** Those of the client commands, of a guest's login shell and of the project's tests. */
-const NOT_FOR_SERVERS = /^AENV_(URL|PATH|TALLY|(TEST|LAB|BENCH)_\w+)$/;
+const NOT_FOR_SERVERS = /^AENV_(URL|TEAM|PATH|TALLY|(TEST|LAB|BENCH)_\w+)$/;
 
 const TYPO_DISTANCE = 2;
 

@@ -65,7 +65,12 @@ export const AwaitedCall = StartRequest.pick({ id: true, requestId: true });
 export type AwaitedCall = z.infer<typeof AwaitedCall>;
 
 /** A host's confirmation that it has carried out an intent: when, and from or into which snapshot. */
-export const Done = z.object({ intent: SandboxStatus, at: z.number(), snapshotId: SnapshotId });
+export const Done = z.object({
+  intent: SandboxStatus,
+  at: z.number(),
+  snapshotId: SnapshotId,
+  unresponsive: z.boolean().optional(),
+});
 export type Done = z.infer<typeof Done>;
 
 export interface CaptureRequest extends MachineRef, Pick<StartRequest, 'requestId' | 'intent'> {
@@ -77,6 +82,8 @@ export interface CaptureRequest extends MachineRef, Pick<StartRequest, 'requestI
   memory: boolean;
   /** Whether the machine ends or goes on afterwards. It always goes on after a failure. */
   stop: boolean;
+  /** A pause fails if the guest's agent does not answer, as one without memory always does. */
+  strict?: boolean;
   /** When the host found the sandbox idle, by its own clock. It refuses if there has been traffic since. */
   idleAt?: number;
   /** Replaces the machine's own in the snapshot, as a build's steps do. */

@@ -16,6 +16,7 @@ import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
 
 const FREEZE_TIMEOUT_MS = 120_000;
+const ANSWER_TIMEOUT_MS = 10_000;
 const TRIM_TIMEOUT_MS = 5_000;
 const FULL_DISK_CHECK_MS = 3_000;
 /** More than any one write of a guest, which waits if it does not fit above the reserve. */
@@ -36,7 +37,10 @@ export interface CaptureTools {
   logger: Logger;
 }
 
-export type SnapshotRequest = Pick<CaptureRequest, 'id' | 'purpose' | 'snapshotId' | 'memory' | 'stop' | 'guest'>;
+export type SnapshotRequest = Pick<
+  CaptureRequest,
+  'id' | 'purpose' | 'snapshotId' | 'memory' | 'stop' | 'strict' | 'guest'
+>;
 
 export interface CaptureSubject {
   guest: Guest;
@@ -54,6 +58,12 @@ async function freeze({ agent }: Guest): Promise<void> {
   });
   await Promise.race([agent.freeze(), timeout]).finally(() => answered.abort());
 }
+
+const answers = ({ agent }: Guest): Promise<boolean> =>
+  agent.setClock(AbortSignal.timeout(ANSWER_TIMEOUT_MS)).then(
+    () => true,
+    () => false,
+  );
 
 /** Firecracker's disk cannot discard, so deleted files would stay in its layers. Without an answer they do. */
 async function dropDeletedFiles({ blocks, logger }: CaptureTools, { name, agent }: Guest): Promise<void> {
@@ -156,6 +166,11 @@ async function takeSnapshot(
   };
 
   if (guest.isStalled) throw writesWait();
+  // Not awaited yet, so that a guest that answers at once adds nothing to a pause.
+  const answered = request.purpose !== 'pause' || answers(guest);
+  if ((request.strict ?? !request.memory) && !(await answered)) {
+    throw new AenvError('unavailable', 'the guest does not answer, so the sandbox runs on; try again, or kill it.');
+  }
   const unsure = record.capturing && record.disk.at(-1);
   if (unsure) await blocks.sealDisk(guest.name, unsure.id);
 
@@ -167,7 +182,7 @@ async function takeSnapshot(
   const saveIntent = (snapshotId: string): Promise<void> =>
     subject.saveRecord({ ...record, disk, captured, capturing: { snapshotId, stop } });
   try {
-    await Promise.all([request.memory && stop && guest.agent.holdOutput(), saveIntent(request.snapshotId)]);
+    await Promise.all([request.memory && stop && guest.agent.holdOutput(), saveIntent(request.snapshotId), answered]);
   } catch (error) {
     guest.agent.releaseOutput();
     throw error;
@@ -189,6 +204,7 @@ async function takeSnapshot(
     await stopping;
     await phase('disk', blocks.sealDisk(guest.name, diskLayer.id));
     if (request.memory) memory = await phase('memory', captureMemory(tools, subject, request.snapshotId, owner));
+    if (memory && !(await answered)) memory.unresponsive = true;
     const id = subject.confirm ? await subject.confirm() : request.snapshotId;
     if (id !== undefined) {
       if (id !== request.snapshotId) {

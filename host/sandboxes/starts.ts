@@ -9,6 +9,14 @@ import { withEnv } from './running.ts';
 import type { RunningMachines, RunningMachinesTools } from './running-machines.ts';
 
 const START_TIMEOUT_MS = 600_000;
+/** A guest that did not answer at its pause may only have been busy, so it gets a try. */
+const SECOND_CHANCE_MS = 20_000;
+
+const unresponsive = (): AenvError =>
+  new AenvError(
+    'conflict',
+    'The guest did not answer when it was paused, and still does not; resume it with memory: false',
+  );
 
 export interface StartsOptions extends RunningMachinesTools {
   pool: Pool;
@@ -46,7 +54,7 @@ export class Starts {
     }
     const wanted = { ...request, waking: request.purpose === 'wake' };
     const prepared = pool.take(wanted);
-    const timer = setTimeout(
+    let timer = setTimeout(
       () => prepared.abort(new AenvError('failed', 'The guest did not answer in time.')),
       START_TIMEOUT_MS,
     );
@@ -54,6 +62,10 @@ export class Starts {
     try {
       const manifest = await prepared.manifest;
       const { resources, memory, disk, guest: config } = manifest;
+      if (memory?.unresponsive) {
+        clearTimeout(timer);
+        timer = setTimeout(() => prepared.abort(unresponsive()), SECOND_CHANCE_MS);
+      }
       // A build's second machine needs no room, or builds that each hold one could wait for each other.
       const regardless = isBuild(entry)
         ? !request.waitsForRoom || this.#hasMachineOf(entry.owner)

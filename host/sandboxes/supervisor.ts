@@ -24,7 +24,10 @@ const SUSPEND_TIMEOUT_MS = 2_000;
 const CHECKPOINT_TIMEOUT_MS = 10_000;
 
 /** A start or a stop that has been done, and that would be found done after the death of any process. */
-export type Outcome = Pick<StartRequest, 'requestId' | 'intent' | 'snapshotId'> & { at?: number };
+export type Outcome = Pick<StartRequest, 'requestId' | 'intent' | 'snapshotId'> & {
+  at?: number;
+  unresponsive?: boolean;
+};
 
 /**
  * Does what workflows ask of this host's machines. Calls for one sandbox take turns, and each is safe to repeat: it
@@ -177,7 +180,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     });
   }
 
-  async capture(request: CaptureRequest): Promise<void> {
+  /** Returns true if it has saved the memory of a guest that did not answer. */
+  async capture(request: CaptureRequest): Promise<boolean | undefined> {
     const { id, epoch, operation, snapshotId } = request;
     const { ledger, snapshots } = this.#options;
     const machine = this.#machines.get(id);
@@ -202,14 +206,16 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
           throw final('take the snapshot', error);
         }
       }
+      const unresponsive = (await snapshots.find(snapshotId))?.memory?.unresponsive;
       if (request.stop && ledger.get(id)?.machine?.epoch === epoch) {
         const retired = this.#machines.retire(id, {
           pausedAs: request.memory ? snapshotId : undefined,
           suspended: request.purpose === 'suspend',
         });
-        this.#outcomes.emit(id, { ...request, at: Date.now() });
+        this.#outcomes.emit(id, { ...request, at: Date.now(), unresponsive });
         await retired;
       }
+      return unresponsive;
     });
   }
 

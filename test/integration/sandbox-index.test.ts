@@ -1,6 +1,7 @@
 // One contract for both engines.
 import { afterAll, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
 import { Database } from '../../db/database.ts';
+import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
 import { LoadHistory } from '../../db/load.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
 import { randomId } from '../../domain/ids.ts';
@@ -64,7 +65,7 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     const [stays, moves] = idsOf(all);
     await index.update({ ...all[1].facts, status: { ...statusAt(2, 'running'), host: 'host-b' } });
     expect([await index.runningOn('host-a'), await index.runningOn('host-b')]).toEqual([[stays], [moves]]);
-    expect(await index.runningAmong(idsOf(all).slice(1))).toEqual([{ id: moves, host: 'host-b' }]);
+    expect(await index.runningAmong(DEFAULT_TEAM_ID, idsOf(all).slice(1))).toEqual([{ id: moves, host: 'host-b' }]);
   });
 
   test('of those who ask at once for a turn, one gets it, and another once the interval is over', async () => {
@@ -200,9 +201,18 @@ test.for(Object.keys(ENGINES))(
   async (engine) => {
     const database = await Database.open(await ENGINES[engine]());
     onTestFinished(() => database.close());
-    expect(await new SandboxIndex(database).countRunning()).toBe(0);
-    const [one, other] = [7, 3].map((count) => new LoadHistory(database, { countRunning: async () => count }));
-    for (const history of [one, one, other]) history.noteStart();
+    expect(await new SandboxIndex(database).countRunning()).toEqual(new Map());
+    const [one, other] = [7, 3].map(
+      (count) =>
+        new LoadHistory(database, {
+          countRunning: async () =>
+            new Map([
+              ['a', count],
+              ['b', 1],
+            ]),
+        }),
+    );
+    for (const history of [one, one, other]) history.noteStart('a');
     vi.spyOn(database, 'run').mockRejectedValueOnce(new Error('down'));
     await expect(one.sample(T0)).rejects.toThrow('down');
     await one.sample(T0);
@@ -213,12 +223,12 @@ test.for(Object.keys(ENGINES))(
       { time, running: 7, started: 3 },
       { time: time + 5, running: 3, started: 0 },
     ];
-    expect([await one.read({}), await one.read({ start: time + 1 }), await one.read({ end: time })]).toEqual([
-      steps,
-      [steps[1]],
-      [steps[0]],
-    ]);
+    expect([
+      await one.read('a', {}),
+      await one.read('a', { start: time + 1 }),
+      await one.read('a', { end: time }),
+    ]).toEqual([steps, [steps[1]], [steps[0]]]);
     await one.sample(T0 + 86_405_000);
-    expect(await one.read({ end: time + 5 })).toEqual([steps[1]]);
+    expect(await one.read('a', { end: time + 5 })).toEqual([steps[1]]);
   },
 );

@@ -41,10 +41,13 @@ test('a start or a resume begins the TTL, and a wake leaves it running', () => {
 
 test('only a pause says whether memory was kept', () => {
   const snapshot = { id: 'new', host: 'a' };
-  expect(afterStop(statusIn('pausing'), snapshot, false)).toEqual({
+  expect(afterStop(statusIn('pausing'), snapshot, { keptMemory: false })).toEqual({
     ...statusIn('paused'),
     snapshot,
     keptMemory: false,
   });
-  expect(afterStop(statusIn('suspending'), snapshot, true)).toEqual({ ...statusIn('suspended'), snapshot });
+  expect(afterStop(statusIn('suspending'), snapshot, { keptMemory: true })).toEqual({
+    ...statusIn('suspended'),
+    snapshot,
+  });
 });

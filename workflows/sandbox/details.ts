@@ -16,12 +16,13 @@ function factFields({ templateId, templateName, parent, resources, onTimeout }: 
   };
 }
 
-const statusFields = ({ state, end, host, endAt, snapshot }: SandboxStatus): Fields => ({
+const statusFields = ({ state, end, host, endAt, expiresAt, snapshot }: SandboxStatus): Fields => ({
   State: state,
   'End reason': end?.reason,
   Cause: end?.detail,
   Host: host,
   'Times out at': ttlCounts(state) ? endAt : undefined,
+  'Expires at': state === 'paused' ? expiresAt : undefined,
   Snapshot: snapshot.id,
 });
 

@@ -10,7 +10,7 @@ import { after, afterStart, afterStop, type Started, ttlCounts } from '../../dom
 import { reasonFor, refusal, shared, UNTIL_ANSWERED } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
-import { type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
+import { type Captured, type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
 import {
   firstStart,
   type ForkRequest,
@@ -34,6 +34,10 @@ const EXPIRY_RETRY_SECONDS = 30;
 
 const fromNow = (seconds: number): string => new Date(Date.now() + seconds * 1000).toISOString();
 
+const expiryAfter = (seconds: number | undefined): Pick<SandboxStatus, 'expiresAt'> => ({
+  expiresAt: seconds === undefined ? undefined : fromNow(seconds),
+});
+
 /**
  * What each request does to a sandbox. The caller runs one method at a time, so each finds it in no intent. Those that
  * return a boolean say whether they changed anything.
@@ -47,6 +51,8 @@ export class SandboxLifecycle {
   children = 0;
   /** Persists that have not started yet. This run must not close before they have. */
   persistsStarting = 0;
+  /** The name of the key whose kill has ended it. */
+  killedBy: string | undefined;
   readonly #machines: Machines;
   readonly #metadataHashes: string[];
   /** The latest of this run's pauses and suspensions that no name or fork has taken. They are garbage at its end. */
@@ -76,10 +82,11 @@ export class SandboxLifecycle {
     return { epoch: this.#machines.epoch, operation: this.#machines.operation };
   }
 
-  /** When the TTL runs out, if it is counting. */
+  /** When the TTL runs out, or a paused sandbox's retention, if either is counting. */
   get deadline(): number | undefined {
-    const { state, endAt } = this.status;
-    return ttlCounts(state) ? Date.parse(endAt) : undefined;
+    const { state, endAt, expiresAt } = this.status;
+    if (ttlCounts(state)) return Date.parse(endAt);
+    return state === 'paused' && expiresAt !== undefined ? Date.parse(expiresAt) : undefined;
   }
 
   async start(input: SandboxInput, timeoutSeconds: number): Promise<void> {
@@ -90,14 +97,18 @@ export class SandboxLifecycle {
     const where = input.start?.unplaced || this.#machines.epoch > 0 ? { prefer: planned } : { firstChoice: planned };
     const options = snapshot.id === input.status.snapshot.id ? firstStart(input) : ({ purpose: 'wake' } as const);
     const started = await this.#machines.start(summary, snapshot, options, where);
+    this.states.key = this.facts.key;
     this.states.complete(afterStart(this.status, started, timeoutSeconds));
+    this.states.key = undefined;
   }
 
-  async pause({ memory = true }: PauseRequest, requestId?: string, summary = 'Pause'): Promise<boolean> {
+  async pause({ memory = true, strict }: PauseRequest, requestId?: string, summary = 'Pause'): Promise<boolean> {
     if (this.status.state === 'paused') return false;
     if (!memory) await this.wake();
-    if (this.status.state === 'suspended') this.states.set({ ...after(this.status, 'pause'), keptMemory: true });
-    else await this.#stop('pause', summary, { memory, requestId });
+    const expiry = expiryAfter(this.status.retentionSeconds);
+    if (this.status.state === 'suspended')
+      this.states.set({ ...after(this.status, 'pause'), ...expiry, keptMemory: true });
+    else await this.#stop('pause', summary, { memory, strict, requestId }, expiry);
     return true;
   }
 
@@ -181,7 +192,7 @@ export class SandboxLifecycle {
 
   setTimeout(seconds: number): boolean {
     this.#requireCountingTtl();
-    this.states.set({ ...this.status, endAt: fromNow(seconds) });
+    this.states.set({ ...this.status, endAt: fromNow(seconds) }, { type: 'updated', changed: 'timeout' });
     return true;
   }
 
@@ -192,14 +203,22 @@ export class SandboxLifecycle {
 
   async setEgress(egress: Egress | undefined): Promise<boolean> {
     await this.#machines.setEgress(egress);
-    this.states.set({ ...this.status, egress });
+    this.states.set({ ...this.status, egress }, { type: 'updated', changed: 'egress' });
     return true;
   }
 
-  /** Acts on a TTL that has run out. Returns the sandbox's end if that is the action. */
+  /** For a sandbox that is paused, the count starts now. */
+  setRetention(retentionSeconds: number | undefined): boolean {
+    const expiry = expiryAfter(this.status.state === 'paused' ? retentionSeconds : undefined);
+    this.states.set({ ...this.status, retentionSeconds, ...expiry }, { type: 'updated', changed: 'retention' });
+    return true;
+  }
+
+  /** Acts on a deadline that has passed. Returns the sandbox's end if that is the action. */
   async expire(): Promise<SandboxEnd | undefined> {
     // A request may have moved the deadline while this waited for its turn.
     if (this.deadline === undefined || this.deadline > Date.now()) return undefined;
+    if (this.status.state === 'paused') return { reason: 'expired' };
     if (this.facts.onTimeout === 'kill') return { reason: 'timeout' };
     try {
       await this.pause({ memory: this.facts.onTimeout === 'pause' }, undefined, 'Pause, as the TTL ran out');
@@ -222,6 +241,7 @@ export class SandboxLifecycle {
       tags: [tag],
       build: { id: buildId, snapshot, resources, sandboxId, createdAt: new Date().toISOString() },
     });
+    this.states.noteSnapshot();
     return true;
   }
 
@@ -240,6 +260,8 @@ export class SandboxLifecycle {
 
   async end(end: SandboxEnd): Promise<void> {
     await this.#machines.end(`End: ${end.reason}`);
+    // A start that fails is its creator's doing.
+    this.states.key = end.reason === 'start-failed' ? this.facts.key : this.killedBy;
     this.states.end(end, this.#unshared);
   }
 
@@ -247,13 +269,18 @@ export class SandboxLifecycle {
   #stop(
     purpose: 'pause' | 'suspend',
     summary: string,
-    options: Pick<CaptureOptions, 'memory' | 'requestId' | 'idleAt'>,
+    options: Pick<CaptureOptions, 'memory' | 'strict' | 'requestId' | 'idleAt'>,
+    expiry?: Pick<SandboxStatus, 'expiresAt'>,
   ): Promise<void> {
-    return this.states.carryOut(purpose, async (intent) => {
-      const snapshot = await this.#capture(summary, { ...options, purpose, stop: true, intent });
-      this.#unshared = [...this.#unshared, snapshot.id].slice(-REMEMBERED_PAUSES);
-      return afterStop(intent, snapshot, options.memory);
-    });
+    return this.states.carryOut(
+      purpose,
+      async (intent) => {
+        const { snapshot, unresponsive } = await this.#capture(summary, { ...options, purpose, stop: true, intent });
+        this.#unshared = [...this.#unshared, snapshot.id].slice(-REMEMBERED_PAUSES);
+        return afterStop(intent, snapshot, { keptMemory: options.memory, unresponsive });
+      },
+      expiry,
+    );
   }
 
   /** Starts the sandbox's own snapshot, on its last host if that has room. */
@@ -297,34 +324,43 @@ export class SandboxLifecycle {
   /** Captures the machine. A sandbox without one is already a snapshot. */
   async #snapshotOfNow(summary: string, options: CaptureOptions): Promise<SnapshotRef> {
     const { state, snapshot } = this.status;
-    if (state === 'running') return this.#capture(summary, options);
+    if (state === 'running') return (await this.#capture(summary, options)).snapshot;
     this.#unshared = this.#unshared.filter((id) => id !== snapshot.id);
     return snapshot;
   }
 
-  async #capture(summary: string, options: CaptureOptions): Promise<SnapshotRef> {
-    const snapshot = await this.#machines.capture(this.status.host, summary, options);
+  async #capture(summary: string, options: CaptureOptions): Promise<Captured> {
+    const captured = await this.#machines.capture(this.status.host, summary, options);
     // The start is recorded together with the reply, so the caller need not wait for it.
     this.children++;
     this.persistsStarting++;
-    void startPersist(snapshot).finally(() => this.persistsStarting--);
-    return snapshot;
+    void startPersist(captured.snapshot).finally(() => this.persistsStarting--);
+    return captured;
   }
 
   async #startFork(id: string, snapshot: SnapshotRef, timeoutSeconds: number): Promise<void> {
     const startedAt = new Date().toISOString();
-    const { egress } = this.status;
+    const { egress, retentionSeconds } = this.status;
     const input: SandboxInput = {
       facts: {
         ...this.facts,
         id,
+        key: this.states.key,
         parent: this.facts.id,
         origin: snapshot,
         startedAt,
         resources: resourcesOf(this),
         requestDigest: undefined,
       },
-      status: { revision: 0, state: 'starting', endAt: fromNow(timeoutSeconds), host: snapshot.host, snapshot, egress },
+      status: {
+        revision: 0,
+        state: 'starting',
+        endAt: fromNow(timeoutSeconds),
+        host: snapshot.host,
+        snapshot,
+        egress,
+        retentionSeconds,
+      },
       metadataHashes: this.#metadataHashes,
       start: { timeoutSeconds, unplaced: this.status.state !== 'running' || undefined },
     };

@@ -16,7 +16,15 @@ export interface Counters {
 }
 
 export type MachineOptions = Omit<StartOptions, 'epoch' | 'snapshotId'>;
-export type CaptureOptions = Pick<CaptureRequest, 'purpose' | 'memory' | 'stop' | 'idleAt' | 'requestId' | 'intent'>;
+export type CaptureOptions = Pick<
+  CaptureRequest,
+  'purpose' | 'memory' | 'stop' | 'strict' | 'idleAt' | 'requestId' | 'intent'
+>;
+
+export interface Captured {
+  snapshot: SnapshotRef;
+  unresponsive?: boolean;
+}
 
 /** The machines that one sandbox has, one after another, and the numbers by which hosts tell a repeat from a new call. */
 export class Machines implements Counters {
@@ -84,19 +92,22 @@ export class Machines implements Counters {
     return { host, at: Math.min(Math.max(startedAt ?? Infinity, earliest), Date.now()) };
   }
 
-  async capture(host: string, summary: string, options: CaptureOptions): Promise<SnapshotRef> {
+  async capture(host: string, summary: string, options: CaptureOptions): Promise<Captured> {
     const { id } = this.#facts;
     const operation = ++this.operation;
     const snapshot = { id: `${id}-${operation}`, host };
     const request = { id, epoch: this.epoch, operation, snapshotId: snapshot.id, ...options };
+    let unresponsive;
     try {
-      await askHost(host, options.memory ? summary : `${summary} (disk only)`, (h) => h.captureMachine(request));
+      unresponsive = await askHost(host, options.memory ? summary : `${summary} (disk only)`, (h) =>
+        h.captureMachine(request),
+      );
     } catch (error) {
       if (reasonFor(error).type === 'host-lost') this.host = undefined;
       throw error;
     }
     if (options.stop) this.host = undefined;
-    return snapshot;
+    return { snapshot, unresponsive };
   }
 
   async setEgress(egress: Egress | undefined): Promise<void> {

@@ -1,5 +1,6 @@
 import type { SearchAttributePair } from '@temporalio/common';
 import { defineSignal, defineUpdate } from '@temporalio/workflow';
+import type { LifecycleEvent } from '../../domain/events.ts';
 import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/hosts/requests.ts';
 import type { Labels } from '../../domain/labels.ts';
 import type { Size } from '../../domain/machine.ts';
@@ -24,6 +25,8 @@ export interface Progress {
   deaths?: Deaths;
   /** The latest requests that succeeded, so that a retry which arrives in the next run is not done twice. */
   answered: { requestId: string; changed: boolean }[];
+  /** Those that the index has yet to confirm. */
+  events?: LifecycleEvent[];
 }
 
 export interface SandboxInput extends Sandbox {
@@ -42,12 +45,17 @@ export interface Reply {
   status: SandboxStatus;
 }
 
-export interface PauseRequest {
+export interface Keyed {
+  /** The name of the API key that asks. */
+  key?: string;
+}
+
+export interface PauseRequest extends Keyed, Pick<CaptureRequest, 'strict'> {
   /** False keeps only the disk. @default true */
   memory?: boolean;
 }
 
-export interface TimeoutRequest {
+export interface TimeoutRequest extends Keyed {
   timeoutSeconds: number;
 }
 
@@ -58,7 +66,7 @@ export interface ResumeRequest extends TimeoutRequest {
   size?: Partial<Size>;
 }
 
-export interface SnapshotRequest extends PauseRequest {
+export interface SnapshotRequest extends Omit<PauseRequest, 'strict'> {
   templateId: string;
   name?: string;
   tag: string;
@@ -73,7 +81,7 @@ export interface SuspendRequest extends Pick<CaptureRequest, 'idleAt'> {
   reason: string;
 }
 
-export interface RollbackRequest {
+export interface RollbackRequest extends Keyed {
   snapshot: SnapshotRef;
   /** What the user called it. */
   name: string;
@@ -91,7 +99,9 @@ export const resumeUpdate = defineUpdate<Reply, [ResumeRequest]>('resume');
 export const setTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('setTimeout');
 export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extendTimeout');
 /** Replaces the whole policy. */
-export const setEgressUpdate = defineUpdate<Reply, [{ egress?: Egress }]>('setEgress');
+export const setEgressUpdate = defineUpdate<Reply, [Keyed & { egress?: Egress }]>('setEgress');
+/** Without `seconds` a paused sandbox is kept for ever. */
+export const setRetentionUpdate = defineUpdate<Reply, [Keyed & { seconds?: number }]>('setRetention');
 export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
 export const forkUpdate = defineUpdate<Reply, [ForkRequest]>('fork');
 export const suspendUpdate = defineUpdate<Reply, [SuspendRequest]>('suspend');
@@ -103,7 +113,7 @@ export const moveUpdate = defineUpdate<Reply, [{ from: string }]>('move');
 export const pauseSignal = defineSignal<[unknown?]>('pause');
 export const resumeSignal = defineSignal<[unknown?]>('resume');
 export const setTimeoutSignal = defineSignal<[unknown?]>('setTimeout');
-export const killSignal = defineSignal('kill');
+export const killSignal = defineSignal<[unknown?]>('kill');
 export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 
 /** From a host that has started, and finds no machine for a sandbox that is listed as running there. */

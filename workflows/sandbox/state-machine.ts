@@ -1,8 +1,10 @@
 import { isCancellation, patched, upsertMemo, upsertSearchAttributes } from '@temporalio/workflow';
+import type { LifecycleEvent } from '../../domain/events.ts';
 import type { SandboxEnd, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
-import { after, isIntent, type LifecycleEvent } from '../../domain/transitions.ts';
+import { after, isIntent, type Transition } from '../../domain/transitions.ts';
 import { showDetails } from './details.ts';
+import { eventOf, type Occasion } from './events.ts';
 import { IndexWriter } from './index-writer.ts';
 import type { SandboxInput } from './messages.ts';
 
@@ -15,13 +17,15 @@ export class StateMachine {
   status: SandboxStatus;
   /** The latest status that is no intent, or the first. */
   settled: SandboxStatus;
+  /** The name of the key whose request is being carried out. */
+  key: string | undefined;
   readonly #index: IndexWriter;
   readonly #indexed: boolean;
 
-  constructor({ facts, status, indexed = false }: SandboxInput) {
+  constructor({ facts, status, indexed = false, progress }: SandboxInput) {
     this.facts = facts;
     this.status = this.settled = status;
-    this.#index = new IndexWriter(facts);
+    this.#index = new IndexWriter(facts, progress?.events);
     this.#indexed = indexed;
     showDetails(this);
   }
@@ -31,14 +35,23 @@ export class StateMachine {
     return this.#index.idle;
   }
 
+  get unpublishedEvents(): LifecycleEvent[] {
+    return this.#index.events;
+  }
+
   /** For a run that begins without a start. */
   republish(): void {
     if (this.#usesIndex()) this.#index.write(this.settled, { certain: false });
   }
 
   /** A change that needs no host. */
-  set(status: SandboxStatus): void {
-    this.#publish(status, { certain: false });
+  set(status: SandboxStatus, occasion?: Occasion): void {
+    this.#publish(status, { certain: false, occasion });
+  }
+
+  /** Tells of a user's snapshot, which changes no status. Histories of 0.1.0 have no such write. */
+  noteSnapshot(): void {
+    if (patched('snapshot-event')) this.set(this.status, { type: 'checkpointed' });
   }
 
   /** The outcome of the intent that the sandbox is in. */
@@ -47,8 +60,12 @@ export class StateMachine {
   }
 
   /** Records the intent in the task that schedules `work`, and then the status that `work` gives, or its failure. */
-  async carryOut(event: LifecycleEvent, work: (intent: SandboxStatus) => Promise<SandboxStatus>): Promise<void> {
-    this.set(after(this.status, event));
+  async carryOut(
+    event: Transition,
+    work: (intent: SandboxStatus) => Promise<SandboxStatus>,
+    planned: Partial<SandboxStatus> = {},
+  ): Promise<void> {
+    this.set({ ...after(this.status, event), ...planned });
     try {
       this.complete(await work(this.status));
     } catch (error) {
@@ -79,7 +96,7 @@ export class StateMachine {
     else this.status = status;
   }
 
-  #publish(next: SandboxStatus, options: { certain: boolean }, memo = {}): void {
+  #publish(next: SandboxStatus, { certain, occasion }: { certain: boolean; occasion?: Occasion }, memo = {}): void {
     const status = { ...next, revision: this.status.revision + 1 };
     this.status = status;
     showDetails(this);
@@ -92,7 +109,9 @@ export class StateMachine {
     if (changed.length > 0) {
       upsertSearchAttributes(changed.map((name) => ({ key: SEARCH_ATTRIBUTES[name], value: status[name] })));
     }
+    const event = eventOf(this.settled, status, this.key, occasion);
+    if (event) this.#index.add(event);
     this.settled = status;
-    if (this.#usesIndex()) this.#index.write(status, options);
+    if (this.#usesIndex()) this.#index.write(status, { certain });
   }
 }

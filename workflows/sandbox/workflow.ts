@@ -14,7 +14,7 @@ import {
 import { z } from 'zod';
 import { isErrorKind } from '../../domain/errors.ts';
 import { RUN_IS_FULL } from '../../domain/names.ts';
-import { DEFAULT_TIMEOUT_SECONDS, type SandboxEnd, TimeoutSeconds } from '../../domain/sandbox.ts';
+import { DEFAULT_TIMEOUT_SECONDS, isAskedFor, type SandboxEnd, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { messageOf } from '../../util/errors.ts';
 import { reasonFor } from '../calls.ts';
 import { SandboxLifecycle } from './lifecycle.ts';
@@ -28,6 +28,7 @@ const MAX_CHILDREN_PER_RUN = 1_000;
 const OVERFULL = { events: 3_000, children: 1_100, bytes: 10 * 2 ** 20 };
 
 const PauseArgument = z.object({ memory: z.boolean().optional() }).nullish();
+const KillArgument = z.object({ key: z.string() });
 const TimeoutArgument = z.union([TimeoutSeconds, z.object({ timeoutSeconds: TimeoutSeconds })]);
 
 function secondsIn(argument: unknown): number {
@@ -65,15 +66,23 @@ function handleMessages(
     return { changed, facts, status: lifecycle.states.settled };
   };
 
-  const update = (work: (requestId: string) => Promise<boolean> | boolean): Promise<messages.Reply> => {
+  const update = (
+    { key }: messages.Keyed,
+    work: (requestId: string) => Promise<boolean> | boolean,
+  ): Promise<messages.Reply> => {
     const requestId = currentUpdateInfo()?.id ?? '';
     return queue.take(async () => {
       const earlier = answered.find((request) => request.requestId === requestId);
       if (earlier) return reply(earlier.changed);
-      const changed = await work(requestId);
-      answered.push({ requestId, changed });
-      if (answered.length > REMEMBERED_REQUESTS) answered.shift();
-      return reply(changed);
+      lifecycle.states.key = key;
+      try {
+        const changed = await work(requestId);
+        answered.push({ requestId, changed });
+        if (answered.length > REMEMBERED_REQUESTS) answered.shift();
+        return reply(changed);
+      } finally {
+        lifecycle.states.key = undefined;
+      }
     });
   };
 
@@ -102,19 +111,24 @@ function handleMessages(
     return reply(true);
   });
   setHandler(messages.statusUpdate, () => queue.take(() => reply(false)));
-  setHandlerUnlessFull(messages.pauseUpdate, (request) => update((id) => lifecycle.pause(request, id)));
-  setHandler(messages.resumeUpdate, (request) => update((id) => lifecycle.resume(request, id)));
-  setHandler(messages.setTimeoutUpdate, ({ timeoutSeconds }) => update(() => lifecycle.setTimeout(timeoutSeconds)));
-  setHandler(messages.extendTimeoutUpdate, ({ timeoutSeconds }) =>
-    update(() => lifecycle.extendTimeout(timeoutSeconds)),
+  setHandlerUnlessFull(messages.pauseUpdate, (request) => update(request, (id) => lifecycle.pause(request, id)));
+  setHandler(messages.resumeUpdate, (request) => update(request, (id) => lifecycle.resume(request, id)));
+  setHandler(messages.setTimeoutUpdate, (request) =>
+    update(request, () => lifecycle.setTimeout(request.timeoutSeconds)),
   );
-  setHandlerUnlessFull(messages.setEgressUpdate, ({ egress }) => update(() => lifecycle.setEgress(egress)));
-  setHandlerUnlessFull(messages.snapshotUpdate, (request) => update(() => lifecycle.snapshot(request)));
-  setHandlerUnlessFull(messages.forkUpdate, (request) => update(() => lifecycle.fork(request)));
-  setHandlerUnlessFull(messages.suspendUpdate, (request) => update(() => lifecycle.suspend(request)));
-  setHandler(messages.wakeUpdate, () => update((id) => lifecycle.wake(id)));
-  setHandlerUnlessFull(messages.rollbackUpdate, (request) => update(() => lifecycle.rollBack(request)));
-  setHandlerUnlessFull(messages.moveUpdate, ({ from }) => update(() => lifecycle.move(from)));
+  setHandler(messages.extendTimeoutUpdate, (request) =>
+    update(request, () => lifecycle.extendTimeout(request.timeoutSeconds)),
+  );
+  setHandler(messages.setRetentionUpdate, (request) => update(request, () => lifecycle.setRetention(request.seconds)));
+  setHandlerUnlessFull(messages.setEgressUpdate, (request) =>
+    update(request, () => lifecycle.setEgress(request.egress)),
+  );
+  setHandlerUnlessFull(messages.snapshotUpdate, (request) => update(request, () => lifecycle.snapshot(request)));
+  setHandlerUnlessFull(messages.forkUpdate, (request) => update(request, () => lifecycle.fork(request)));
+  setHandlerUnlessFull(messages.suspendUpdate, (request) => update({}, () => lifecycle.suspend(request)));
+  setHandler(messages.wakeUpdate, () => update({}, (id) => lifecycle.wake(id)));
+  setHandlerUnlessFull(messages.rollbackUpdate, (request) => update(request, () => lifecycle.rollBack(request)));
+  setHandlerUnlessFull(messages.moveUpdate, ({ from }) => update({}, () => lifecycle.move(from)));
 
   setHandler(
     messages.pauseSignal,
@@ -136,7 +150,14 @@ function handleMessages(
       description: 'Input: the seconds from now until the TTL runs out.',
     },
   );
-  setHandler(messages.killSignal, () => queue.finish({ reason: 'killed' }), { description: 'Ends the sandbox.' });
+  setHandler(
+    messages.killSignal,
+    (argument) => {
+      if (!queue.end) lifecycle.killedBy = KillArgument.safeParse(argument).data?.key;
+      queue.finish({ reason: 'killed' });
+    },
+    { description: 'Ends the sandbox.' },
+  );
   // In turn, because the pause that is under way may have saved the machine before it died.
   setHandler(messages.machineDiedSignal, (death) =>
     signal('machineDied', () => {
@@ -155,7 +176,12 @@ function handleMessages(
 
 const mayClose = ({ persistsStarting }: SandboxLifecycle): boolean => persistsStarting === 0 && allHandlersFinished();
 
-/** Keeps the TTL's timer. Returns the sandbox's end, or undefined when it is time to continue as new. */
+function timerSummary({ facts, status }: SandboxLifecycle): string {
+  if (status.state === 'paused') return `Retention: delete at ${status.expiresAt}`;
+  return `TTL: ${facts.onTimeout === 'kill' ? 'kill' : 'pause'} at ${status.endAt}`;
+}
+
+/** Keeps the timer of the TTL or the retention. Returns the sandbox's end, or undefined when it is time to continue as new. */
 async function live(lifecycle: SandboxLifecycle, queue: OperationQueue): Promise<SandboxEnd | undefined> {
   // The next run writes the index again, so this one does not wait for that.
   const mayContinue = (): boolean =>
@@ -169,8 +195,7 @@ async function live(lifecycle: SandboxLifecycle, queue: OperationQueue): Promise
     if (deadline === undefined) {
       await condition(disturbed);
     } else if (deadline > Date.now()) {
-      const action = lifecycle.facts.onTimeout === 'kill' ? 'kill' : 'pause';
-      await condition(disturbed, deadline - Date.now(), { summary: `TTL: ${action} at ${lifecycle.status.endAt}` });
+      await condition(disturbed, deadline - Date.now(), { summary: timerSummary(lifecycle) });
     } else {
       await queue
         .take(async () => {
@@ -229,7 +254,7 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
       status,
       indexed: true,
       start: undefined,
-      progress: { ...counters, answered, deaths: recovery?.deaths },
+      progress: { ...counters, answered, deaths: recovery?.deaths, events: lifecycle.states.unpublishedEvents },
     };
     return makeContinueAsNewFunc<typeof sandbox>(messages.visibilityOf(next))(next);
   }
@@ -241,6 +266,6 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
     await lifecycle.end(finalEnd);
     await condition(() => lifecycle.states.published && mayClose(lifecycle));
   });
-  if (end.reason === 'killed' || end.reason === 'timeout') return end;
+  if (isAskedFor(end.reason)) return end;
   throw ApplicationFailure.nonRetryable(end.detail ?? end.reason, end.reason);
 }
