@@ -101,7 +101,6 @@ export function createServices(options: ServiceOptions): Services {
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
   const catalog = new Catalog(store, (template) => fallbacks.apply(template));
-  const keyring = new Keyring(options);
   const builds = new BuildService({ client, store, secret, placement });
   return {
     ...options,
