@@ -45,15 +45,21 @@ export function requirePermission({ keyring }: Services, { method, admin }: Rout
  * No handler of `/sandboxes/{id}…` sees another team's sandbox. For the root key, unless it names a team, the call
  * becomes one for the sandbox's team.
  */
-export async function scopedCaller(services: Services, { path }: Route, caller: Caller, req: Request): Promise<Caller> {
+export async function scopedCaller(
+  services: Services,
+  { method, path }: Route,
+  caller: Caller,
+  req: Request,
+): Promise<Caller> {
   const { keyring, sandboxes } = services;
   if (!OF_ONE_SANDBOX.test(path)) return caller;
   const reachesAll = caller.isRoot && !req.get(TEAM_HEADER);
-  if (reachesAll && !keyring.hasTeams) return caller;
+  // The first team may have been added a moment ago, which matters only to a call that makes something.
+  if (reachesAll && !keyring.hasTeams && method !== 'post') return caller;
   const id = String(req.params.id);
   const teamId = await sandboxes.teamIdOf(id);
   if (teamId === caller.team.id) return caller;
   if (!reachesAll) throw sandboxNotFound(id);
   // What a removed team has left behind is the operator's.
-  return { ...caller, team: await keyring.team(teamId ?? DEFAULT_TEAM_ID).catch(() => caller.team) };
+  return { ...caller, team: (await keyring.findTeam(teamId ?? DEFAULT_TEAM_ID)) ?? caller.team };
 }

@@ -115,12 +115,13 @@ export class Keyring {
   }
 
   /** Costs no read, and may lack a team that another API server added in the last seconds. */
-  get knownTeams(): readonly Team[] {
-    return this.#teams;
-  }
-
   knownTeam(nameOrId: string): Team | undefined {
     return this.#teams.find(({ id, name }) => id === nameOrId || name === nameOrId);
+  }
+
+  async findTeam(nameOrId: string): Promise<Team | undefined> {
+    if (!this.knownTeam(nameOrId)) await this.#read();
+    return this.knownTeam(nameOrId);
   }
 
   async team(nameOrId: string): Promise<Team> {

@@ -179,7 +179,8 @@ export class Sandboxes extends SandboxReads {
   /** For a call that would resume the sandbox. One that runs is reserved too, since a pause may get there first. */
   async #withinQuota<T>(id: string, wanted: ResumeRequest['size'], resume: () => Promise<T>): Promise<T> {
     const { keyring, quotas } = this.#options;
-    const team = keyring.knownTeams.some(limitsSandboxes) && keyring.knownTeam((await this.teamIdOf(id)) ?? '');
+    const teamId = await this.teamIdOf(id);
+    const team = teamId && (await keyring.findTeam(teamId));
     if (!team || !limitsSandboxes(team)) return resume();
     const { cpuCount, memoryMiB } = sizeAsked(wanted ?? {}, resourcesOf(await this.get(id)));
     // The workflow refuses a size that is not positive, and until then it must not make room for others.
