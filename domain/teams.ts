@@ -53,6 +53,9 @@ export type RegistryAccess = z.infer<typeof RegistryAccess>;
 export const Team = RegistryAccess.extend({ id: TeamId, name: TeamName, quotas: Quotas });
 export type Team = z.infer<typeof Team>;
 
+/** A team, as far as a pull needs to know it. */
+export type Puller = Pick<Team, 'name' | keyof RegistryAccess>;
+
 /** As it is until the operator changes it. */
 export const DEFAULT_TEAM: Team = {
   id: DEFAULT_TEAM_ID,

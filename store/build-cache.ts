@@ -5,7 +5,7 @@ import { Layer, type LayerId } from '../domain/layer.ts';
 import { GuestConfig, layersOf, Manifest } from '../domain/manifest.ts';
 import { SnapshotId } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
-import { scopeOf } from '../domain/teams.ts';
+import { type Owned, scopeOf, TeamId } from '../domain/teams.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
 import { getRecord, putRecord, updateRecord } from './records.ts';
@@ -23,8 +23,13 @@ const CachedSnapshot = z.object({ format: Format, snapshotId: SnapshotId });
 const RemoteSource = z.object({ image: z.string(), sealedCredentials: z.string().optional() });
 export type RemoteSource = z.infer<typeof RemoteSource>;
 
-/** A layer that stays in its registry. `sources` are images that have it, the latest first. */
-const RemoteLayer = z.object({ format: Format, blob: ImageBlob, sources: z.array(RemoteSource) });
+/** A layer that stays in its registry. `sources` are images that have it, the latest first, as its team pulled them. */
+const RemoteLayer = z.object({
+  format: Format,
+  teamId: TeamId.optional(),
+  blob: ImageBlob,
+  sources: z.array(RemoteSource),
+});
 export type RemoteLayer = z.infer<typeof RemoteLayer>;
 
 const KnownImage = z.object({ format: Format, digest: Digest, rootDigest: Digest.optional() });
@@ -92,10 +97,19 @@ export class BuildCache {
     return getRecord(this.#store, keys.remoteLayer(id), RemoteLayer);
   }
 
-  async saveRemoteLayer(id: LayerId, { digest, size }: ImageBlob, source: RemoteSource): Promise<void> {
+  async saveRemoteLayer(
+    id: LayerId,
+    { digest, size }: ImageBlob,
+    { teamId, ...source }: RemoteSource & Owned,
+  ): Promise<void> {
     await updateRecord(this.#store, keys.remoteLayer(id), RemoteLayer, (current) => {
       const others = current?.sources.filter(({ image }) => image !== source.image) ?? [];
-      return { format: FORMAT, blob: { digest, size }, sources: [source, ...others].slice(0, MAX_REMOTE_SOURCES) };
+      return {
+        format: FORMAT,
+        teamId,
+        blob: { digest, size },
+        sources: [source, ...others].slice(0, MAX_REMOTE_SOURCES),
+      };
     });
   }
 

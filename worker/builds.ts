@@ -13,6 +13,7 @@ import { BuildCache } from '../store/build-cache.ts';
 import { BuildLogs } from '../store/build-logs.ts';
 import { Builds } from '../store/builds.ts';
 import { CacheMounts } from '../store/cache-mounts.ts';
+import { Pullers } from '../store/pullers.ts';
 import { Uploads } from '../store/uploads.ts';
 import type { Cleanup } from '../util/cleanup.ts';
 
@@ -36,6 +37,7 @@ export function buildActivities(
     logs: new LogWriters(logs, logger),
     secret,
     registry,
+    pullers: new Pullers(store),
     blocks,
     snapshots,
     persister,

@@ -4,6 +4,7 @@ import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Resources } from '../../domain/machine.ts';
 import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
+import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { AgentError, isAgentError } from '../agent/errors.ts';
 import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
 import { type GuestAccess, residueOf, type Settings, type StepContext } from './guest.ts';
@@ -118,7 +119,12 @@ export class Builder {
     if (!step) throw new AenvError('failed', `Build ${buildId} has no such step.`);
     const from = await snapshots.load(request.from.snapshotId);
     const source = request.source && (await snapshots.load(request.source.snapshotId));
-    const key = cacheKey(secret, diskOf(from), [cachedPart(step.action), source && layerIdsOf(source)]);
+    // A step's result also depends on its team's uploads, secrets, logins and cache mounts.
+    const key = cacheKey(secret, diskOf(from), [
+      cachedPart(step.action),
+      source && layerIdsOf(source),
+      ...scopeOf(plan),
+    ]);
     if (await snapshots.find(snapshotId)) return { cacheKey: key };
 
     return logs.during(buildId, step.number, async (log): Promise<StepAnswer> => {
@@ -144,7 +150,7 @@ export class Builder {
       });
       const done = await this.#occupy(own.id, [own.guest, other?.guest], async () => {
         const effect = await new Masker(secrets.values()).during(log, (log) =>
-          this.#run({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, inputs),
+          this.#run({ ...own.guest, settings: this.#settingsOf(from), log }, step.action, inputs, plan),
         );
         if (effect.hadMounts) await this.#wipeFreeSpace(own.id, own.guest);
         await this.#saveStep(request, own, from, effect, plan.size);
@@ -173,7 +179,8 @@ export class Builder {
     const plan = await builds.plan(buildId);
     const from = await snapshots.load(request.from.snapshotId);
     const { resources } = from;
-    const key = cacheKey(secret, diskOf(from), [resources.cpuCount, resources.memoryMiB, plan.start, platform]);
+    const work = [resources.cpuCount, resources.memoryMiB, plan.start, platform, ...scopeOf(plan)];
+    const key = cacheKey(secret, diskOf(from), work);
     if (await snapshots.find(snapshotId)) return { snapshotId, resources, cacheKey: key };
 
     return logs.during(buildId, FINAL_STEP, async (log): Promise<FinishAnswer> => {
@@ -236,9 +243,10 @@ export class Builder {
     }
   }
 
-  #run(context: StepContext, action: PlannedAction, inputs: StepInputs): Promise<StepEffect> {
+  async #run(context: StepContext, action: PlannedAction, inputs: StepInputs, plan: Owned): Promise<StepEffect> {
+    const { registry, pullers } = this.#tools;
     return action.type === 'LOAD'
-      ? loadImages(context, action, this.#tools.registry)
+      ? loadImages(context, action, registry.for(await pullers.now(plan)))
       : runStep(context, action, inputs);
   }
 

@@ -45,7 +45,10 @@ export async function cacheDisk(tools: BuildTools, snapshotId: string, key: stri
   await tools.cache.saveDisk(key, diskOf(await tools.snapshots.load(snapshotId)));
 }
 
-/** Saves `from` at another size. The result is cached, or no step after it could be. */
+/**
+ * Saves `from` at another size. The result is cached, or no step after it could be. It follows from the layers alone, so
+ * all teams that have those share it.
+ */
 export async function saveResized(
   tools: BuildTools,
   target: { snapshotId: string; size: BuildSize },

@@ -14,10 +14,12 @@ import {
 import { formatImageReference, parseImageReference } from '../../domain/images/reference.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
 import { type GuestConfig, MIB } from '../../domain/manifest.ts';
+import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { holdLayer } from '../../fleet/gc/holds.ts';
 import { keys } from '../../store/keys.ts';
 import {
   ArchiveSource,
+  type Chunks,
   CONVERSION_DISK_BYTES,
   CONVERTER_VERSION,
   convertLayer,
@@ -38,8 +40,8 @@ export interface SealedImage extends Omit<ResolvedImage, 'config'> {
   sealedConfig: string;
 }
 
-/** Where an image's blobs are. A conversion has its own copy, because it may outlive the build that began it. */
-export type BlobOrigin = { image: string; sealedCredentials?: string } | { uploadId: string };
+/** Where an image's blobs are, and who asks. A conversion has its own copy, because it may outlive its build. */
+export type BlobOrigin = Owned & ({ image: string; sealedCredentials?: string } | { uploadId: string });
 
 /** With `knownRoot`, the `rootDigest` of an earlier answer, an image that has not changed is not read again. */
 export type ImageQuery = BlobOrigin & { knownRoot?: Digest };
@@ -50,7 +52,7 @@ export interface StageRef {
 }
 
 export interface Conversion {
-  /** Its key in the build cache. */
+  /** Its key in the build cache, which is its team's own. */
   name: string;
   /** Short, for Temporal UI's list. Histories of 0.1.0 have none, and use `name`. */
   workflowId?: string;
@@ -64,8 +66,11 @@ export interface Conversion {
   buildId: string;
 }
 
-const conversionName = (digest: Digest | undefined, parent: Layer[]): string =>
-  `convert/${digest ?? 'empty'}/${parent.at(-1)?.id ?? 'bottom'}/v${CONVERTER_VERSION}`;
+const conversionName = (digest: Digest | undefined, parent: Layer[], scope: string[] = []): string =>
+  ['convert', digest ?? 'empty', parent.at(-1)?.id ?? 'bottom', `v${CONVERTER_VERSION}`, ...scope].join('/');
+
+/** Where the teams other than `default` leave their conversions for each other. */
+const ANY_TEAM = ['any-team'];
 
 const mib = (bytes: number): string => (bytes / MIB).toFixed(1);
 
@@ -79,6 +84,12 @@ function progressOf(log: StepLog, { digest, size }: ImageLayer): (bytes: number)
   };
 }
 
+/** Fails unless the blob matches its digest. */
+async function download(blob: Chunks, onProgress: (bytes: number) => void): Promise<void> {
+  let bytes = 0;
+  for await (const chunk of blob) onProgress((bytes += chunk.length));
+}
+
 /** Turns images into disks. Every call is safe to repeat. */
 export class Images {
   readonly #tools: BuildTools;
@@ -88,13 +99,13 @@ export class Images {
   }
 
   async resolve(origin: BlobOrigin): Promise<SealedImage> {
-    const { config, ...image } = await this.#open(origin).resolve(this.#tools.stopping);
+    const { config, ...image } = await (await this.#open(origin)).resolve(this.#tools.stopping);
     return { ...image, sealedConfig: this.#tools.secret.encrypt(config) };
   }
 
   /** Undefined if the image has not changed. */
   async inspect({ knownRoot, ...origin }: ImageQuery): Promise<SealedImage | undefined> {
-    const isSame = knownRoot && (await this.#open(origin).isAt?.(knownRoot, this.#tools.stopping));
+    const isSame = knownRoot && (await (await this.#open(origin)).isAt?.(knownRoot, this.#tools.stopping));
     return isSame ? undefined : this.resolve(origin);
   }
 
@@ -118,7 +129,7 @@ export class Images {
           layers.push(await this.#adopt(origin, source, log));
           continue;
         }
-        const name = conversionName(source?.digest, layers);
+        const name = conversionName(source?.digest, layers, source && scopeOf(origin));
         const layer = await this.#tools.cache.conversion(name);
         if (!layer) {
           const workflowId = `convert/${derivedId(name)}`;
@@ -137,15 +148,22 @@ export class Images {
     if (known) return known;
     const options = { blocks, program, layerId, signal };
     if (source) {
+      const blob = (await this.#open(origin)).streamBlob(source, signal);
+      const shared = await this.#convertedByOthers(source, parent);
+      if (shared) {
+        await logs.during(buildId, BASE_STEP, (log) => download(blob, progressOf(log, source)));
+        return cache.saveConversion(name, shared);
+      }
       const stack = { layers: parent, bytes: onOverlaybd ? MAX_DISK_MIB * MIB : CONVERSION_DISK_BYTES };
-      const blob = this.#open(origin).streamBlob(source, signal);
       await logs.during(buildId, BASE_STEP, (log) =>
         convertLayer({ ...options, parent: stack, layer: source, blob, limits, onProgress: progressOf(log, source) }),
       );
     } else {
       await createEmptyDisk(options);
     }
-    return cache.saveConversion(name, { id: layerId, bytes: await persister.uploadLayer(layerId) });
+    const layer = await cache.saveConversion(name, { id: layerId, bytes: await persister.uploadLayer(layerId) });
+    if (source && origin.teamId) await cache.saveConversion(conversionName(source.digest, parent, ANY_TEAM), layer);
+    return layer;
   }
 
   /** Saves an image's layers as a disk of the build's size, with the settings that Docker would give a container. */
@@ -165,28 +183,38 @@ export class Images {
     await saveResized(this.#tools, { snapshotId, size }, from, wanted);
   }
 
-  /** A layer in overlaybd form is used as it is: from its registry, or from a copy if it was uploaded. */
+  /** A manifest can name any digest, and a registry can claim to have it. So a team gets this only for the whole blob. */
+  async #convertedByOthers({ digest }: ImageLayer, parent: Layer[]): Promise<Layer | undefined> {
+    const { cache } = this.#tools;
+    const ofDefault = await cache.conversion(conversionName(digest, parent));
+    return ofDefault ?? cache.conversion(conversionName(digest, parent, ANY_TEAM));
+  }
+
+  /**
+   * A layer in overlaybd form is used as it is: from its registry, or from a copy if it was uploaded. Nothing checks its
+   * ranges against its digest, so each team has its own.
+   */
   async #adopt(origin: BlobOrigin, source: ImageLayer, log: StepLog): Promise<Layer> {
     const { cache, store, stopping } = this.#tools;
-    const id = derivedUuid('overlaybd', source.digest);
+    const id = derivedUuid('overlaybd', source.digest, ...scopeOf(origin));
     await holdLayer(store, id);
     if ('image' in origin) {
       // A registry that cannot serve it must fail the build, not stall the guest.
-      await this.#open(origin).readRange(source, source.size - 1, 1, stopping);
+      await (await this.#open(origin)).readRange(source, source.size - 1, 1, stopping);
       await cache.saveRemoteLayer(id, source, origin);
       log.write(`Layer ${shortDigest(source.digest)} is in overlaybd form, and is read from the registry on demand`);
     } else if ((await store.size(keys.layer(id))) === undefined) {
-      const blob = this.#open(origin).streamBlob(source, stopping);
+      const blob = (await this.#open(origin)).streamBlob(source, stopping);
       await store.upload(keys.layer(id), Readable.from(blob, { objectMode: false }));
     }
     return { id, bytes: source.size };
   }
 
   async #originOf({ buildId, stage }: StageRef): Promise<BlobOrigin> {
-    const { stages, uploads } = await this.#tools.builds.plan(buildId);
+    const { teamId, stages, uploads } = await this.#tools.builds.plan(buildId);
     const from = stages[stage]?.from;
     if (from && 'scratch' in from) return { image: 'scratch' };
-    if (from && ('image' in from || 'archive' in from)) return this.#sealed(from, uploads);
+    if (from && ('image' in from || 'archive' in from)) return { ...this.#sealed(from, uploads), teamId };
     throw new AenvError('failed', `Stage ${stage} of build ${buildId} has no image.`);
   }
 
@@ -196,13 +224,13 @@ export class Images {
     return { image, sealedCredentials: from.credentials && this.#tools.secret.encrypt(from.credentials) };
   }
 
-  #open(origin: BlobOrigin): ImageSource {
-    const { registry, uploads, secret } = this.#tools;
+  async #open(origin: BlobOrigin): Promise<ImageSource> {
+    const { registry, pullers, uploads, secret } = this.#tools;
     if ('uploadId' in origin) {
       return new ArchiveSource({ readRange: (offset, length) => uploads.readRange(origin.uploadId, offset, length) });
     }
     const { image, sealedCredentials: sealed } = origin;
     const credentials = sealed === undefined ? undefined : secret.decrypt(sealed, RegistryCredentials);
-    return registry.source(parseImageReference(image), credentials);
+    return registry.for(await pullers.now(origin)).source(parseImageReference(image), credentials);
   }
 }

@@ -1,4 +1,5 @@
 import type { Manifest } from '../../domain/manifest.ts';
+import { scopeOf } from '../../domain/teams.ts';
 import type { OpenPlan } from '../../store/builds.ts';
 import { layerIdsOf } from './disks.ts';
 import type { GuestAccess } from './guest.ts';
@@ -22,7 +23,7 @@ export function stepInputs(
   const hashOf = ({ id, from, source, mode, uid, gid }: CacheMount): string =>
     secret.token(
       'cache-mount',
-      JSON.stringify([id, from && stageDisk && layerIdsOf(stageDisk), source, mode, uid, gid]),
+      JSON.stringify([id, from && stageDisk && layerIdsOf(stageDisk), source, mode, uid, gid, ...scopeOf(plan)]),
     );
   return {
     upload: (filesHash) => () => uploads.read(plan.uploads[filesHash] ?? ''),

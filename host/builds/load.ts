@@ -8,14 +8,14 @@ import { MIB } from '../../domain/manifest.ts';
 import { packed } from '../../util/tar.ts';
 import { runResultOf } from '../agent/client.ts';
 import { AgentError } from '../agent/errors.ts';
-import type { RegistryClient } from '../images/index.ts';
+import type { Registries } from '../images/index.ts';
 import { type Chunks, digestOf } from '../images/source.ts';
 import { describeExit, optionsOf, type StepContext } from './guest.ts';
 import type { StepEffect } from './steps.ts';
 
 type Context = Pick<StepContext, 'log' | 'signal'>;
 
-async function fill(archive: Pack, registry: RegistryClient, images: LoadedImage[], context: Context): Promise<void> {
+async function fill(archive: Pack, registry: Registries, images: LoadedImage[], context: Context): Promise<void> {
   const { log, signal } = context;
   const written = new Set<string>();
   async function add(name: string, size: number, content: Chunks | Buffer[]): Promise<string> {
@@ -45,7 +45,7 @@ async function fill(archive: Pack, registry: RegistryClient, images: LoadedImage
 }
 
 /** What `docker save` would write, but with each layer as its registry has it. Nothing is kept on the host. */
-export const archiveOf = (registry: RegistryClient, images: LoadedImage[], context: Context): Chunks =>
+export const archiveOf = (registry: Registries, images: LoadedImage[], context: Context): Chunks =>
   packed((archive) => fill(archive, registry, images, context));
 
 /** Runs a command with `input` as its standard input and its output in the log, and fails if either does. */
@@ -72,7 +72,7 @@ async function runFed(context: StepContext, [command = '', ...args]: string[], i
   }
 }
 
-export async function loadImages(context: StepContext, step: LoadStep, registry: RegistryClient): Promise<StepEffect> {
+export async function loadImages(context: StepContext, step: LoadStep, registry: Registries): Promise<StepEffect> {
   await runFed(context, step.argv, archiveOf(registry, step.images, context));
   return { wrote: true };
 }

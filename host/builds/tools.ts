@@ -3,6 +3,7 @@ import type { BuildCache } from '../../store/build-cache.ts';
 import type { Builds } from '../../store/builds.ts';
 import type { CacheMounts } from '../../store/cache-mounts.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
+import type { Pullers } from '../../store/pullers.ts';
 import type { Uploads } from '../../store/uploads.ts';
 import type { LayerLimits, RegistryClient } from '../images/index.ts';
 import type { Blocks } from '../layers/blocks.ts';
@@ -21,6 +22,7 @@ export interface BuildTools {
   logs: LogWriters;
   secret: ClusterSecret;
   registry: RegistryClient;
+  pullers: Pullers;
   blocks: Blocks;
   snapshots: LocalSnapshots;
   persister: Persister;

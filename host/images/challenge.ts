@@ -30,7 +30,7 @@ export interface Authorization {
 }
 
 export interface ChallengeContext {
-  http: Http;
+  http: Pick<Http, 'send'>;
   repository: string;
   login: Login | undefined;
 }

@@ -1,4 +1,6 @@
 // Single HTTP exchanges with registries, their token services and their storage.
+import { isIP } from 'node:net';
+import { LRUCache } from 'lru-cache';
 import { Agent, EnvHttpProxyAgent, request, type Dispatcher } from 'undici';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
@@ -7,6 +9,7 @@ import { messageOf } from '../../util/errors.ts';
 import { collect } from '../../util/streams.ts';
 import { followLink, isLoopback } from './endpoint.ts';
 import { parseJson } from './oci.ts';
+import { PrivateAddress, publicAddressesOf, publicLookup } from './public-addresses.ts';
 import { RetryLater } from './retry.ts';
 import type { Chunks } from './source.ts';
 
@@ -14,6 +17,7 @@ const MAX_REDIRECTS = 10;
 const REDIRECTS = [301, 302, 303, 307, 308];
 const TRANSIENT = [408, 425, 500, 502, 503, 504, 520, 521, 522, 523, 524];
 const MAX_ERROR_BYTES = 64 << 10;
+const CHECKED_HOSTS = { max: 1_000, ttl: 10_000 };
 
 const ErrorBody = z.object({ errors: z.array(z.object({ message: z.string() })) });
 
@@ -25,6 +29,8 @@ export interface HttpRequest {
   authorization?: string;
   /** Makes the request a POST, which is not redirected. */
   form?: URLSearchParams;
+  /** The name of a team that may reach only public addresses. */
+  publicOnlyFor?: string;
   signal?: AbortSignal;
 }
 
@@ -60,6 +66,11 @@ function networkError({ host }: URL, cause: unknown): AenvError {
   return new AenvError('unavailable', `${host} ${fault}; check the registry and the network.`, { cause });
 }
 
+function refusal({ host }: URL, team: string, why: string): AenvError {
+  const remedy = `the operator allows that with \`aenv team set ${team} --private-registries\``;
+  return new AenvError('forbidden', `${host} ${why}, and team ${team} may pull only from public ones; ${remedy}.`);
+}
+
 /** For a status that the caller has no better words for. It uses up the body. */
 export async function statusError(response: HttpResponse): Promise<AenvError> {
   const { status, url } = response;
@@ -77,17 +88,23 @@ export async function statusError(response: HttpResponse): Promise<AenvError> {
 export class Http {
   readonly #local: Dispatcher;
   readonly #remote: Dispatcher;
+  /** It shares no connection with `#remote`, whose addresses nobody has checked. */
+  readonly #public: Dispatcher;
+  readonly #hasProxy: boolean;
+  readonly #checked = new LRUCache<string, true>(CHECKED_HOSTS);
 
   constructor(env: NodeJS.ProcessEnv, stallMs: number) {
     const options = { headersTimeout: stallMs, bodyTimeout: stallMs, keepAliveTimeout: 30_000, allowH2: false };
     // Plain HTTP is allowed on loopback, so a certificate there has nothing to prove.
     this.#local = new Agent({ ...options, connect: { timeout: stallMs, rejectUnauthorized: false } });
-    this.#remote = new EnvHttpProxyAgent({
-      ...options,
+    const proxy = {
       httpProxy: '',
       httpsProxy: env.https_proxy ?? env.HTTPS_PROXY ?? '',
       noProxy: env.no_proxy ?? env.NO_PROXY ?? '',
-    });
+    };
+    this.#remote = new EnvHttpProxyAgent({ ...options, ...proxy });
+    this.#public = new EnvHttpProxyAgent({ ...options, ...proxy, connect: { lookup: publicLookup } });
+    this.#hasProxy = proxy.httpsProxy !== '';
   }
 
   async send(first: URL, options: HttpRequest): Promise<HttpResponse> {
@@ -104,16 +121,33 @@ export class Http {
   }
 
   async close(): Promise<void> {
-    await Promise.all([this.#local.destroy(), this.#remote.destroy()]);
+    await Promise.all([this.#local.destroy(), this.#remote.destroy(), this.#public.destroy()]);
   }
 
-  async #exchange(url: URL, { method, headers, authorization, form, signal }: HttpRequest): Promise<HttpResponse> {
+  /** A socket looks up neither an address nor a name that it hands to a proxy, so those are checked here. */
+  async #dispatcherFor(url: URL, team: string | undefined): Promise<Dispatcher> {
+    if (team === undefined) return isLoopback(url) ? this.#local : this.#remote;
+    if (isLoopback(url)) throw new PrivateAddress();
+    const host = url.hostname.replace(/^\[|\]$/g, '');
+    if ((this.#hasProxy || isIP(host) !== 0) && !this.#checked.has(host)) {
+      await publicAddressesOf(host).catch((error: unknown) => {
+        if (codeOf(error) !== 'ENOTFOUND') throw error;
+        throw refusal(url, team, "is unknown to the host's resolver, so its address may be private");
+      });
+      this.#checked.set(host, true);
+    }
+    return this.#public;
+  }
+
+  async #exchange(url: URL, options: HttpRequest): Promise<HttpResponse> {
+    const { method, headers, authorization, form, publicOnlyFor: team, signal } = options;
     const fail = (error: unknown): never => {
       signal?.throwIfAborted();
-      throw networkError(url, error);
+      if (error instanceof PrivateAddress) throw refusal(url, team ?? '', 'is at a private address');
+      throw error instanceof AenvError ? error : networkError(url, error);
     };
     const response = await request(url, {
-      dispatcher: isLoopback(url) ? this.#local : this.#remote,
+      dispatcher: await this.#dispatcherFor(url, team).catch(fail),
       method: form ? 'POST' : (method ?? 'GET'),
       body: form?.toString(),
       headers: {

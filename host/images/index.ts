@@ -10,6 +10,6 @@ export {
   type ConvertOptions,
   type LayerLimits,
 } from './convert.ts';
-export { RegistryClient, type RegistryClientOptions } from './registry.ts';
+export { type Registries, RegistryClient, type RegistryClientOptions } from './registry.ts';
 export { MAX_DISK_MIB, resizeDisk, type ResizeOptions } from './resize.ts';
 export type { Chunks, ImageSource } from './source.ts';

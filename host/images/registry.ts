@@ -1,13 +1,14 @@
 import { LRUCache } from 'lru-cache';
 import type { RegistryCredentials } from '../../domain/images/credentials.ts';
-import type { ImageReference } from '../../domain/images/reference.ts';
+import { DOCKER_HUB, type ImageReference } from '../../domain/images/reference.ts';
+import type { Puller } from '../../domain/teams.ts';
 import { loginOf } from './credentials.ts';
 import { dockerLogin } from './docker-config.ts';
 import { endpointOf, parseMirror, type Endpoint } from './endpoint.ts';
 import { Http } from './http.ts';
 import { ManifestCache } from './manifest-cache.ts';
 import { RegistrySource } from './registry-source.ts';
-import { Repository } from './repository.ts';
+import { Repository, type RepositoryOptions } from './repository.ts';
 import { DEFAULT_RETRY, type RetryPolicy } from './retry.ts';
 import { digestOf } from './source.ts';
 
@@ -25,6 +26,12 @@ export interface RegistryClientOptions {
   ecrEndpoint?: string;
 }
 
+/** The registries that one team can reach. */
+export interface Registries {
+  /** Cheap, and sends nothing. Without `credentials`, those in Docker's config are used if the team may. */
+  source(reference: ImageReference, credentials?: RegistryCredentials): RegistrySource;
+}
+
 /** Make one for the process: it holds the connections, the tokens and the manifests. */
 export class RegistryClient {
   readonly #options: RegistryClientOptions;
@@ -39,28 +46,35 @@ export class RegistryClient {
     this.#http = new Http(options.env, options.stallMs ?? 30_000);
   }
 
-  /** Cheap, and sends nothing. Without `credentials`, those in Docker's config are used. */
-  source(reference: ImageReference, credentials?: RegistryCredentials): RegistrySource {
-    const endpoint = endpointOf(reference, this.#mirror);
-    const key = digestOf(Buffer.from(JSON.stringify([endpoint, credentials])));
-    return new RegistrySource(reference, {
-      repository: this.#repository(key, endpoint, credentials),
-      manifests: this.#manifests.scoped(key),
-      retry: { ...DEFAULT_RETRY, ...this.#options.retry },
-    });
+  for(puller: Puller): Registries {
+    return { source: (reference, credentials) => this.#source(puller, reference, credentials) };
   }
 
   close(): Promise<void> {
     return this.#http.close();
   }
 
-  #repository(key: string, endpoint: Endpoint, credentials?: RegistryCredentials): Repository {
+  #source(puller: Puller, reference: ImageReference, credentials?: RegistryCredentials): RegistrySource {
+    const { name, hostLogins, privateRegistries } = puller;
+    const endpoint = endpointOf(reference, this.#mirror);
+    // The operator has chosen the mirror, and so also where that redirects to.
+    const isMirrored = this.#mirror !== undefined && reference.registry === DOCKER_HUB;
+    const publicOnlyFor = privateRegistries || isMirrored ? undefined : name;
+    const noHostLoginsFor = hostLogins ? undefined : name;
+    // Tokens and manifests are shared only by those who could have fetched them alike.
+    const key = digestOf(Buffer.from(JSON.stringify([endpoint, credentials, publicOnlyFor, noHostLoginsFor])));
+    const findLogin: RepositoryOptions['findLogin'] = async () => {
+      if (credentials) return loginOf(credentials, this.#options);
+      return hostLogins ? dockerLogin(endpoint.host, this.#options.env) : undefined;
+    };
+    const send: Http['send'] = (url, request) => this.#http.send(url, { ...request, publicOnlyFor });
     const repository =
-      this.#repositories.get(key) ??
-      new Repository(this.#http, endpoint, () =>
-        credentials ? loginOf(credentials, this.#options) : dockerLogin(endpoint.host, this.#options.env),
-      );
+      this.#repositories.get(key) ?? new Repository({ http: { send }, endpoint, findLogin, noHostLoginsFor });
     this.#repositories.set(key, repository);
-    return repository;
+    return new RegistrySource(reference, {
+      repository,
+      manifests: this.#manifests.scoped(key),
+      retry: { ...DEFAULT_RETRY, ...this.#options.retry },
+    });
   }
 }

@@ -11,11 +11,21 @@ export interface RepositoryRequest extends Pick<HttpRequest, 'method' | 'headers
   missing: string;
 }
 
+export interface RepositoryOptions {
+  http: Pick<Http, 'send'>;
+  endpoint: Endpoint;
+  /** It is called only when the registry asks, and again whenever it asks anew. */
+  findLogin: () => Promise<Login | undefined>;
+  /** The name of a team that may not use the host's logins. */
+  noHostLoginsFor?: string;
+}
+
 /** One repository as one login sees it: what it has learnt is never used for another. */
 export class Repository {
-  readonly #http: Http;
+  readonly #http: RepositoryOptions['http'];
   readonly #endpoint: Endpoint;
   readonly #findLogin: () => Promise<Login | undefined>;
+  readonly #noHostLoginsFor: string | undefined;
   /** Where the registry last redirected each path. Going straight there halves the cost of a range read. */
   readonly #shortcuts = new Map<string, URL>();
   #protocol: string;
@@ -23,11 +33,11 @@ export class Repository {
   #authorizing: Promise<void> | undefined;
   #hasLogin = false;
 
-  /** `findLogin` is called only when the registry asks, and again whenever it asks anew. */
-  constructor(http: Http, endpoint: Endpoint, findLogin: () => Promise<Login | undefined>) {
+  constructor({ http, endpoint, findLogin, noHostLoginsFor }: RepositoryOptions) {
     this.#http = http;
     this.#endpoint = endpoint;
     this.#findLogin = findLogin;
+    this.#noHostLoginsFor = noHostLoginsFor;
     this.#protocol = endpoint.protocol ?? 'https:';
   }
 
@@ -60,9 +70,14 @@ export class Repository {
   #denied(): AenvError {
     // Not `unauthenticated`, which a client would take to be about its API key.
     const { host, repository } = this.#endpoint;
+    const team = this.#noHostLoginsFor;
+    // Whether the host has a login for it is not the team's to learn.
+    const more = team
+      ? ` The operator lets a team use the hosts' logins with \`aenv team set ${team} --host-logins\`.`
+      : '';
     return this.#hasLogin
       ? new AenvError('invalid', `${host} refused the credentials for ${repository}; check them and the name.`)
-      : new AenvError('not-found', `${host} has no public ${repository}; check the name, or give credentials.`);
+      : new AenvError('not-found', `${host} has no public ${repository}; check the name, or give credentials.${more}`);
   }
 
   async #tryShortcut({ path, headers, signal }: RepositoryRequest): Promise<HttpResponse | undefined> {

@@ -4,9 +4,11 @@ import { RegistryCredentials } from '../../domain/images/credentials.ts';
 import { parseImageReference } from '../../domain/images/reference.ts';
 import type { LayerId } from '../../domain/layer.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import type { Puller } from '../../domain/teams.ts';
 import { BuildCache, type RemoteLayer } from '../../store/build-cache.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
+import { Pullers } from '../../store/pullers.ts';
 import type { RegistryClient } from '../images/index.ts';
 import type { ChunkServerOptions } from '../layers/chunks.ts';
 
@@ -23,11 +25,13 @@ const isMissing = (error: unknown): boolean => error instanceof AenvError && err
 /** Reads ranges of layers from the store, and of overlaybd images from their registries. */
 export function layerReader({ store, registry, secret }: LayerReaderOptions): ChunkServerOptions['read'] {
   const cache = new BuildCache(store);
+  const pullers = new Pullers(store);
   const known = new LRUCache<LayerId, RemoteLayer>({ max: MAX_REMEMBERED_LAYERS });
 
   async function fromRegistry(
     id: LayerId,
     remote: RemoteLayer,
+    puller: Puller,
     read: { offset: number; length: number; signal: AbortSignal },
   ): Promise<Buffer> {
     const errors: unknown[] = [];
@@ -35,7 +39,7 @@ export function layerReader({ store, registry, secret }: LayerReaderOptions): Ch
     for (const [index, { image, sealedCredentials: sealed }] of sources.entries()) {
       try {
         const credentials = sealed === undefined ? undefined : secret.decrypt(sealed, RegistryCredentials);
-        const source = registry.source(parseImageReference(image), credentials);
+        const source = registry.for(puller).source(parseImageReference(image), credentials);
         const bytes = await source.readRange(remote.blob, read.offset, read.length, read.signal);
         // Later reads use the source that works. If it stops, the record is read again.
         if (index > 0) known.set(id, { ...remote, sources: sources.slice(index, index + 1) });
@@ -61,14 +65,15 @@ export function layerReader({ store, registry, secret }: LayerReaderOptions): Ch
       }
       known.set(id, remote);
     }
+    const puller = await pullers.recent(remote);
     try {
-      return await fromRegistry(id, remote, { offset, length, signal });
+      return await fromRegistry(id, remote, puller, { offset, length, signal });
     } catch (error) {
-      // A later pull may have recorded another source, or newer credentials.
+      // A later pull may have recorded another source, or newer credentials, and the team may have been allowed more.
       known.delete(id);
-      const latest = await cache.remoteLayer(id);
-      if (!latest || JSON.stringify(latest) === JSON.stringify(remote)) throw error;
-      return fromRegistry(id, latest, { offset, length, signal });
+      const [latest, pullerNow] = await Promise.all([cache.remoteLayer(id), pullers.now(remote)]);
+      if (!latest || JSON.stringify([latest, pullerNow]) === JSON.stringify([remote, puller])) throw error;
+      return fromRegistry(id, latest, pullerNow, { offset, length, signal });
     }
   };
 }

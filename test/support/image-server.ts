@@ -3,6 +3,7 @@ import { once } from 'node:events';
 import { createServer } from 'node:http';
 import { onTestFinished } from 'vitest';
 import { parseImageReference } from '../../domain/images/reference.ts';
+import { DEFAULT_TEAM } from '../../domain/teams.ts';
 import { RegistryClient } from '../../host/images/index.ts';
 import { blobsOf } from './images.ts';
 
@@ -36,5 +37,5 @@ export function sources(options = {}) {
   const env = { ...NO_LOGINS, ...options.env };
   const client = new RegistryClient({ retry: { firstDelayMs: 1 }, ...options, env });
   onTestFinished(() => client.close());
-  return (name, credentials) => client.source(parseImageReference(name), credentials);
+  return (name, credentials, team = DEFAULT_TEAM) => client.for(team).source(parseImageReference(name), credentials);
 }

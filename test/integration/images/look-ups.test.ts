@@ -7,6 +7,7 @@ import { formatImageReference } from '../../../domain/images/reference.ts';
 import { ClusterSecret } from '../../../domain/secrets.ts';
 import { Images } from '../../../host/builds/images.ts';
 import { DirectoryStore } from '../../../store/directory-store.ts';
+import { Pullers } from '../../../store/pullers.ts';
 import { listen, serveImage, sources } from '../../support/image-server.ts';
 import { file, image, index, layer } from '../../support/images.ts';
 import { CALLER, catalogServices } from '../../support/one-team.ts';
@@ -30,15 +31,21 @@ async function apiServer() {
   vi.advanceTimersByTime(1);
   onTestFinished(() => void vi.useRealTimers());
   const secret = new ClusterSecret('s'.repeat(64));
+  const store = new DirectoryStore(await folderWith());
   const execute = vi.fn((_, { args }) => {
     const sourceOf = sources();
-    const registry = { source: (reference, login) => sourceOf(formatImageReference(reference), login) };
-    return createRegistryActivities(new Images({ registry, secret }), (work) => work).inspectImage(...args);
+    const registry = {
+      for: () => ({ source: (reference, login) => sourceOf(formatImageReference(reference), login) }),
+    };
+    return createRegistryActivities(
+      new Images({ registry, pullers: new Pullers(store), secret }),
+      (work) => work,
+    ).inspectImage(...args);
   });
   const client = { withDeadline: (_, call) => call(), workflow: { execute } };
   const find = async (id) => ({ id, tags: [{ tag: 'default', build: {} }] });
   const visible = catalogServices({ find }).catalogOf(CALLER);
-  const images = new ImageTemplates({ client, secret, store: new DirectoryStore(await folderWith()) });
+  const images = new ImageTemplates({ client, secret, store });
   return {
     images,
     execute,

@@ -4,6 +4,7 @@ import { execa } from 'execa';
 import { pino } from 'pino';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
 import { parseImageReference } from '../../../domain/images/reference.ts';
+import { DEFAULT_TEAM } from '../../../domain/teams.ts';
 import {
   ArchiveSource,
   EMPTY_STACK,
@@ -27,7 +28,7 @@ beforeAll(async () => {
 });
 afterAll(() => Promise.all([client.close(), disks.stop(), registry.stop()]));
 
-const sourceOf = (name: string): ImageSource => client.source(parseImageReference(name));
+const sourceOf = (name: string): ImageSource => client.for(DEFAULT_TEAM).source(parseImageReference(name));
 const layers = [layer([file('a', 'one'), file('b')]), layer([whiteout('b')], 'zstd'), layer([file('c')], 'none')];
 
 async function pull(source: ImageSource): Promise<DiskView> {
@@ -61,10 +62,10 @@ test.each(['basic', 'bearer'] as const)('a registry with %s authentication needs
   const guarded = await startRegistry({ auth });
   onTestFinished(() => guarded.stop());
   const reference = parseImageReference(await guarded.push('private', image(layers)));
-  expect(await (await pull(client.source(reference, REGISTRY_LOGIN))).read('/a')).toBe('one');
-  await expect(client.source(reference).resolve()).rejects.toThrow('give credentials');
+  expect(await (await pull(client.for(DEFAULT_TEAM).source(reference, REGISTRY_LOGIN))).read('/a')).toBe('one');
+  await expect(client.for(DEFAULT_TEAM).source(reference).resolve()).rejects.toThrow('give credentials');
   const wrong = { ...REGISTRY_LOGIN, password: 'wrong' };
-  await expect(client.source(reference, wrong).resolve()).rejects.toThrow('refused the credentials');
+  await expect(client.for(DEFAULT_TEAM).source(reference, wrong).resolve()).rejects.toThrow('refused the credentials');
 });
 
 test('an archive gives the same disk', async () => {
