@@ -1,5 +1,6 @@
 import { type Client, WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
 import { type BuildOutcome, type BuildRecord, hasEnded } from '../domain/builds/record.ts';
+import { AenvError } from '../domain/errors.ts';
 import { Size } from '../domain/machine.ts';
 import { buildWorkflowId } from '../domain/names.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
@@ -68,10 +69,13 @@ export function createBuildRecordActivities(options: BuildRecordOptions): BuildR
 
   return {
     claimBuild: activity(async ({ buildId, digests }) => {
+      const record = await builds.require(buildId);
+      // It has lost its place in its team's quota.
+      if (hasEnded(record)) throw new AenvError('conflict', `Build ${buildId} has ended; start a new one.`);
       const { uploads: _differ, ...plan } = await builds.plan(buildId);
       const recipe = secret.token('build-recipe', JSON.stringify([plan, digests]));
       const leader = await builds.claim(recipe, buildId, (id) => isWorkflowOpen(client, buildWorkflowId(id)));
-      const digest = (await builds.get(buildId))?.source === undefined ? undefined : digests[0];
+      const digest = record.source === undefined ? undefined : digests[0];
       await builds.update(buildId, { digest, leader: leader === buildId ? undefined : leader });
       return leader;
     }),

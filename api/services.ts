@@ -101,7 +101,8 @@ export function createServices(options: ServiceOptions): Services {
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
   const catalog = new Catalog(store, (template) => fallbacks.apply(template));
-  const builds = new BuildService({ client, store, secret, placement });
+  const storage = new TeamStorage(new StorageMeter({ store, database, index, logger }), logger);
+  const builds = new BuildService({ client, store, secret, placement, keyring, storage });
   return {
     ...options,
     keyring,
@@ -120,7 +121,7 @@ export function createServices(options: ServiceOptions): Services {
     indexer,
     load: new LoadHistory(database, index),
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
-    storage: new TeamStorage(new StorageMeter({ store, database, index, logger }), logger),
+    storage,
     timeline: new Timeline({
       sandboxes,
       index,

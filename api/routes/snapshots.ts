@@ -75,7 +75,7 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
 
 /** Users' snapshots, which are templates. */
 export function snapshotRoutes(services: Services): Route[] {
-  const { catalog, catalogOf, database, durable, sandboxes, timeline, views } = services;
+  const { catalog, catalogOf, database, durable, sandboxes, storage, timeline, views } = services;
 
   /** A template or a checkpoint will do too. */
   async function resolve(visible: TeamCatalog, text: string): Promise<ResolvedTemplate> {
@@ -113,7 +113,7 @@ export function snapshotRoutes(services: Services): Route[] {
         if (given !== undefined) await requirePrivateName(visible, given);
         const [templateId, name] = given === undefined ? [randomId()] : [visible.idOf(given), visible.localName(given)];
         const request = { templateId, name, tag, buildId: randomUUID(), memory: body.memory ?? undefined };
-        await database.ping();
+        await Promise.all([database.ping(), storage.requireRoom(caller.team)]);
         res.locals.unsafeToRetry = true;
         await sandboxes.send(params.id, snapshotUpdate, { ...request, key: caller.key });
         return snapshotView(visible, { id: templateId, teamId: visible.teamId, name }, tag);

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import type { Claim, Reservations, TeamLoad } from '../../db/reservations.ts';
 import { AenvError } from '../../domain/errors.ts';
+import type { Size } from '../../domain/machine.ts';
 import type { Team } from '../../domain/teams.ts';
 import type { Indexer } from '../../fleet/indexer.ts';
 import { inParallel } from '../../util/streams.ts';
@@ -27,7 +28,7 @@ export function ttlFor({ name, quotas }: Team, asked: number | null | undefined,
 }
 
 /** No wait would help such a request, so it gets a 400. */
-function requireFit({ name, quotas: { maxCpus = Infinity, maxMemoryMB = Infinity } }: Team, claim: Claim): void {
+export function requireFit({ name, quotas: { maxCpus = Infinity, maxMemoryMB = Infinity } }: Team, claim: Size): void {
   const tooLarge = (field: string, asked: number, limit: number, flag: string): AenvError =>
     new AenvError(
       'invalid',

@@ -39,7 +39,7 @@ interface BuildParams {
 }
 
 /** Requesting, starting and watching a build. */
-export function buildRoutes({ builds, images, catalog, catalogOf, secret }: Services): Route[] {
+export function buildRoutes({ builds, images, catalog, catalogOf, secret, storage }: Services): Route[] {
   /** Of another team's public template it finds only the versions, as the catalog has them. */
   async function findBuild(visible: TeamCatalog, { id, buildId }: BuildParams): Promise<BuildRecord> {
     const record = z.uuid().safeParse(buildId).success ? await builds.records.get(buildId) : undefined;
@@ -106,6 +106,7 @@ export function buildRoutes({ builds, images, catalog, catalogOf, secret }: Serv
         const reference = body.name ?? body.alias;
         if (!reference) throw new AenvError('invalid', 'name: is required');
         const size = { ...templateSizeOf(body), minFreeMiB: body.minFreeDiskMb ?? undefined };
+        await builds.requireRoom(caller.team, size);
         const record = await request(visible, reference, body, size);
         const { id, templateId, tags } = record;
         const isPublic = (await catalog.get(templateId))?.public ?? false;
@@ -124,6 +125,7 @@ export function buildRoutes({ builds, images, catalog, catalogOf, secret }: Serv
       async ({ params: { hash }, caller: { team, key, readOnly }, req }) => {
         if (readOnly) throw new AenvError('forbidden', `The key ${key} is read-only, and gets no link to upload to.`);
         const present = (await builds.uploads.find(hash, ownerOf(team))) !== undefined;
+        if (!present) await storage.requireRoom(team);
         return { present, url: uploadUrl(req, secret, hash, ownerOf(team)) };
       },
     ),

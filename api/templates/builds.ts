@@ -7,6 +7,7 @@ import {
   type BuildFailure,
   type BuildProduct,
   type BuildRecord,
+  type BuildSize,
   hasEnded,
   START_WITHIN_MS,
 } from '../../domain/builds/record.ts';
@@ -15,20 +16,28 @@ import { detailsOf, type Labels, sizeField, summaryOf } from '../../domain/label
 import { buildWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
+import { type Team, teamIdOf } from '../../domain/teams.ts';
 import type { Placement } from '../../fleet/placement.ts';
 import { BuildLogs } from '../../store/build-logs.ts';
 import { Builds } from '../../store/builds.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
+import { DamagedRecord } from '../../store/records.ts';
 import { Uploads } from '../../store/uploads.ts';
 import { within } from '../../temporal/deadline.ts';
 import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
 import { messageOf } from '../../util/errors.ts';
 import type { buildTemplate } from '../../workflows/build/workflow.ts';
+import type { Keyring } from '../http/keyring.ts';
+import { requireFit } from '../sandboxes/quotas.ts';
+import type { TeamStorage } from '../storage.ts';
+import { type Admission, BuildQuota } from './build-quota.ts';
 
 const CALL_TIMEOUT_MS = 30_000;
 /** Clients poll five times a second, so Temporal is not asked each time whether the workflow is still there. */
 const CHECK_MS = 3_000;
 const MAX_CHECKED = 10_000;
+/** How long a build that has no workflow yet keeps its place in the quota. */
+export const ADMISSION_MS = CALL_TIMEOUT_MS + 10_000;
 
 export type Work = Omit<BuildPlan, 'teamId' | 'size' | 'secretsOf'> & { secrets?: BuildSecrets };
 
@@ -37,6 +46,8 @@ export interface BuildServiceOptions {
   store: ObjectStore;
   secret: ClusterSecret;
   placement: Placement;
+  keyring: Pick<Keyring, 'team'>;
+  storage: Pick<TeamStorage, 'requireRoom'>;
 }
 
 const interruption = (message: string): BuildFailure => ({ kind: 'conflict', message, interrupted: true });
@@ -63,16 +74,28 @@ export class BuildService {
   readonly records: Builds;
   readonly logs: BuildLogs;
   readonly uploads: Uploads;
+  readonly quota: BuildQuota;
   readonly #client: Client;
   readonly #placement: Placement;
+  readonly #keyring: BuildServiceOptions['keyring'];
+  readonly #storage: BuildServiceOptions['storage'];
   readonly #checkedLately = new LRUCache<string, true>({ max: MAX_CHECKED, ttl: CHECK_MS });
 
-  constructor({ client, store, secret, placement }: BuildServiceOptions) {
+  constructor({ client, store, secret, placement, keyring, storage }: BuildServiceOptions) {
     this.records = new Builds(store, secret);
     this.logs = new BuildLogs(store);
     this.uploads = new Uploads(store);
+    this.quota = new BuildQuota(store, (admission) => this.#holdsPlace(admission));
     this.#client = client;
     this.#placement = placement;
+    this.#keyring = keyring;
+    this.#storage = storage;
+  }
+
+  /** Refuses a build that the team's quotas would not let start now, before its client uploads anything. */
+  async requireRoom(team: Team, size: BuildSize): Promise<void> {
+    requireFit(team, size);
+    await Promise.all([this.#storage.requireRoom(team), this.quota.requireRoom(team)]);
   }
 
   async request(
@@ -91,15 +114,22 @@ export class BuildService {
     return record;
   }
 
-  /** Safe to repeat with the same work. */
-  async start(record: BuildRecord, { secrets, ...work }: Work): Promise<void> {
+  /** Safe to repeat with the same work. Builds with the same `slot` take one place in their team's quota. */
+  async start(record: BuildRecord, { secrets, ...work }: Work, slot?: string): Promise<void> {
     const { id: buildId, teamId, templateId, size } = record;
     if (hasEnded(record)) throw new AenvError('conflict', `Build ${buildId} has ended; request a new one.`);
+    // A boot is part of a create, by whichever team.
+    const team = record.status === 'waiting' && !record.bootOf && (await this.#keyring.team(teamIdOf(record)));
+    if (team) {
+      requireFit(team, size);
+      await this.#storage.requireRoom(team);
+    }
     const plan = { ...work, teamId, size, secretsOf: secrets && buildId };
     const stages = outlineOf(plan);
     const uploads = await this.#uploadsOf(plan);
     const vmm = work.boot?.vmm;
     const host = await this.#placement.require(needOf({ stages, size, vmm }));
+    if (team) await this.quota.admit(team, buildId, slot);
     if (!(await this.records.savePlan(buildId, { ...plan, uploads }))) {
       throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
     }
@@ -142,9 +172,11 @@ export class BuildService {
   }
 
   /** Ends a build that did not start and that no client knows of, so none will start it again. Throws `error`. */
-  async giveUp({ id }: BuildRecord, error: unknown): Promise<never> {
+  async giveUp(record: BuildRecord, error: unknown): Promise<never> {
     const kind = error instanceof AenvError ? error.kind : 'failed';
-    await this.fail(id, { kind, message: messageOf(error), interrupted: true });
+    await this.fail(record.id, { kind, message: messageOf(error), interrupted: true });
+    // That there was no room is no failure of its template, and its client may try again and again.
+    if (kind === 'exhausted') await this.records.unlist(record);
     throw error;
   }
 
@@ -167,6 +199,22 @@ export class BuildService {
       return record;
     }
     return this.records.require(id);
+  }
+
+  async #holdsPlace({ buildId, admittedAt }: Admission): Promise<boolean> {
+    let record: BuildRecord | undefined;
+    try {
+      record = await this.records.get(buildId);
+    } catch (error) {
+      if (error instanceof DamagedRecord) return this.#mayBeRunning(buildId);
+      throw error;
+    }
+    if (!record || hasEnded(await this.settled(record))) return false;
+    if (record.status === 'building' || Date.now() < admittedAt + ADMISSION_MS) return true;
+    if (await this.#mayBeRunning(buildId)) return true;
+    // Its API server has died. If that was only slow, its workflow finds the build ended, and does nothing.
+    await this.fail(buildId, interruption('The build was never started.'));
+    return false;
   }
 
   async #mayBeRunning(id: string): Promise<boolean> {

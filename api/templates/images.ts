@@ -183,8 +183,9 @@ export class ImageTemplates {
       const name = formatImageReference(reference);
       const record = await builds.request({ teamId, templateId, name, tags: [DEFAULT_TAG], size });
       const stages = [{ from: { image: pinned(reference, digest) }, steps: [] }];
+      // Creates through other API servers ask for the same build, and share its run.
       await builds
-        .start(record, { stages, start: {}, force: false })
+        .start(record, { stages, start: {}, force: false }, templateId)
         .catch((error: unknown) => builds.giveUp(record, error));
       await builds.finished(record.id);
       const built = await find();

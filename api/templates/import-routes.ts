@@ -19,6 +19,7 @@ import { ownerOf, owns, scopeOf, type Team, TeamId } from '../../domain/teams.ts
 import { within } from '../../temporal/deadline.ts';
 import type { importImages } from '../../workflows/build/import.ts';
 import { type Route, route } from '../http/route.ts';
+import { requireFit } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { sealList } from './importer.ts';
 import { TemplateSizeFields, templateSizeOf } from './schemas.ts';
@@ -36,7 +37,7 @@ const ImportRequest = TemplateSizeFields.extend({
 const Memo = z.object({ total: z.int(), teamId: TeamId.optional() });
 
 /** Starting, watching and cancelling an import. */
-export function importRoutes({ client, secret }: Services): Route[] {
+export function importRoutes({ client, secret, storage }: Services): Route[] {
   async function withImport<T>(
     team: Team,
     id: string,
@@ -81,6 +82,8 @@ export function importRoutes({ client, secret }: Services): Route[] {
         const teamId = ownerOf(team);
         const images = [...new Set(given.map((image) => formatImageReference(parseImageReference(image))))];
         const [size, total] = [templateSizeOf(fields), images.length];
+        requireFit(team, size);
+        await storage.requireRoom(team);
         const sealedList = sealList(secret, { images, logins });
         if (sealedList.length > MAX_SEALED_BYTES)
           throw new AenvError('invalid', 'images: are too long together; split the list');

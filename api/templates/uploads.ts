@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { FilesHash } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
-import { scopeOf, TeamId } from '../../domain/teams.ts';
+import { scopeOf, TeamId, teamIdOf } from '../../domain/teams.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
@@ -38,7 +38,7 @@ async function* bounded(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
   }
 }
 
-export const uploadRoutes = ({ builds, secret }: Services): Route[] =>
+export const uploadRoutes = ({ builds, keyring, secret, storage }: Services): Route[] =>
   route(
     'PUT /uploads/{hash}',
     {
@@ -53,6 +53,7 @@ export const uploadRoutes = ({ builds, secret }: Services): Route[] =>
       if (!secretsMatch(signature, signatureOf(secret, hash, expires, teamId)) || Number(expires) * 1000 < Date.now()) {
         throw new AenvError('unauthenticated', 'The upload link is wrong or has expired; ask for a new one.');
       }
+      await storage.requireRoom(await keyring.team(teamIdOf({ teamId })));
       try {
         await builds.uploads.save(hash, bounded(req), teamId);
       } catch (error) {

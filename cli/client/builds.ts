@@ -114,7 +114,7 @@ export async function submit(
   api: Api,
   plan: DockerBuild,
   uploads: Uploads,
-  options: SubmitOptions & { pull?: PullSource },
+  options: SubmitOptions & { pull?: PullSource; public?: true },
 ): Promise<void> {
   const { pull, startCmd, readyCmd, probe, detach, timeout } = options;
   const keepsReadyCmd = startCmd === undefined && probe === undefined;
@@ -129,7 +129,8 @@ export async function submit(
   });
   if (error) throw new AenvError('invalid', `The build is too large (${describeIssues(error)}); split it.`);
 
-  const ids = await api.post('/v3/templates', { name: options.name, pull, ...resourceFields(options) }, Requested);
+  const request = { name: options.name, pull, public: options.public, ...resourceFields(options) };
+  const ids = await api.post('/v3/templates', request, Requested);
   // Without its tag, a name that the server chose would stand for another image.
   const tag = pull?.otherNames && !ids.tags.includes(DEFAULT_TAG) ? `:${ids.tags.join()}` : '';
   const name = pull?.otherNames ? ids.aliases.join() + tag : options.name;

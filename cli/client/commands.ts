@@ -131,6 +131,14 @@ function addTemplateCommands(program: Command): void {
     .addOption(seconds('stop waiting after this long'))
     .action(calling(templates, 'watch'));
   template
+    .command('publish <template...>')
+    .description('let every team start templates and build on them')
+    .action(calling(templates, 'publish'));
+  template
+    .command('unpublish <template...>')
+    .description('keep templates to their own team again')
+    .action(calling(templates, 'unpublish'));
+  template
     .command('delete <template...>')
     .alias('rm')
     .description('delete templates; their sandboxes go on')

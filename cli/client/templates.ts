@@ -46,11 +46,19 @@ export async function watch(api: Api, text: string, { timeout }: { timeout?: num
   print(templateID);
 }
 
-export async function remove(api: Api, references: string[]): Promise<void> {
+async function changeEach(api: Api, references: string[], method: 'DELETE' | 'PATCH', body?: object): Promise<void> {
   for (const text of references) {
     await withTemplate(api, text, async (reference) => {
-      await api.send('DELETE', route`/templates/${reference}`);
+      await api.send(method, route`/templates/${reference}`, body);
       print(reference);
     });
   }
 }
+
+export const remove = (api: Api, references: string[]): Promise<void> => changeEach(api, references, 'DELETE');
+
+export const publish = (api: Api, references: string[]): Promise<void> =>
+  changeEach(api, references, 'PATCH', { public: true });
+
+export const unpublish = (api: Api, references: string[]): Promise<void> =>
+  changeEach(api, references, 'PATCH', { public: false });

@@ -4,9 +4,11 @@ import { rename, stat } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { dirname, join, resolve } from 'node:path';
 import { pipeline } from 'node:stream/promises';
+import { z } from 'zod';
 import { loadSettings } from '../../config/settings/load.ts';
 import type { DockerBuild } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
+import { DEFAULT_TEAM_NAME } from '../../domain/teams.ts';
 import type { SetupOptions } from '../../host/setup/step.ts';
 import { unlessMissing } from '../../util/errors.ts';
 import { Api } from '../client/api.ts';
@@ -17,6 +19,8 @@ import { withProgress } from '../client/progress.ts';
 import { withScratch } from '../client/scratch.ts';
 import { type TarItem, tarOf } from '../client/tar.ts';
 import { hashOfFile, Uploads } from '../client/uploads.ts';
+
+const Teams = z.array(z.object({ name: z.string() }));
 
 /** What `docker save` would write. */
 async function savedImage(layers: string[]): Promise<TarItem[]> {
@@ -83,9 +87,12 @@ export async function buildAssembled(
   if (save !== undefined) return saveImage(ensureLayers, resolve(save));
   checkName(options.name);
   const api = new Api(await findCredentials(process.env));
+  // Every team's SDK and CLI find the operator's by its bare name. Another team's is for that team alone.
+  const [team] = await api.get('/teams', Teams);
+  const submission = { ...options, public: team?.name === DEFAULT_TEAM_NAME || undefined };
   await withScratch(join(tmpdir(), 'aenv-image-'), async (scratch) => {
     const uploads = new Uploads(scratch);
     const archive = await addImage(ensureLayers, uploads, fromFile);
-    await submit(api, { stages: [{ from: { archive }, steps: [] }], ...commands }, uploads, options);
+    await submit(api, { stages: [{ from: { archive }, steps: [] }], ...commands }, uploads, submission);
   });
 }

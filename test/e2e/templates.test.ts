@@ -11,6 +11,7 @@ import { images } from './templates/images.ts';
 import { requests } from './templates/requests.ts';
 import { restarts } from './templates/restarts.ts';
 import { sdkBuilds } from './templates/sdk.ts';
+import { teams } from './templates/teams.ts';
 import { World } from './templates/world.ts';
 
 const world = new World();
@@ -25,3 +26,4 @@ describe('images:', () => images(world));
 describe('boots:', () => boots(world));
 describe("AgentENV's CLI:", () => agentEnvCli(world));
 describe('restarts:', { tags: ['full'] }, () => restarts(world));
+describe('teams:', { tags: ['full'] }, () => teams(world));

@@ -27,7 +27,7 @@ async function server() {
   const store = new DirectoryStore(await folderWith());
   const secret = new ClusterSecret('s'.repeat(64));
   const catalog = new Catalog(store);
-  const builds = new BuildService({ store, secret });
+  const builds = new BuildService({ store, secret, storage: { requireRoom: async () => undefined } });
   const open = [];
   /** Each build's image, as that was spelt. */
   const images = new Map();

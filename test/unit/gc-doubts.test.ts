@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { Registry } from 'prom-client';
 import { afterEach, beforeEach, expect, test } from 'vitest';
 import { GarbageCollector } from '../../fleet/gc/index.ts';
+import { BuildCache } from '../../store/build-cache.ts';
 import { Builds } from '../../store/builds.ts';
 import { Catalog, templateIdOf } from '../../store/catalog.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
@@ -63,8 +64,14 @@ function snapshot({ built = false } = {}) {
       await Promise.all([putRecord(store, objects[0], manifest), store.put(objects[1], 'x')]);
       return this;
     },
-    async name(name) {
-      await new Catalog(store).publish({ templateId: templateIdOf(name), name, tags: ['default'], build });
+    async name(name, teamId) {
+      await new Catalog(store).publish({
+        teamId,
+        templateId: templateIdOf(name, teamId),
+        name,
+        tags: ['default'],
+        build,
+      });
       return this;
     },
     left: async () => (await Promise.all(objects.map((key) => store.size(key)))).filter(Boolean).length,
@@ -108,6 +115,26 @@ test.each([
   expect(logged).toEqual([key, key]);
   expect([await metric('damaged_records'), await metric('deleted_total{from="store"}')]).toEqual([1, 2]);
   expect(await metric('passes_total{outcome="ok"}')).toBe(2);
+});
+
+test("a team's index entries and known images stay with their templates, even damaged ones, and go with them", async () => {
+  const [teamId, catalog] = [crypto.randomUUID(), new Catalog(store)];
+  const image = 'registry.test/app:1';
+  await (await stored({ built: true })).name(image, teamId);
+  await (await stored()).name('best', teamId);
+  await new BuildCache(store).saveImage(image, { digest: `sha256:${'a'.repeat(64)}` }, teamId);
+  const left = async () =>
+    (await Promise.all(['index/teams/', 'cache/'].map((folder) => Array.fromAsync(store.list(folder))))).flat();
+  const key = keys.template(templateIdOf('best', teamId));
+  const { body } = await store.get(key);
+  await store.put(key, '');
+  await passes(3);
+  expect(await left()).toHaveLength(3);
+
+  await store.put(key, body);
+  for (const name of [image, 'best']) await catalog.delete(await catalog.find(name, teamId));
+  await passes(3);
+  expect(await left()).toEqual([]);
 });
 
 test("a damaged manifest keeps all layers, or only its own if its host's copy names them", async () => {
