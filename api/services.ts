@@ -19,6 +19,7 @@ import { HostRegistry } from '../fleet/registry.ts';
 import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { SandboxRecords } from '../store/sandbox-records.ts';
+import { TeamSecrets } from '../store/team-secrets.ts';
 import { Keyring } from './http/keyring.ts';
 import { Locator } from './proxy/locator.ts';
 import { RouteCache } from './proxy/route-cache.ts';
@@ -50,6 +51,7 @@ export interface ServiceOptions {
 /** What routes are built from. */
 export interface Services extends ServiceOptions {
   keyring: Keyring;
+  secrets: TeamSecrets;
   catalog: Catalog;
   /** Routes find templates here, since it leaves out what the caller may not see. */
   catalogOf: (caller: Pick<Caller, 'team' | 'isRoot'>) => TeamCatalog;
@@ -106,6 +108,7 @@ export function createServices(options: ServiceOptions): Services {
   return {
     ...options,
     keyring,
+    secrets: new TeamSecrets(store, secret),
     catalog,
     catalogOf: (caller) => new TeamCatalog(catalog, keyring, caller),
     builds,

@@ -6,8 +6,34 @@ export const Egress = z.object({
   allowOut: z.array(z.string()).optional(),
   denyOut: z.array(z.string()).optional(),
   dnsServers: z.array(z.string()).optional(),
+  /** Encrypted `StoredRules`, whose headers may hold keys. */
+  sealedRules: z.string().optional(),
+  /** An encrypted `EgressProxy`. */
+  sealedProxy: z.string().optional(),
 });
 export type Egress = z.infer<typeof Egress>;
+
+/** The SOCKS5 proxy that carries all of a sandbox's outbound TCP. */
+export const EgressProxy = z.object({
+  /** `host:port`, with a name or an IPv4 address. */
+  address: z.string(),
+  username: z.string().optional(),
+  password: z.string().optional(),
+  /** Present if the connection to it uses TLS. */
+  tls: z.object({ serverName: z.string().optional(), caCert: z.string().optional() }).optional(),
+});
+export type EgressProxy = z.infer<typeof EgressProxy>;
+
+export interface Endpoint {
+  host: string;
+  port: number;
+}
+
+/** Splits `host:port`. */
+export function endpointOf(text: string): Endpoint {
+  const [, host = '', port] = /^(.*):(\d+)$/.exec(text) ?? [];
+  return { host, port: Number(port) };
+}
 
 /** How requests reach a sandbox's ports. */
 export const Ingress = z.object({

@@ -7,6 +7,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import type { Settings } from '../config/settings/schema.ts';
+import { readCertificates } from '../config/tls-files.ts';
 import type { Vmm } from '../domain/machine.ts';
 import { HostName } from '../domain/names.ts';
 import { FORMAT, Format } from '../domain/record.ts';
@@ -17,6 +18,7 @@ import { diskSpace } from '../store/disk-space.ts';
 import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { SandboxRecords } from '../store/sandbox-records.ts';
+import { TeamSecrets } from '../store/team-secrets.ts';
 import type { Cleanup } from '../util/cleanup.ts';
 import { isAlive } from '../util/process.ts';
 import { type Timed, untimed } from '../util/timed.ts';
@@ -24,7 +26,9 @@ import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
 import { BlockDaemon } from './layers/daemon.ts';
+import { Authority } from './network/authority.ts';
 import { HostNetwork } from './network/index.ts';
+import { Interceptor } from './network/interceptor.ts';
 import { Pool } from './pools/pool.ts';
 import { Admission } from './sandboxes/admission.ts';
 import { Capacity } from './sandboxes/capacity.ts';
@@ -122,6 +126,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   const directory = await privateFolder(settings.home, 'host');
   const folder = (name: string): string => join(directory, name);
   const name = await hostNameOf(directory);
+  const extraAuthorities = settings.egressCa ? await readCertificates('AENV_EGRESS_CA', settings.egressCa) : [];
   const ledger = await Ledger.open(folder('ledger'), logger);
   // The daemon and the network stay for as long as any machine may need them.
   const machinesRemain = (): boolean => ledger.all().some(({ machine }) => machine);
@@ -149,12 +154,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   });
   cleanup.add(() => (machinesRemain() ? blocks.detach() : blocks.stop()));
 
+  const authority = new Authority(secret);
   const network = await platform.startNetwork({
     directory: folder('network'),
     nativeDir: toolchain.nativeDir,
     range: settings.networkRange,
     allowedRanges: settings.allowedRanges,
     resolvers: settings.dnsServers,
+    interceptor: new Interceptor({ authority, secrets: new TeamSecrets(store, secret), extraAuthorities, logger }),
     spareSlots: SPARE_SLOTS,
     logger,
   });
@@ -268,6 +275,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     diskSpace: () => diskSpace(directory),
     reboot: hasRebooted ? { host: name, at: Date.now() } : undefined,
     secret,
+    authority,
     timed,
     logger,
   });

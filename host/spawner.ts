@@ -67,6 +67,11 @@ export class Spawner {
     return this.#ask({ run: { ...program, namespace } });
   }
 
+  /** Where a TCP connection was made to, before that namespace translated it. All three are `address:port`. */
+  originalDestination(namespace: string, ends: { server: string; client: string }): Promise<string> {
+    return this.#ask({ originalDestination: { namespace, ...ends } });
+  }
+
   /** Starts a program that outlives this process. */
   async start(program: string, args: string[], options: { cwd: string; logPath: string }): Promise<DetachedProcess> {
     const pid = Number(await this.#ask({ start: { program, args, ...options } }));

@@ -14,6 +14,7 @@ export const keys = {
   hosts: 'hosts/',
   host: (name: string): string => `hosts/${name}.json`,
   apiKeys: 'api-keys.json',
+  secrets: (teamId: string): string => `secrets/${teamId}.json`,
   /** Empty objects that list the templates of one kind. An entry may outlive its template. */
   indexEntry: (index: string, templateId: string): string => `${index}${sharded(templateId)}`,
   builtIndex: (teamId?: string): string => `index/${teamFolder(teamId)}built/`,

@@ -25,6 +25,12 @@ const E2B_ROUTES = new Set([
   'GET /snapshots',
   'GET /unstable/sandboxes/{}/record',
 
+  'GET /secrets',
+  'POST /secrets',
+  'GET /secrets/{}',
+  'POST /secrets/{}',
+  'DELETE /secrets/{}',
+
   'GET /default-templates',
   'GET /templates',
   'GET /v2/templates',

@@ -61,7 +61,6 @@ export function createRoutes(services: Services): Route[] {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
-      const { ingress, egress } = networkOf(body.network, body.allow_internet_access);
       const key = headers['idempotency-key'];
       const size = sizeOf(body);
       const { team } = caller;
@@ -69,6 +68,7 @@ export function createRoutes(services: Services): Route[] {
       // Before the first wait, because a client may hang up during a pull and its room must not stay reserved.
       const answered = new AbortController();
       res.once('close', () => answered.abort());
+      const { ingress, egress } = await networkOf(services, body.network, body.allow_internet_access);
       const visible = services.catalogOf(caller);
       // A sandbox that the index cannot take would start, and then be answered with an error.
       const [{ template, build }] = await Promise.all([

@@ -17,6 +17,7 @@ import { metricRoutes } from './metrics.ts';
 import { networkRoutes } from './network.ts';
 import { nodeRoutes } from './nodes.ts';
 import { queryRoutes } from './queries.ts';
+import { secretRoutes } from './secrets.ts';
 import { snapshotRoutes } from './snapshots.ts';
 import { teamRoutes } from './teams.ts';
 import { timelineRoutes } from './timeline.ts';
@@ -28,6 +29,7 @@ const GROUPS = [
   queryRoutes,
   lifecycleRoutes,
   networkRoutes,
+  secretRoutes,
   metricRoutes,
   logRoutes,
   timelineRoutes,

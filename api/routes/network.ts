@@ -1,10 +1,13 @@
 import { z } from 'zod';
 import { ENVD_PORT } from '../../domain/guest.ts';
+import { HeaderRules, storedRules } from '../../domain/header-rules.ts';
 import { type Egress, type Ingress, isNamePattern, maskedHost } from '../../domain/network.ts';
 import { setEgressUpdate } from '../../workflows/sandbox/messages.ts';
 import { unsupported } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
+import { ProxyBody, proxyOf } from './egress-proxy.ts';
+import { withEveryKey } from './maps.ts';
 
 /** The lists are in the sandbox's memo, which each change of state writes again. */
 const MAX_LIST_BYTES = 16 * 1024;
@@ -31,6 +34,8 @@ const EgressFields = z.looseObject({
   ).nullish(),
   denyOut: listOf((entry) => isIpv4(entry) || isIpv6(entry), 'must be an address or a range, not a name').nullish(),
   dnsServers: z.array(z.ipv4('must be an IPv4 address')).max(MAX_DNS_SERVERS).nullish(),
+  rules: withEveryKey(HeaderRules).nullish().describe('Headers that the host adds to HTTPS requests, by name'),
+  egressProxy: ProxyBody.nullish().describe('A SOCKS5 proxy for all outbound TCP'),
 });
 
 export const NetworkBody = EgressFields.extend({
@@ -63,34 +68,39 @@ function withoutUnset<T extends object>(fields: { [Key in keyof T]: T[Key] | nul
   return entries.length > 0 ? (Object.fromEntries(entries) as T) : undefined;
 }
 
-/** Any other field is refused: `rules`, `egressProxy`, or a limit that a newer SDK believes to be in force. */
-function egressOf(
-  { allowOut, denyOut, dnsServers, ...others }: z.infer<typeof EgressFields>,
+/** Any other field is refused: it may be a limit that a newer SDK believes to be in force. */
+async function egressOf(
+  services: Services,
+  { allowOut, denyOut, dnsServers, rules, egressProxy, ...others }: z.infer<typeof EgressFields>,
   allowInternetAccess: boolean | null | undefined,
-): Egress | undefined {
+): Promise<Egress | undefined> {
+  const { secret, settings } = services;
   const other = Object.keys(others).find((name) => isSet(others[name]));
   if (other !== undefined) throw unsupported(`network.${other.slice(0, 64)}`);
-  return withoutUnset<Egress>({ allowInternetAccess, allowOut, denyOut, dnsServers });
+  const sealedRules = rules && Object.keys(rules).length > 0 ? secret.encrypt(storedRules(rules)) : undefined;
+  const sealedProxy = egressProxy ? secret.encrypt(await proxyOf(egressProxy, settings)) : undefined;
+  return withoutUnset<Egress>({ allowInternetAccess, allowOut, denyOut, dnsServers, sealedRules, sealedProxy });
 }
 
 /** What the body of a create says about the network. */
-export function networkOf(
+export async function networkOf(
+  services: Services,
   network: z.infer<typeof NetworkBody> | null | undefined,
   allowInternetAccess: boolean | null | undefined,
-): { ingress?: Ingress; egress?: Egress } {
+): Promise<{ ingress?: Ingress; egress?: Egress }> {
   const { allowPublicTraffic, maskRequestHost, httpsPorts, ...outbound } = network ?? {};
   return {
     ingress: withoutUnset<Ingress>({ allowPublicTraffic, maskRequestHost, httpsPorts }),
-    egress: egressOf(outbound, allowInternetAccess),
+    egress: await egressOf(services, outbound, allowInternetAccess),
   };
 }
 
-export const networkRoutes = ({ sandboxes }: Services): Route[] =>
+export const networkRoutes = (services: Services): Route[] =>
   route(
     'PUT /sandboxes/{id}/network',
     { summary: 'Replace the outbound policy; a field that is left out is cleared', body: NetworkUpdateBody },
     async ({ params, body: { allow_internet_access, ...outbound }, caller }) => {
-      const egress = egressOf(outbound, allow_internet_access);
-      await sandboxes.send(params.id, setEgressUpdate, { egress, key: caller.key });
+      const egress = await egressOf(services, outbound, allow_internet_access);
+      await services.sandboxes.send(params.id, setEgressUpdate, { egress, key: caller.key });
     },
   );

@@ -72,7 +72,7 @@ export function queryRoutes({ catalogOf, client, durable, index, sandboxes, sett
       const durability = state === 'paused' && (await durable.report(snapshot.id).catch(() => undefined));
       // A token would let it run commands.
       const withheld = caller.readOnly && { envdAccessToken: undefined, trafficAccessToken: undefined };
-      return { ...views.detail(sandbox), ...durability, ...withheld };
+      return { ...views.detail(sandbox, caller), ...durability, ...withheld };
     }),
 
     route(

@@ -4,6 +4,7 @@ import { EndReason, ListedState, MAX_FORKS, RetentionSeconds, TimeoutSeconds } f
 import { MAX_METADATA_PAIRS } from '../../domain/search-attributes.ts';
 import { lettersOf } from '../http/near-misses.ts';
 import { SizeFields } from '../templates/schemas.ts';
+import { withEveryKey } from './maps.ts';
 import { NetworkBody } from './network.ts';
 import { CommaList, Paging } from './paging.ts';
 
@@ -12,14 +13,7 @@ const MAX_ENV_BYTES = 256 * 1024;
 
 const fitsIn = (bytes: number) => (value: unknown) => Buffer.byteLength(JSON.stringify(value)) <= bytes;
 
-/** zod drops this key without a word. */
-const StringMap = z.preprocess(
-  (map, context) => {
-    if (Object.hasOwn(Object(map) as object, '__proto__')) context.addIssue('must not have the key __proto__');
-    return map;
-  },
-  z.record(z.string(), z.string()),
-);
+const StringMap = withEveryKey(z.record(z.string(), z.string()));
 
 const Flag = z.enum(['true', 'false'], 'must be true or false').transform((text) => text === 'true');
 

@@ -1,12 +1,15 @@
 import { z } from 'zod';
 import type { IndexedSandbox } from '../../db/sandboxes.ts';
+import { unsealEgress } from '../../domain/egress.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
+import { storedRules, StoredRules, withoutLiterals } from '../../domain/header-rules.ts';
 import { Egress, Ingress, isPrivate } from '../../domain/network.ts';
 import { CLIENT_STATE, EndReason, ListedState, resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
-import { teamIdOf } from '../../domain/teams.ts';
+import { type Caller, teamIdOf } from '../../domain/teams.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
+import { ProxyView, proxyView } from './egress-proxy.ts';
 
 type Described = Pick<Reply, 'facts' | 'status'>;
 
@@ -47,7 +50,11 @@ export const Detail = Listed.extend({
   ...Connection.shape,
   ...DurabilityReport.partial().shape,
   allowInternetAccess: z.boolean().nullable(),
-  network: Ingress.extend(Egress.omit({ allowInternetAccess: true }).shape),
+  network: Ingress.extend({
+    ...Egress.pick({ allowOut: true, denyOut: true, dnsServers: true }).shape,
+    rules: StoredRules.optional().describe('A read-only key sees only the placeholders of their values'),
+    egressProxy: ProxyView.optional(),
+  }),
   lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']), autoResume: z.boolean() }),
   maxCpuCount: z.int().optional(),
   maxMemoryMB: z.int().optional(),
@@ -138,9 +145,10 @@ export class SandboxViews {
     };
   }
 
-  detail(sandbox: Sandbox): Detail {
+  detail(sandbox: Sandbox, { readOnly }: Pick<Caller, 'readOnly'>): Detail {
     const { facts, status } = sandbox;
-    const { allowInternetAccess = null, ...egress } = status.egress ?? {};
+    const egress = unsealEgress(this.#secret, { egress: status.egress });
+    const { allowInternetAccess = null, allowOut, denyOut, dnsServers, rules, proxy } = egress ?? {};
     const autoResume = facts.autoResumeSeconds !== undefined;
     return {
       ...this.listed(sandbox),
@@ -148,7 +156,15 @@ export class SandboxViews {
       maxCpuCount: facts.maxSize?.cpuCount,
       maxMemoryMB: facts.maxSize?.memoryMiB,
       allowInternetAccess,
-      network: { allowPublicTraffic: true, ...facts.ingress, ...egress },
+      network: {
+        allowPublicTraffic: true,
+        ...facts.ingress,
+        allowOut,
+        denyOut,
+        dnsServers,
+        rules: rules && readOnly ? storedRules(rules, withoutLiterals) : rules,
+        egressProxy: proxy && proxyView(proxy),
+      },
       lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume },
       ...(status.state === 'paused' && { pauseMode: status.keptMemory ? 'full' : 'filesystem' }),
     };

@@ -3,7 +3,6 @@ import { sendJson } from '../../util/http.ts';
 
 const NOT_BUILT: Record<string, string[]> = {
   'Volumes are': ['/volumes', '/volumecontent'],
-  'Secrets are': ['/secrets'],
 };
 
 /**

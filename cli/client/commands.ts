@@ -14,6 +14,7 @@ const timeline = () => import('./timeline.ts');
 const nodes = () => import('./nodes.ts');
 const keys = () => import('./keys.ts');
 const teams = () => import('./teams.ts');
+const secrets = () => import('./team-secrets.ts');
 
 /** An action that calls a module's function with the server, and then the command's arguments and options. */
 const calling =
@@ -281,6 +282,18 @@ function addSnapshotCommands(program: Command): void {
     .action(calling(snapshots, 'remove'));
 }
 
+function addSecretCommands(program: Command): void {
+  const secret = program.command('secret').description('set, list and delete the secrets that header rules use');
+  secret
+    .command('set <name>')
+    .description('store a secret, or replace its value, from standard input')
+    .option('--from-file <path>', 'read the value from this file')
+    .addOption(metadata('label it, in place of the labels that it has'))
+    .action(calling(secrets, 'set'));
+  secret.command('list').alias('ls').description('list secrets').addOption(output()).action(calling(secrets, 'list'));
+  secret.command('delete <secret...>').alias('rm').description('delete secrets').action(calling(secrets, 'remove'));
+}
+
 function addNodeCommands(program: Command): void {
   const node = program.command('node').description("list, drain and remove the fleet's hosts");
   node.command('list').alias('ls').description('list nodes').addOption(output()).action(calling(nodes, 'list'));
@@ -345,6 +358,7 @@ export function addClientCommands(program: Command): void {
   addLifecycleCommands(program);
   addTimelineCommands(program);
   addSnapshotCommands(program);
+  addSecretCommands(program);
   addNodeCommands(program);
   addKeyCommands(program);
   addTeamCommands(program);

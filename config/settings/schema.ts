@@ -106,8 +106,9 @@ const CAPACITY = {
 // prettier-ignore
 const NETWORK = {
   networkRange: NetworkRange.optional().describe('The [address range](networking.md#the-host) from which each machine takes one address. By default an unused range, such as `10.200.0.0/16`'),
-  allowedRanges: commaSeparated(Range).default([]).describe('A list of normally blocked ranges, such as private networks, that guests may reach'),
+  allowedRanges: commaSeparated(Range).default([]).describe('A list of normally blocked ranges, such as private networks, that guests may reach. API servers need it too, to accept an [egress proxy](networking.md#egress-proxy) there'),
   dnsServers: commaSeparated(Resolver).optional().describe('A list of upstream servers for the built-in DNS resolver. By default those in `/etc/resolv.conf`'),
+  egressCa: Path.optional().describe('A PEM file of certificate authorities that may vouch for the servers of [header rules](secrets.md#trust), beside the public ones'),
 };
 
 // prettier-ignore

@@ -1,5 +1,5 @@
 // What the API server and a host both do when they pass a request on.
-import type { ClientRequest, IncomingMessage, ServerResponse } from 'node:http';
+import type { ClientRequest, IncomingMessage, OutgoingMessage, ServerResponse } from 'node:http';
 import type { Duplex, Transform } from 'node:stream';
 import { HOST_HEADERS } from '../../domain/hosts/host.ts';
 
@@ -65,6 +65,9 @@ export function splice(one: Duplex, other: Duplex): void {
   }
 }
 
+/** Node's own method encodes each byte above 127 a second time. */
+export const flushHeaders = (message: OutgoingMessage): void => void message.write(Buffer.alloc(0));
+
 export interface RelayOptions {
   through?: Transform;
   /** For an answer that breaks halfway. @default breaks the client's connection */
@@ -83,7 +86,7 @@ export function relayAnswer(answer: IncomingMessage, res: ServerResponse, option
     // A guest can send a status that Node reads and will not write.
     return void res.destroy();
   }
-  if (answer.headers['content-length'] === undefined) res.flushHeaders();
+  if (answer.headers['content-length'] === undefined) flushHeaders(res);
   (through ? answer.pipe(through) : answer).pipe(res);
 }
 

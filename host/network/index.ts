@@ -6,8 +6,8 @@ import { join } from 'node:path';
 import { execa } from 'execa';
 import type { Logger } from 'pino';
 import { z } from 'zod';
+import type { UnsealedEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
-import type { Egress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 import { type AddressRange, formatRange, parseRange } from '../../util/address-range.ts';
@@ -16,6 +16,7 @@ import { messageOf } from '../../util/errors.ts';
 import { currentBootId } from '../../util/process.ts';
 import { parseResolver, startDnsRelay } from './dns.ts';
 import { Firewall } from './firewall.ts';
+import type { Interceptor } from './interceptor.ts';
 import { startNameRelay } from './name-relay.ts';
 import { Spawner } from '../spawner.ts';
 import { FIRST_SLOT, hostAddress, networkNames, type NetworkPlan, relayAddress } from './plan.ts';
@@ -50,6 +51,8 @@ export interface HostNetworkOptions {
   allowedRanges?: AddressRange[];
   /** @default the host's */
   resolvers?: string[];
+  /** Adds the headers of rules. Without it, a connection to a name with a rule is cut. */
+  interceptor?: Interceptor;
   /** The fewest slots to keep ready; after a burst there are as many as it took. @default none, ever */
   spareSlots?: number;
 }
@@ -149,7 +152,7 @@ export class HostNetwork {
   }
 
   /** The slot of a VMM that an earlier run started, where `egress` is in force. Adopt them all before the first `acquire`. */
-  adopt(index: number, pid: number, egress?: Egress): Slot {
+  adopt(index: number, pid: number, egress?: UnsealedEgress): Slot {
     const slot = new Slot(this.#tools, index, openSync(`/proc/${pid}/ns/net`, 'r'), policyOf(egress));
     this.#held.set(index, slot);
     this.#outdated.add(slot);
@@ -209,7 +212,7 @@ export class HostNetwork {
 
   async #open(): Promise<void> {
     const plan = this.#plan;
-    const { resolvers = getServers(), logger } = this.#options;
+    const { resolvers = getServers(), interceptor, logger } = this.#options;
     const address = hostAddress(plan);
     const slotAt = (peer: string): Slot | undefined => this.#held.get(parseRange(peer).first - plan.range.first);
     const dns = await startDnsRelay({ address, resolvers: resolvers.map(parseResolver), slotAt });
@@ -220,6 +223,8 @@ export class HostNetwork {
       resolvers,
       slotAt,
       isClosed: (target) => isClosed(plan, target),
+      interceptor,
+      logger,
     });
     this.#relays.push(names);
     const firewall = new Firewall({ ...this.#tools, ports: { dns: dns.ports, names: names.ports }, logger });

@@ -1,4 +1,5 @@
-import { type Egress, isNamePattern } from '../../domain/network.ts';
+import type { UnsealedEgress } from '../../domain/egress.ts';
+import { isNamePattern, matchesName } from '../../domain/network.ts';
 import { type AddressRange, overlaps, parseRange } from '../../util/address-range.ts';
 
 const EVERYTHING = parseRange('0.0.0.0/0');
@@ -7,7 +8,7 @@ const EVERYTHING = parseRange('0.0.0.0/0');
 const E2B_RESOLVER = parseRange('8.8.8.8');
 
 /** An `Egress` as the host applies it. Only its numbers reach the firewall, never the user's text. */
-export interface Policy {
+export interface Policy extends Pick<UnsealedEgress, 'rules' | 'proxy' | 'teamId'> {
   allowed: AddressRange[];
   denied: AddressRange[];
   /** Patterns in lower case. */
@@ -31,7 +32,8 @@ function rangesOf(entries: string[]): AddressRange[] {
     });
 }
 
-export function policyOf({ allowInternetAccess, allowOut = [], denyOut = [], dnsServers }: Egress = {}): Policy {
+export function policyOf(egress: UnsealedEgress = {}): Policy {
+  const { allowInternetAccess, allowOut = [], denyOut = [], dnsServers, rules, proxy, teamId } = egress;
   const names = allowOut.filter(isNamePattern).map((name) => name.toLowerCase());
   const addresses = allowOut.filter((entry) => !isNamePattern(entry));
   const allowed = rangesOf(names.length > 0 ? [...addresses, ...(dnsServers ?? [])] : addresses);
@@ -39,8 +41,19 @@ export function policyOf({ allowInternetAccess, allowOut = [], denyOut = [], dns
   const holdsResolver = (ranges: AddressRange[]): boolean => ranges.some((range) => overlaps(range, E2B_RESOLVER));
   const resolvesAnyName = holdsResolver(allowed) || !holdsResolver(denied);
   const resolves = resolvesAnyName || (names.length > 0 && !dnsServers);
-  return { allowed, denied, names, resolves, resolvesAnyName };
+  return { allowed, denied, names, resolves, resolvesAnyName, rules, proxy, teamId };
 }
 
 /** Allowing restricts nothing. */
 export const isOpen = (policy: Policy): boolean => policy.denied.length === 0;
+
+/** Whether connections come to the name relay that their address alone would let out. */
+export const diverts = ({ rules, proxy }: Policy): boolean => (rules ?? proxy) !== undefined;
+
+export const allowsName = ({ names }: Policy, name: string): boolean =>
+  names.some((pattern) => matchesName(pattern, name));
+
+export function allowsAddress({ allowed, denied }: Policy, address: string): boolean {
+  const holds = overlaps.bind(undefined, parseRange(address));
+  return allowed.some(holds) || !denied.some(holds);
+}

@@ -20,9 +20,12 @@ const FROM_AGENT = `tcp sport ${AGENT_PORT} tcp flags & ack == ack`;
 /** Where the kernel takes the ports for the host's own connections from, by default. */
 const EPHEMERAL_PORTS = '32768-65535';
 
+/** Where a slot sends connections for the name relay. `other` takes every other port's, for an egress proxy. */
+export const NAME_RELAY_PORTS = { http: 80, https: 443, other: 1080 };
+
 export interface RelayPorts {
   dns: { udp: number; tcp: number };
-  names: { http: number; https: number };
+  names: Record<keyof typeof NAME_RELAY_PORTS, number>;
 }
 
 /** What `outboundChains` decides, for the connections that the host makes on a guest's behalf. */
@@ -68,6 +71,7 @@ export function hostRules(plan: NetworkPlan, { dns, names }: RelayPorts, uplinks
         iifname ${guests} ip daddr ${host} tcp dport 53 dnat ip to ${host}:${dns.tcp}
         iifname ${guests} ip daddr ${host} tcp dport 80 dnat ip to ${host}:${names.http}
         iifname ${guests} ip daddr ${host} tcp dport 443 dnat ip to ${host}:${names.https}
+        iifname ${guests} ip daddr ${host} tcp dport ${NAME_RELAY_PORTS.other} dnat ip to ${host}:${names.other}
       }
       chain input {
         type filter hook input priority filter;
@@ -107,9 +111,10 @@ export function hostRules(plan: NetworkPlan, { dns, names }: RelayPorts, uplinks
 
 /**
  * Translates between the addresses that every guest has and this slot's own, one to one and without state. Sources
- * are rewritten after routing, which would drop a packet that claims to come from the gateway. It also closes all
- * that can be known here, where a flush of the host's rules does not reach. The agent's answers keep a true source, so
- * commands go on without the host's table.
+ * are rewritten after routing, which would drop a packet that claims to come from the gateway, and after the kernel's
+ * own translation, which restores the guest's address when it changes a port. It also closes all that can be known
+ * here, where a flush of the host's rules does not reach. The agent's answers keep a true source, so commands go on
+ * without the host's table.
  */
 export function slotRules(plan: NetworkPlan, index: number): string {
   const slotAddress = addressAt(plan.range, index);
@@ -129,12 +134,12 @@ export function slotRules(plan: NetworkPlan, index: number): string {
       chain forward {
         type filter hook forward priority filter + 1;
         iifname "${tap}" ip daddr ${host} tcp flags & (syn | ack) != syn accept
-        iifname "${tap}" ip daddr ${host} tcp dport { 53, 80, 443 } accept
+        iifname "${tap}" ip daddr ${host} tcp dport { 53, 80, 443, ${NAME_RELAY_PORTS.other} } accept
         iifname "${tap}" ip daddr ${host} udp dport 53 accept
         iifname "${tap}" goto outbound
       }
       chain postrouting {
-        type filter hook postrouting priority raw;
+        type filter hook postrouting priority srcnat + 1;
         oifname "${UPLINK}" ip daddr ${host} ${FROM_AGENT} ip saddr set ${slotAddress} accept
         oifname "${UPLINK}" ip saddr set ${addressAt(UNJUDGED_SOURCES, index)}
         oifname "${tap}" ip saddr ${host} ip saddr set ${gateway}
@@ -169,11 +174,14 @@ const setOf = (name: string, type: string, elements: string[]): string => `set $
  * A sandbox's own policy, as a second table in its slot, where it lasts as long as the machine. Each packet is judged,
  * so a change also holds for open connections. What is denied by address and may be allowed by name goes to the name
  * relay. That rule is always there: without it the kernel would stop translating the connections that it has made.
+ * The relay also gets each new connection to port 443 if there are header rules, and to any port if there is a proxy.
  */
-export function policyRules(plan: NetworkPlan, { allowed, denied, names, resolves }: Policy): string {
+export function policyRules(plan: NetworkPlan, { allowed, denied, names, resolves, rules, proxy }: Policy): string {
   const { gateway, tap } = GUEST_NETWORK;
   const host = hostAddress(plan);
   const isDenied = `iifname "${tap}" ip daddr != ${host} ip daddr != @allowed ip daddr @denied`;
+  const isDirect = `iifname "${tap}" ip daddr != ${host} meta l4proto tcp`;
+  const opens = `${isDirect} tcp flags & (syn | ack) == syn`;
   return `
     table ip aenv_policy
     delete table ip aenv_policy
@@ -192,11 +200,17 @@ export function policyRules(plan: NetworkPlan, { allowed, denied, names, resolve
       chain names {
         type nat hook prerouting priority dstnat;
         ${isDenied} tcp dport @by_name dnat to ${host}
+        ${isDenied} accept
+        ${rules ? `${opens} tcp dport 443 dnat to ${host}` : ''}
+        ${proxy ? `${opens} tcp dport { 80, 443 } dnat to ${host}` : ''}
+        ${proxy ? `${opens} dnat to ${host}:${NAME_RELAY_PORTS.other}` : ''}
       }
       chain forward {
         type filter hook forward priority filter;
         ${isDenied} ct state invalid drop
         ${isDenied} goto refuse
+        ${(rules ?? proxy) ? `${isDirect} ct state invalid drop` : ''}
+        ${proxy ? `${isDirect} goto refuse` : ''}
       }
     }
   `;

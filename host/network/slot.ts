@@ -1,11 +1,12 @@
 import { closeSync } from 'node:fs';
+import type { UnsealedEgress } from '../../domain/egress.ts';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
-import { type Egress, matchesName } from '../../domain/network.ts';
+import { type Endpoint, endpointOf } from '../../domain/network.ts';
 import { addressAt } from '../../util/address-range.ts';
 import { forwardFrom } from './forwarding.ts';
 import type { Spawner, Program } from '../spawner.ts';
 import { hostAddress, linkName, type NetworkPlan } from './plan.ts';
-import { isOpen, type Policy, policyOf } from './policy.ts';
+import { allowsName, diverts, isOpen, type Policy, policyOf } from './policy.ts';
 import { muteRules, policyRules, replaceSlotRules, slotRules, UNMUTE_RULES, UPLINK } from './rules.ts';
 
 // Each link has two ends and nothing else, so all links share these, and none waits for ARP.
@@ -33,6 +34,8 @@ export class Slot {
   readonly namespacePath: string;
   /** One for each connection through the name relay. They are called when the policy changes or the slot closes. */
   readonly watchers = new Set<() => void>();
+  /** The HTTP/2 requests on those connections. */
+  readonly streams = { open: 0 };
   readonly #tools: SlotTools;
   readonly #descriptor: number;
   /** Undefined while the namespace is known to have no rules for a policy. */
@@ -52,12 +55,12 @@ export class Slot {
 
   /**
    * Replaces the guest's policy in one step, or fails and leaves the old one. Await it before the guest's CPUs run. On
-   * a new slot, a policy that denies nothing costs nothing.
+   * a new slot, a policy that denies and diverts nothing costs nothing.
    */
-  async enforce(egress: Egress | undefined): Promise<void> {
+  async enforce(egress: UnsealedEgress | undefined): Promise<void> {
     const policy = policyOf(egress);
     await this.#inTurn(async () => {
-      if (!this.#policy && isOpen(policy)) return;
+      if (!this.#policy && isOpen(policy) && !diverts(policy)) return;
       await this.#load(policyRules(this.#tools.plan, policy));
       this.#policy = policy;
       this.#tellWatchers();
@@ -78,8 +81,9 @@ export class Slot {
     return this.#inTurn(() => this.#load(UNMUTE_RULES));
   }
 
-  get hasNames(): boolean {
-    return (this.#policy?.names.length ?? 0) > 0;
+  /** Undefined if nothing may come to the name relay: it has never had a policy, or is closed. */
+  get policy(): Policy | undefined {
+    return this.#closed ? undefined : this.#policy;
   }
 
   /** Whether the DNS relay may pass on whatever the guest asks, and not only the names that it `allows`. */
@@ -88,13 +92,14 @@ export class Slot {
   }
 
   allows(name: string): boolean {
-    return !this.#closed && (this.#policy?.names.some((pattern) => matchesName(pattern, name)) ?? false);
+    return this.policy !== undefined && allowsName(this.policy, name);
   }
 
-  /** Whether a connection may stay that `allows` let through, or that has yet to give its name. */
-  keeps(name: string | undefined): boolean {
-    if (this.#closed || !this.#policy) return false;
-    return name === undefined || isOpen(this.#policy) || this.allows(name);
+  /** What the guest dialled for the connection that has come from `sourcePort` to that port of the name relay. */
+  async dialled(relayPort: number, sourcePort: number): Promise<Endpoint> {
+    const { plan, spawner } = this.#tools;
+    const ends = { server: `${hostAddress(plan)}:${relayPort}`, client: `${GUEST_NETWORK.address}:${sourcePort}` };
+    return endpointOf(await spawner.originalDestination(this.namespacePath, ends));
   }
 
   close(): void {

@@ -6,6 +6,7 @@ export type NameReader = (bytes: Buffer) => string | null | undefined;
 const HANDSHAKE_RECORD = 22;
 const CLIENT_HELLO = 1;
 const SERVER_NAME_EXTENSION = 0;
+const PROTOCOLS_EXTENSION = 16;
 
 function asName(text: string): string | null {
   const name = text.toLowerCase().replace(/\.$/, '');
@@ -21,20 +22,19 @@ export const httpHost: NameReader = (bytes) => {
   return host === undefined ? null : asName(host.trim().replace(/:\d+$/, ''));
 };
 
-/** Throws a `RangeError` if a length points outside the message. */
-function serverNameIn(hello: Buffer): string | null {
+/** The content of a ClientHello's extension. Throws a `RangeError` if a length points outside the message. */
+function extensionOf(hello: Buffer, type: number): Buffer | undefined {
   // The version and the random bytes; then the session id, the ciphers and the compression methods.
   let at = 2 + 32;
   for (const width of [1, 2, 1]) at += width + hello.readUIntBE(at, width);
   for (at += 2; at < hello.length; at += 4 + hello.readUInt16BE(at + 2)) {
-    if (hello.readUInt16BE(at) !== SERVER_NAME_EXTENSION) continue;
-    // The extension's type and length, the list's length, and the entry's type and length.
-    return asName(hello.toString('latin1', at + 9, at + 9 + hello.readUInt16BE(at + 7)));
+    if (hello.readUInt16BE(at) === type) return hello.subarray(at + 4, at + 4 + hello.readUInt16BE(at + 2));
   }
-  return null;
+  return undefined;
 }
 
-export const tlsServerName: NameReader = (bytes) => {
+/** Undefined: more must come. Null: there is no such extension, or no ClientHello. */
+function readExtension<T>(bytes: Buffer, type: number, read: (content: Buffer) => T): T | null | undefined {
   // A ClientHello may be spread over several records.
   const pieces: Buffer[] = [];
   for (let at = 0; at < bytes.length;) {
@@ -48,9 +48,24 @@ export const tlsServerName: NameReader = (bytes) => {
   if ((bytes[0] ?? HANDSHAKE_RECORD) !== HANDSHAKE_RECORD || (message[0] ?? CLIENT_HELLO) !== CLIENT_HELLO) return null;
   if (message.length < 4 || message.length < 4 + message.readUIntBE(1, 3)) return undefined;
   try {
-    return serverNameIn(message.subarray(4, 4 + message.readUIntBE(1, 3)));
+    const content = extensionOf(message.subarray(4, 4 + message.readUIntBE(1, 3)), type);
+    return content ? read(content) : null;
   } catch (error) {
     if (error instanceof RangeError) return null;
     throw error;
   }
-};
+}
+
+export const tlsServerName: NameReader = (bytes) =>
+  // The list's length, and the entry's type and length.
+  readExtension(bytes, SERVER_NAME_EXTENSION, (list) => asName(list.toString('latin1', 5, 5 + list.readUInt16BE(3))));
+
+/** The protocols that a whole ClientHello offers, such as `h2`. */
+export const tlsProtocols = (bytes: Buffer): string[] =>
+  readExtension(bytes, PROTOCOLS_EXTENSION, (list) => {
+    const protocols: string[] = [];
+    for (let at = 2; at < list.length; at += 1 + list.readUInt8(at)) {
+      protocols.push(list.toString('latin1', at + 1, at + 1 + list.readUInt8(at)));
+    }
+    return protocols;
+  }) ?? [];

@@ -1,7 +1,7 @@
 import type { Logger } from 'pino';
+import type { UnsealedEgress } from '../../domain/egress.ts';
 import type { Size } from '../../domain/machine.ts';
 import type { Manifest } from '../../domain/manifest.ts';
-import type { Egress } from '../../domain/network.ts';
 import { resumeSystemd } from '../agent/systemd.ts';
 import type { Guest, Launcher } from '../sandboxes/launcher.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
@@ -65,7 +65,7 @@ export class PreparedMachine {
   }
 
   /** Makes the machine, once. A boot cannot be held, so ask for that only on behalf of a sandbox. */
-  guest(egressAtBoot?: Egress): Promise<Guest> {
+  guest(egressAtBoot?: UnsealedEgress): Promise<Guest> {
     return (this.#guest ??= this.manifest.then(async (manifest) => {
       this.#leaveQueue ??= await this.#enterQueue?.(this.signal);
       this.signal.throwIfAborted();
@@ -78,7 +78,7 @@ export class PreparedMachine {
    * changed nothing that is kept, so it gets one more try. So does a boot with `init`, but without: a systemd that the user
    * has broken must not keep them from their files.
    */
-  async run(hostname: string, egress: Egress | undefined, { init = false } = {}): Promise<Guest> {
+  async run(hostname: string, egress: UnsealedEgress | undefined, { init = false } = {}): Promise<Guest> {
     this.#hasRun = true;
     for (let first = true; ; first = false) {
       const guest = await this.guest(egress);

@@ -1,11 +1,11 @@
 import { readdir, rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { Logger } from 'pino';
+import type { UnsealedEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
 import { type Manifest, MIB, type ModulesDisk } from '../../domain/manifest.ts';
-import type { Egress } from '../../domain/network.ts';
 import { privateFolder } from '../../store/files.ts';
 import type { Timed } from '../../util/timed.ts';
 import { AgentClient } from '../agent/client.ts';
@@ -92,7 +92,7 @@ export class Launcher {
   }
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
-  async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: Egress): Promise<Guest> {
+  async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: UnsealedEgress): Promise<Guest> {
     const { driver, blocks, network, snapshots, kernelArguments, timed } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
@@ -148,11 +148,11 @@ export class Launcher {
   }
 
   /** Takes over the machine of `record`, if it still runs. */
-  async adopt(record: MachineRecord): Promise<Guest | undefined> {
+  async adopt(record: MachineRecord, egress: UnsealedEgress | undefined): Promise<Guest | undefined> {
     const { name } = record;
     const machine = await this.#options.driver.adopt(this.#directoryOf(name));
     if (!machine) return undefined;
-    const slot = this.#options.network.adopt(record.slot, machine.pid, record.egress);
+    const slot = this.#options.network.adopt(record.slot, machine.pid, egress);
     const held = { name, memoryImage: record.restored?.snapshotId, modules: record.modules };
     for (const image of imagesOf(held)) this.#memory.retain(image);
     return { ...held, slot, machine, agent: agentAt(slot) };

@@ -11,6 +11,7 @@ import { Id, sandboxWorkflowId, SnapshotId } from '../../domain/names.ts';
 import { Egress, Ingress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { SandboxEnd } from '../../domain/sandbox.ts';
+import { TeamId } from '../../domain/teams.ts';
 import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 import { rest } from '../../util/timers.ts';
 
@@ -33,6 +34,7 @@ export const MachineRecord = z.object({
   recordOutput: z.boolean().optional(),
   /** Its start is not answered, and it takes no traffic, until it has its first checkpoint. */
   opening: z.boolean().optional(),
+  teamId: TeamId.optional(),
   templateId: z.string(),
   unsecured: z.boolean().optional(),
   ingress: Ingress.optional(),

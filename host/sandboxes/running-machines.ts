@@ -1,7 +1,10 @@
 import { setMaxListeners } from 'node:events';
+import { unsealEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { KeyedMutex } from '../../util/keyed-mutex.ts';
+import { installTrust } from '../agent/trust.ts';
+import type { Authority } from '../network/authority.ts';
 import type { Timelines } from '../timeline/index.ts';
 import type { StepLog } from '../timeline/steps.ts';
 import type { Admission } from './admission.ts';
@@ -10,7 +13,9 @@ import { causeOfDeath } from './death.ts';
 import { stale } from './failures.ts';
 import type { Guest, Launcher } from './launcher.ts';
 import { type Entry, isBuild, type Ledger, type MachineRecord } from './ledger.ts';
-import { type RunningSandbox, runningSandbox } from './running.ts';
+import { envOf, type RunningSandbox, runningSandbox } from './running.ts';
+
+const TRUST_TIMEOUT_MS = 20_000;
 
 export interface RunningMachinesTools extends CaptureTools {
   launcher: Launcher;
@@ -18,6 +23,7 @@ export interface RunningMachinesTools extends CaptureTools {
   admission: Admission;
   timelines: Timelines;
   secret: ClusterSecret;
+  authority: Authority;
 }
 
 export interface RunningMachine {
@@ -84,6 +90,38 @@ export class RunningMachines {
     return running;
   }
 
+  /**
+   * Prepares the guest of a machine with header rules. One with a full disk, or that has hung, must still resume and take
+   * a policy, so a failure is only logged: its programs then refuse the host's certificates.
+   */
+  async installTrust(id: string, { agent }: Guest, record: MachineRecord, signal: AbortSignal): Promise<void> {
+    if (!record.egress?.sealedRules) return;
+    const { authority, secret, logger } = this.#tools;
+    const until = AbortSignal.any([signal, AbortSignal.timeout(TRUST_TIMEOUT_MS)]);
+    await installTrust(agent, authority, envOf(secret, id, record), until).catch((error: unknown) => {
+      signal.throwIfAborted();
+      logger.warn({ err: error, sandbox: id }, 'could not install the certificate authority of header rules');
+    });
+  }
+
+  /** Replaces a machine's network policy, or fails and leaves the old one. */
+  async setEgress(entry: Entry, change: Pick<MachineRecord, 'egress' | 'egressOperation'>): Promise<void> {
+    const { ledger, secret } = this.#tools;
+    const [{ id, machine: old }, live] = [entry, this.get(entry.id)];
+    if (!old || !live) throw stale(id);
+    const { guest, sandbox, gone } = live;
+    const record = { ...old, ...change };
+    try {
+      await guest.slot.enforce(unsealEgress(secret, record));
+      await this.installTrust(id, guest, record, gone.signal);
+      await ledger.put({ ...entry, machine: record });
+    } catch (error) {
+      await guest.slot.enforce(unsealEgress(secret, old)).catch(() => undefined);
+      throw error;
+    }
+    sandbox.env = envOf(secret, id, record);
+  }
+
   async capture(id: string, request: Omit<SnapshotRequest, 'id'>): Promise<void> {
     const { ledger, snapshots } = this.#tools;
     const [entry, guest] = [ledger.get(id), this.get(id)?.guest];
@@ -101,13 +139,13 @@ export class RunningMachines {
   async adopt(entry: Entry): Promise<void> {
     const { id, machine: record } = entry;
     if (!record) return;
-    const { launcher, snapshots, logger } = this.#tools;
+    const { launcher, snapshots, secret, logger } = this.#tools;
     const { capturing } = record;
     const saved = capturing?.stop ? await snapshots.find(capturing.snapshotId) : undefined;
     if (saved) return this.retire(id, { pausedAs: saved.memory && saved.id });
     let guest: Guest | undefined;
     try {
-      guest = await launcher.adopt(record);
+      guest = await launcher.adopt(record, unsealEgress(secret, record));
       if (guest && capturing) await continueAfterCapture(guest, logger);
     } catch (error) {
       logger.warn({ err: error, sandbox: id }, 'could not adopt a machine');

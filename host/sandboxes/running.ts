@@ -1,6 +1,7 @@
 import { Environment, type GuestConfig } from '../../domain/manifest.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { type Tokens, tokensOf } from '../../fleet/relay/access.ts';
+import { TRUST_VARIABLES } from '../agent/trust.ts';
 import type { EnvdSandbox } from '../envd/index.ts';
 import type { PortSandbox } from '../ports/index.ts';
 import type { Guest } from './launcher.ts';
@@ -29,12 +30,18 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
   return added === undefined ? config : { ...config, sealedEnv: secret.encrypt(env) };
 }
 
+/** What its commands see. */
+export function envOf(secret: ClusterSecret, id: string, { templateId, egress, guest }: MachineRecord): Environment {
+  const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
+  return { ...(egress?.sealedRules && TRUST_VARIABLES), ...guest.env, ...decrypt(secret, guest.sealedEnv), ...identity };
+}
+
 export function runningSandbox(
   secret: ClusterSecret,
-  { epoch, templateId, unsecured, ingress, idleSeconds, checkpoints, recordOutput, guest: config }: MachineRecord,
+  record: MachineRecord,
   { id, isBuild, guest, gone, steps }: Pick<RunningSandbox, 'id' | 'isBuild' | 'gone' | 'steps'> & { guest: Guest },
 ): RunningSandbox {
-  const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
+  const { epoch, unsecured, ingress, idleSeconds, checkpoints, recordOutput, guest: config } = record;
   return {
     id,
     epoch,
@@ -50,7 +57,7 @@ export function runningSandbox(
     checkpoints,
     recordOutput,
     agent: guest.agent,
-    env: { ...config.env, ...decrypt(secret, config.sealedEnv), ...identity },
+    env: envOf(secret, id, record),
     user: config.user,
     workdir: config.workdir,
     gone,

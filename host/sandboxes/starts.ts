@@ -1,3 +1,4 @@
+import { unsealEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { StartRequest } from '../../domain/hosts/requests.ts';
 import { StoreOutage } from '../../store/outage.ts';
@@ -73,7 +74,8 @@ export class Starts {
       admission.admit(id, resources, { regardless, waking: wanted.waking, whileDraining: isBuild(entry) });
       pool.noteDemand(request);
       const guestConfig = withEnv(secret, config, request.sealedEnv);
-      const starting = prepared.run(id, request.egress, { init: !memory && config.init && !isBuild(entry) });
+      const egress = unsealEgress(secret, request);
+      const starting = prepared.run(id, egress, { init: !memory && config.init && !isBuild(entry) });
       // A build has no client that would give up, so it waits for the store.
       const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
       const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
@@ -85,6 +87,7 @@ export class Starts {
         checkpoints: request.checkpoints,
         recordOutput: request.recordOutput,
         opening: request.checkpoints && !continues,
+        teamId: request.teamId,
         templateId: request.templateId,
         unsecured: request.unsecured,
         ingress: request.ingress,
@@ -97,6 +100,7 @@ export class Starts {
         restored: memory && { snapshotId: prepared.snapshotId, layers: memory.layers },
         captured: memory?.layers ?? [],
       };
+      await this.#machines.installTrust(id, guest, machine, prepared.signal);
       await ledger.put({ ...entry, machine, pausedAs: undefined });
       const { steps } = this.#machines.add(entry, guest, machine);
       if (request.epoch > 1) void steps?.inherit({ keepsProcesses: continues });

@@ -231,16 +231,11 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     const { ledger } = this.#options;
     return this.#mutex.run(id, async () => {
       const entry = ledger.get(id);
-      const slot = this.#machines.get(id)?.guest.slot;
-      if (!slot || entry?.machine?.epoch !== epoch) throw stale(id);
+      if (!this.hasMachine(id) || entry?.machine?.epoch !== epoch) throw stale(id);
       if (operation <= (entry.machine.egressOperation ?? 0)) return;
-      try {
-        await slot.enforce(egress);
-        await ledger.put({ ...entry, machine: { ...entry.machine, egress, egressOperation: operation } });
-      } catch (error) {
-        await slot.enforce(entry.machine.egress).catch(() => undefined);
+      await this.#machines.setEgress(entry, { egress, egressOperation: operation }).catch((error: unknown) => {
         throw final('change the network policy', error);
-      }
+      });
     });
   }
 

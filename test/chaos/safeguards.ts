@@ -21,7 +21,7 @@ const PARTS = [
 export const SAFEGUARDS = {
   adoption: {
     file: 'host/sandboxes/running-machines.ts',
-    change: ['guest = await launcher.adopt(record);', ''],
+    change: ['guest = await launcher.adopt(record, unsealEgress(secret, record));', ''],
     faults: ['kill-worker'],
   },
   reclaiming: {

@@ -57,7 +57,7 @@ describe('bad input gets a 400 that names the field', () => {
     ['pausedRetentionSeconds', ...create({ pausedRetentionSeconds: 60 })],
     ['mcp', ...create({ mcp: {} })],
     ['iam', ...create({ iam: { tokens: { t: { audience: 'a', tokenType: 'JWT-SVID' } } } })],
-    ['network.egressProxy', ...create({ network: { egressProxy: { address: 'proxy.invalid:1080' } } })],
+    ['network.egressProxy', ...create({ network: { egressProxy: { address: 'no port' } } })],
     ['count', 'POST', `/sandboxes/${UNKNOWN}/fork`, { count: 101 }],
     ['timeout', 'POST', `/sandboxes/${UNKNOWN}/timeout`, {}],
     ['name', 'POST', `/sandboxes/${UNKNOWN}/snapshots`, { name: '../x' }],

@@ -1,10 +1,16 @@
 // The process of a `NetworkHost`. It does what its parent asks, in a network namespace of its own.
+import { X509Certificate } from 'node:crypto';
 import { createSocket } from 'node:dgram';
 import { createServer } from 'node:http';
 import { join } from 'node:path';
 import { pino } from 'pino';
 import { firewallFindings } from '../../cli/doctor/firewall.ts';
+import { ClusterSecret } from '../../domain/secrets.ts';
+import { Authority } from '../../host/network/authority.ts';
 import { HostNetwork } from '../../host/network/index.ts';
+import { Interceptor } from '../../host/network/interceptor.ts';
+import { DirectoryStore } from '../../store/directory-store.ts';
+import { TeamSecrets } from '../../store/team-secrets.ts';
 import { startOutside } from './outside.ts';
 import { requireNoRouteOut } from './server.ts';
 
@@ -30,11 +36,19 @@ function keep(slot) {
   return { index: slot.index, address: slot.address, namespacePath: slot.namespacePath };
 }
 
+function interceptorOf({ clusterSecret, storeFolder, trusted }) {
+  const secret = new ClusterSecret(clusterSecret);
+  const secrets = new TeamSecrets(new DirectoryStore(storeFolder), secret);
+  const extraAuthorities = [new X509Certificate(trusted)];
+  return new Interceptor({ authority: new Authority(secret), secrets, extraAuthorities, logger });
+}
+
 const CALLS = {
-  async start(home, options) {
+  async start(home, { interception, ...options } = {}) {
     const directory = join(folder, home, 'host/network');
     const resolvers = [outside.resolver];
-    networks.set(home, await HostNetwork.start({ directory, nativeDir, resolvers, logger, ...options }));
+    const interceptor = interception && interceptorOf(interception);
+    networks.set(home, await HostNetwork.start({ directory, nativeDir, resolvers, interceptor, logger, ...options }));
   },
   acquire: async (home) => keep(await networks.get(home).acquire()),
   adopt: (home, ...args) => keep(networks.get(home).adopt(...args)),

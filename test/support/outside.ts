@@ -10,8 +10,17 @@ export const PRIVATE = '192.168.77.2';
 export const ALLOWED = '192.168.78.2';
 /** The host's end of the link to `PUBLIC`. */
 export const HOST = '203.0.113.1';
+/** Has servers only once `startModelApi` has been called. */
+export const MODEL = '192.0.2.2';
 
-const ADDRESS_OF = { other: OTHER_PUBLIC, private: PRIVATE, allowed: ALLOWED, host: HOST, loopback: '127.0.0.1' };
+const ADDRESS_OF = {
+  model: MODEL,
+  other: OTHER_PUBLIC,
+  private: PRIVATE,
+  allowed: ALLOWED,
+  host: HOST,
+  loopback: '127.0.0.1',
+};
 
 /**
  * Answers with the client's address, or at /self with its own. /hold sends a line and then nothing until /release, and
@@ -32,13 +41,13 @@ const SERVE = `
   require('https').createServer({ key: PEM, cert: PEM }, serve).listen(443, '0.0.0.0');
   require('http').createServer(serve).listen(80, '0.0.0.0', () => console.log('ready'))`;
 
-const batch = (commands, prefix = []) => {
+export const batch = (commands, prefix = []) => {
   const [file, ...args] = [...prefix, 'ip', '-batch', '-'];
   return execa(file, args, { input: commands.join('\n') });
 };
 
 /** A name's first label picks its address from `ADDRESS_OF`, and any other gets `PUBLIC`. */
-async function startResolver() {
+export async function startResolver() {
   const resolver = createSocket('udp4').on('message', (query, peer) => {
     const question = query.subarray(12, query.indexOf(0, 12) + 5);
     const address = ADDRESS_OF[question.toString('latin1', 1, 1 + question[0])] ?? PUBLIC;

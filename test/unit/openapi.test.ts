@@ -4,7 +4,7 @@ import { readFileSync } from 'node:fs';
 import { createServer } from 'node:http';
 import { createRequire } from 'node:module';
 import { Validator } from '@seriousme/openapi-schema-validator';
-import { Sandbox, Secret, Volume } from 'e2b';
+import { Sandbox, Volume } from 'e2b';
 import { pino } from 'pino';
 import { Registry } from 'prom-client';
 import { afterAll, beforeAll, expect, test, vi } from 'vitest';
@@ -186,17 +186,11 @@ test('a near miss in the query is refused too, and what only a newer SDK knows i
   expect(await send(CREATE, { ...body, ...newer, ...maps })).toMatch(/^500/);
 });
 
-const rules = { 'a.test': [{ transform: { headers: { a: 'b' } } }] };
 test.each([
   ['Volumes are', () => Volume.create('v')],
   ['Volumes are', () => Volume.destroy('v')],
-  ['Secrets are', () => Secret.create('s', 'value')],
-  ['Secrets are', () => Secret.exists('s')],
   ['Mounting a volume is', () => Sandbox.create({ volumeMounts: { '/v': 'v' } })],
   ['Workload identity is', () => Sandbox.create({ iam: { tokens: { t: { audience: 'a', tokenType: 'JWT-SVID' } } } })],
-  ['network.rules is', () => Sandbox.create({ network: { rules } })],
-  ['network.rules is', () => Sandbox.updateNetwork('a'.repeat(20), { rules })],
-  ['network.egressProxy is', () => Sandbox.create({ network: { egressProxy: { address: 'proxy.invalid:1080' } } })],
   ['MCP gateway: the option mcp is', () => Sandbox.create({ mcp: {} })],
 ])('the SDK is told "%s not supported", and asks only once', async (subject, call) => {
   const before = requests;

@@ -31,6 +31,7 @@ export type ToThread =
   | { type: 'denied'; request: number; denial: Denial }
   | { type: 'entered'; request: number; machine: number }
   | { type: 'add'; machine: number; description: Description; isOutputHeld: boolean; hasSteps: boolean }
+  | { type: 'env'; machine: number; env: Description['env'] }
   | { type: 'stepped'; call: number; failure?: string }
   | { type: 'holdOutput' | 'close'; machine: number; call: number }
   | { type: 'releaseOutput'; machine: number }

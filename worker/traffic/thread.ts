@@ -90,6 +90,10 @@ async function receive(message: ToThread): Promise<void> {
     const leave = (): void => post({ type: 'leave', request: message.request });
     return answer(message.request, sandbox ? { sandbox, leave } : { denied: 'absent' });
   }
+  if (message.type === 'env') {
+    if (sandbox) sandbox.env = message.env;
+    return;
+  }
   if (message.type === 'releaseOutput') return sandbox?.agent.releaseOutput();
   if (message.type === 'holdOutput') {
     await sandbox?.agent.holdOutput();

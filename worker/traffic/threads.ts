@@ -37,6 +37,8 @@ class TrafficThread {
   readonly #options: TrafficThreadsOptions;
   readonly #worker: Worker;
   readonly #numbers = new WeakMap<RunningSandbox, number>();
+  /** What the thread knows of each. A change of network policy replaces a sandbox's variables. */
+  readonly #envs = new WeakMap<RunningSandbox, RunningSandbox['env']>();
   readonly #machines = new Map<number, RunningSandbox>();
   readonly #requests = new Map<number, () => void>();
   readonly #calls = new Map<number, () => void>();
@@ -96,7 +98,11 @@ class TrafficThread {
       return this.#post({ type: 'denied', request, denial: { denied: 'absent' } });
     }
     this.#requests.set(request, leave);
-    this.#post({ type: 'entered', request, machine: this.#numbers.get(sandbox) ?? this.#introduce(sandbox) });
+    const machine = this.#numbers.get(sandbox) ?? this.#introduce(sandbox);
+    const { env } = sandbox;
+    if ((this.#envs.get(sandbox) ?? env) !== env) this.#post({ type: 'env', machine, env });
+    this.#envs.set(sandbox, env);
+    this.#post({ type: 'entered', request, machine });
   }
 
   #introduce(sandbox: RunningSandbox): number {

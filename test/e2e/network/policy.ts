@@ -220,8 +220,8 @@ export function policyTests(world) {
     ['dnsServers.0', { dnsServers: ['203.0.113.0/24'] }],
     ['maskRequestHost', { maskRequestHost: 'a\r\nb: c' }],
     ['httpsPorts', { httpsPorts: [49983] }],
-    ['rules is not supported', { rules: { 'a.test': [{ transform: { headers: { a: 'b' } } }] } }],
-    ['egressProxy is not supported', { egressProxy: { address: 'proxy.invalid:1080' } }],
+    ['rules', { rules: { '*': [{ transform: { headers: { a: 'b' } } }] } }],
+    ['egressProxy.address', { egressProxy: { address: 'private.test:1080' } }],
   ])('a create or an update gets a 400 that says %s', async (words, network) => {
     const create = await server.api('POST', '/v2/sandboxes', { templateID: 'base', network });
     const update = await server.api('PUT', `/sandboxes/${'a'.repeat(20)}/network`, network);

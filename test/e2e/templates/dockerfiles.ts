@@ -1,15 +1,11 @@
-import { randomBytes } from 'node:crypto';
 import { readdirSync, rmSync, statSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
-import { execa } from 'execa';
 import { afterAll, expect, test } from 'vitest';
 import { image } from '../../support/images.ts';
 import { output } from '../../support/server.ts';
+import { filesWith, marker } from '../../support/traces.ts';
 import { User } from '../cli-user.ts';
-
-/** Random, so that a compressed layer still has it letter for letter. */
-const marker = () => randomBytes(18).toString('base64url').replace(/\W/g, 'x');
 
 export function dockerfiles(world) {
   const user = new User();
@@ -32,16 +28,6 @@ export function dockerfiles(world) {
   async function linesIn(template, script) {
     const sbx = await Sandbox.create(template);
     return (await output(sbx, script).finally(() => sbx.kill())).split('\n');
-  }
-
-  /** The files of the home, which has the store, that hold any of these. It stays out of the daemon's exports. */
-  async function filesWith(...texts) {
-    const grep = ['grep', '-lF', ...texts.flatMap((text) => ['-e', text]), '{}', '+'];
-    const found = await execa('find', [world.server.home, '-xdev', '-type', 'f', '-exec', ...grep], {
-      env: { LC_ALL: 'C' },
-      reject: false,
-    });
-    return found.stdout.split('\n').filter(Boolean);
   }
 
   test("a Dockerfile's own command may fail, and one that was asked for may not", async () => {
@@ -100,8 +86,10 @@ RUN ls /sys/class/net | grep eth0 && ! pidof sleep`;
       '/new/kept',
     ]);
     // The search can see into layers.
-    expect(await filesWith(kept)).toContainEqual(expect.stringContaining('/store/layers/'));
-    expect((await filesWith(bound, temporary)).filter((path) => path.includes('/layers/'))).toEqual([]);
+    expect(await filesWith(world.server.home, kept)).toContainEqual(expect.stringContaining('/store/layers/'));
+    expect((await filesWith(world.server.home, bound, temporary)).filter((path) => path.includes('/layers/'))).toEqual(
+      [],
+    );
   });
 
   test('a cache mount passes between steps and builds, also from one that fails', async () => {
@@ -114,7 +102,10 @@ RUN ${cache},ro cd /var/cache/x && echo has * $(stat -c '%u %a' .) && ! touch mo
     expect((await build(...withWord('bad'))).exitCode).toBe(1);
     const { lines } = await built(...withWord('good'));
     expect(lines).toContain('has bad good made 7 700');
-    const holders = await filesWith(lines.find((line) => line.startsWith('made ')).slice('made '.length));
+    const holders = await filesWith(
+      world.server.home,
+      lines.find((line) => line.startsWith('made ')).slice('made '.length),
+    );
     expect(holders).toContainEqual(expect.stringContaining('/uploads/'));
     expect(holders.filter((path) => path.includes('/layers/'))).toEqual([]);
     expect(await linesIn('cached', 'test -e /var/cache/x || echo absent')).toEqual(['absent']);
@@ -175,8 +166,8 @@ EOF`;
     expect(histories.map(({ boots }) => boots)).toEqual([2, 1, 1]);
     const texts = [world.server.log, ...histories.map(({ text }) => text)];
     expect(forms.filter((form) => texts.some((text) => text.includes(form)))).toEqual([]);
-    expect(await filesWith(control)).toContainEqual(expect.stringContaining('/store/layers/'));
-    expect(await filesWith(...forms)).toEqual([]);
+    expect(await filesWith(world.server.home, control)).toContainEqual(expect.stringContaining('/store/layers/'));
+    expect(await filesWith(world.server.home, ...forms)).toEqual([]);
     const plans = readdirSync(join(world.server.home, 'store/build-plans'), { recursive: true });
     expect(plans.filter((name) => name.endsWith('.secrets.json'))).toEqual([]);
 

@@ -9,6 +9,7 @@ import { busyboxLayer, debianLayer, DOCKER_PATH } from '../../support/image-syst
 import { file, image, layer } from '../../support/images.ts';
 import { startRegistry } from '../../support/registry.ts';
 import { eventually, TestServer } from '../../support/server.ts';
+import { textOf } from '../../support/traces.ts';
 
 export const SMALL = { cpuCount: 1, memoryMB: 256 };
 
@@ -78,10 +79,6 @@ export class World {
     const summaries = events
       .filter((event) => event.activityTaskScheduledEventAttributes)
       .map((event) => defaultPayloadConverter.fromPayload(event.userMetadata.summary));
-    const textOf = (value) => {
-      if (value instanceof Uint8Array) return Buffer.from(value).toString();
-      return value && typeof value === 'object' ? Object.values(value).map(textOf).join(' ') : String(value);
-    };
     return { summaries, boots: summaries.filter((text) => text.startsWith('Boot')).length, text: textOf(events) };
   }
 }

@@ -9,6 +9,7 @@ import { ByteQueue, costOf, encodeHeader, GREETING, Kind } from '../../../host/a
 export const CLOSED_PORT = 9999;
 
 const HEADER_BYTES = encodeHeader(Kind.open, 0, 0).length;
+const PIECE_BYTES = 32 << 10;
 const CHANNELS = { stdout: 1, stderr: 2 };
 const IDLE = { cpuCount: 1, cpuBusyMs: 0, memUsed: 1, memTotal: 2, memCache: 0, diskUsed: 1, diskTotal: 2 };
 
@@ -101,7 +102,8 @@ const OPERATIONS = {
     const content = guest.read(pathOf(at));
     if (content === undefined) throw failure('not-found', `${pathOf(at)} does not exist`);
     call.message({ length: Buffer.byteLength(content), modifiedMs: 0 });
-    if (content) call.send(Kind.data, content);
+    const bytes = Buffer.from(content);
+    for (let at = 0; at < bytes.length; at += PIECE_BYTES) call.send(Kind.data, bytes.subarray(at, at + PIECE_BYTES));
   },
 
   /** On every port but one, an HTTP server answers with the guest's name. */

@@ -2,9 +2,12 @@
 //! and cannot enter a namespace. Requests and replies are lines of JSON on standard input and output. Each request has
 //! a thread, because a network namespace belongs to a thread and passes to the programs that it starts.
 
+mod conntrack;
+
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Error, ErrorKind, Write};
+use std::net::SocketAddrV4;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{self, Child, Command, Stdio};
@@ -36,6 +39,12 @@ enum Operation {
         program: String,
         args: Vec<String>,
         input: String,
+    },
+    /// Replies with the address and port that a connection was made to, before the namespace translated them.
+    OriginalDestination {
+        namespace: String,
+        server: SocketAddrV4,
+        client: SocketAddrV4,
     },
     /// Replies with the pid of a program that outlives this process. Each needs its `Wait`.
     Start {
@@ -127,6 +136,10 @@ fn perform(operation: Operation, held: &Held) -> io::Result<String> {
         Operation::Run { namespace, program, args, input } => {
             namespace.as_deref().map_or(Ok(()), enter)?;
             return run(&program, &args, &input);
+        }
+        Operation::OriginalDestination { namespace, server, client } => {
+            enter(&namespace)?;
+            return Ok(conntrack::original_destination(server, client)?.to_string());
         }
         Operation::Start { program, args, cwd, log_path } => {
             return start(Command::new(program).args(args).current_dir(cwd), &log_path, held);

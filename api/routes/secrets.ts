@@ -1,0 +1,68 @@
+import type { Response } from 'express';
+import { z } from 'zod';
+import { SecretMetadata, SecretName, SecretValue, SecretView } from '../../domain/team-secrets.ts';
+import { SecretLimitError } from '../../store/team-secrets.ts';
+import { CodedError } from '../http/errors.ts';
+import { type Route, route } from '../http/route.ts';
+import type { Services } from '../services.ts';
+import { withEveryKey } from './maps.ts';
+import { paged, Paging } from './paging.ts';
+
+const UpdateBody = z.object({
+  value: SecretValue,
+  metadata: withEveryKey(SecretMetadata)
+    .nullish()
+    .transform((metadata) => metadata ?? undefined),
+});
+const CreateBody = UpdateBody.extend({ name: SecretName });
+
+/** A page goes on after the name that the last one ended with. */
+const ListQuery = Paging.extend({
+  nextToken: z
+    .string()
+    .regex(/^[a-z0-9_-]{1,128}$/, 'must come from the X-Next-Token of an earlier page')
+    .optional(),
+});
+
+async function answer<T>(res: Response, work: Promise<T>): Promise<T> {
+  res.set('Cache-Control', 'no-store');
+  try {
+    return await work;
+  } catch (error) {
+    throw error instanceof SecretLimitError ? new CodedError(error.kind, 'secret_limit_reached', error.message) : error;
+  }
+}
+
+export const secretRoutes = ({ secrets }: Services): Route[] =>
+  [
+    route(
+      'POST /secrets',
+      { summary: 'Store a secret for header rules', body: CreateBody, status: 201, answer: SecretView },
+      ({ body: { name, ...content }, caller, res }) => answer(res, secrets.create(caller.team.id, name, content)),
+    ),
+
+    route(
+      'GET /secrets',
+      { summary: 'List secrets by name, without values', query: ListQuery, answer: z.array(SecretView), paged: true },
+      async ({ query: { limit, nextToken = '' }, caller, res }) => {
+        const rest = (await answer(res, secrets.list(caller.team.id))).filter(({ name }) => name > nextToken);
+        return paged(res, rest.slice(0, limit), rest.length > limit ? rest[limit - 1]?.name : undefined);
+      },
+    ),
+
+    route(
+      'GET /secrets/{secret}',
+      { summary: 'Describe a secret, by its id or name', answer: SecretView },
+      ({ params, caller, res }) => answer(res, secrets.get(caller.team.id, params.secret)),
+    ),
+
+    route(
+      'POST /secrets/{secret}',
+      { summary: "Replace a secret's value", body: UpdateBody, answer: SecretView },
+      ({ params, body, caller, res }) => answer(res, secrets.update(caller.team.id, params.secret, body)),
+    ),
+
+    route('DELETE /secrets/{secret}', { summary: 'Delete a secret' }, ({ params, caller, res }) =>
+      answer(res, secrets.delete(caller.team.id, params.secret)),
+    ),
+  ].flat();
