@@ -39,7 +39,7 @@ function listedView(visible: TeamCatalog, { template: found, latest }: Omit<Foun
 }
 
 /** The catalog of templates: names and lists. */
-export function templateRoutes({ catalog, catalogOf, builds }: Services): Route[] {
+export function templateRoutes({ catalog, catalogOf, builds, storage }: Services): Route[] {
   /** Also finds a name whose first build has not succeeded. */
   async function lookUp(visible: TeamCatalog, name: string): Promise<Found | undefined> {
     const template = await visible.find(name);
@@ -182,6 +182,7 @@ export function templateRoutes({ catalog, catalogOf, builds }: Services): Route[
           throw new AenvError('invalid', `public: cannot be false, since every team starts from ${BASE_TEMPLATE}`);
         }
         if (typeof body.public === 'boolean') await catalog.setPublic(template, body.public);
+        if (body.public) await storage.meter.addTemplate(template.id);
         return { names: namesOf(visible, template).names };
       },
     ),

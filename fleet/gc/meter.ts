@@ -6,9 +6,10 @@ import type { SandboxIndex } from '../../db/sandboxes.ts';
 import { type Hold, type StoredObject, StoredObjects } from '../../db/stored-objects.ts';
 import { Manifest } from '../../domain/manifest.ts';
 import { ClientState } from '../../domain/sandbox.ts';
-import { type Owned, teamIdOf } from '../../domain/teams.ts';
+import { ownerOf } from '../../domain/teams.ts';
 import { Template } from '../../domain/template.ts';
 import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
+import { BASE_TEMPLATE_ID } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { withoutSuperseded } from '../../store/versions.ts';
@@ -16,7 +17,7 @@ import { inBatches, inParallel } from '../../util/streams.ts';
 import { Doubts } from './doubts.ts';
 import { idOf } from './folders.ts';
 import { originOf } from './schemas.ts';
-import { BASE_ID, Tally } from './tally.ts';
+import { Tally } from './tally.ts';
 
 const MAX_MANIFESTS = 10_000;
 const SANDBOXES_AT_ONCE = 1_000;
@@ -56,8 +57,7 @@ export class StorageMeter {
       limit: SANDBOXES_AT_ONCE,
     } as const;
     for (let page = await this.#options.index.list(query); ;) {
-      for (const sandbox of page.sandboxes)
-        if (teamIdOf(sandbox.facts) === (teamId ?? teamIdOf(sandbox.facts))) tally.addSandbox(sandbox);
+      for (const sandbox of page.sandboxes) tally.addSandbox(sandbox);
       if (!page.next) return tally;
       page = await this.#options.index.list({ ...query, after: page.next });
     }
@@ -73,10 +73,10 @@ export class StorageMeter {
 
   /** Measures every team, unless that has been done since the database was new. */
   async fill(): Promise<void> {
-    const { database, store } = this.#options;
+    const { database } = this.#options;
     if (await database.run((db) => getMeta(db, MEASURED))) return;
     const tally = await this.begin();
-    for await (const batch of inBatches(store.list('templates/'))) await this.#addTemplates(tally, batch.map(idOf));
+    await this.#addListed(tally, 'templates/');
     await this.#addManifests(tally);
     await this.record(tally);
   }
@@ -84,9 +84,8 @@ export class StorageMeter {
   /** Reads only what that team has. */
   async measure(teamId: string): Promise<void> {
     const tally = await this.begin(teamId);
-    for await (const batch of inBatches(this.#options.store.list('templates/'))) {
-      await this.#addTemplates(tally, batch.map(idOf));
-    }
+    const owner = ownerOf({ id: teamId });
+    for (const index of [keys.builtIndex(owner), keys.snapshotIndex(owner)]) await this.#addListed(tally, index);
     await this.#addManifests(tally);
     await this.#replace(tally, teamId);
   }
@@ -101,7 +100,7 @@ export class StorageMeter {
     return this.#add(async (tally) => {
       const sandbox = await this.#options.index.find(originOf(id).maker);
       if (sandbox) tally.addSandbox(sandbox, id);
-      else await this.#addTemplates(tally, [BASE_ID]);
+      else await this.#addTemplates(tally, [BASE_TEMPLATE_ID]);
     });
   }
 
@@ -144,16 +143,16 @@ export class StorageMeter {
     return { key, bytes, templateId, publicSince: earliest(known, publicSince) };
   }
 
+  async #addListed(tally: Tally, folder: string): Promise<void> {
+    for await (const batch of inBatches(this.#options.store.list(folder)))
+      await this.#addTemplates(tally, batch.map(idOf));
+  }
+
   /** Garbage collection reports damaged records, which count for nothing here. */
   async #addTemplates(tally: Tally, ids: string[]): Promise<void> {
     const { store } = this.#options;
     await inParallel(ids, async (id) => {
-      const template: (Template & Owned) | undefined = await new Doubts().read(
-        store,
-        keys.template(id),
-        Template,
-        () => undefined,
-      );
+      const template = await new Doubts().read(store, keys.template(id), Template, () => undefined);
       if (!template) return;
       const tags = await Promise.all(template.tags.map((entry) => withoutSuperseded(store, entry)));
       tally.addTemplate({ ...template, tags });

@@ -1,13 +1,11 @@
 import { type Hold, PLATFORM } from '../../db/stored-objects.ts';
 import { layersOf, type Manifest } from '../../domain/manifest.ts';
 import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
-import { type Owned, teamIdOf } from '../../domain/teams.ts';
-import { BASE_TEMPLATE, type Template, versionsOf } from '../../domain/template.ts';
+import { teamIdOf } from '../../domain/teams.ts';
+import { type Template, versionsOf } from '../../domain/template.ts';
 import { sandboxOfUnnumbered } from '../../domain/timeline/checkpoints.ts';
-import { templateIdOf } from '../../store/catalog.ts';
+import { BASE_TEMPLATE_ID } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
-
-export const BASE_ID = templateIdOf(BASE_TEMPLATE);
 
 const KINDS = ['public', 'private', 'sandbox'] as const;
 
@@ -39,17 +37,20 @@ export class Tally {
     return [...this.#checkpointed.keys()];
   }
 
-  addTemplate(template: Template & Owned): void {
-    const isBase = template.id === BASE_ID;
-    for (const { snapshot, boots = [], createdAt } of template.tags.flatMap(versionsOf)) {
+  addTemplate(template: Template): void {
+    const { id: templateId, publicSnapshots = [] } = template;
+    for (const { id, snapshot, sandboxId, boots = [], createdAt } of template.tags.flatMap(versionsOf)) {
       const since = Date.parse(createdAt);
-      const own: Holder = { teamId: teamIdOf(template), templateId: template.id, kind: 'private', since };
-      const shared: Holder = { ...own, kind: 'public', publicSince: since };
-      const holder = isBase ? { ...shared, teamId: PLATFORM, publicSince: 0 } : template.public ? shared : own;
+      let holder: Holder = { teamId: teamIdOf(template), templateId, kind: 'private', since };
+      if (templateId === BASE_TEMPLATE_ID) {
+        holder = { ...holder, teamId: PLATFORM, kind: 'public', publicSince: 0 };
+      } else if (template.public && (sandboxId === undefined || publicSnapshots.includes(id))) {
+        holder = { ...holder, kind: 'public', publicSince: since };
+      }
       this.#hold(snapshot.id, holder);
       // Any team can cause a boot of a public template, so its owner must not pay for those.
-      for (const boot of boots)
-        this.#hold(boot.snapshot.id, template.public ? { ...holder, teamId: PLATFORM } : holder);
+      const ofBoots = holder.kind === 'public' ? { ...holder, teamId: PLATFORM } : holder;
+      for (const boot of boots) this.#hold(boot.snapshot.id, ofBoots);
     }
   }
 
