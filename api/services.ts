@@ -1,6 +1,7 @@
 import type { Client } from '@temporalio/client';
 import type { Logger } from 'pino';
 import type { Registry } from 'prom-client';
+import { domainOf } from '../config/domain-names.ts';
 import type { Settings } from '../config/settings/schema.ts';
 import type { Tls } from '../config/tls.ts';
 import type { Database } from '../db/database.ts';
@@ -133,6 +134,6 @@ export function createServices(options: ServiceOptions): Services {
       durable,
       retention: settings,
     }),
-    views: new SandboxViews(secret, settings.domain ?? `localhost:${settings.port}`),
+    views: new SandboxViews(secret, domainOf(settings)),
   };
 }

@@ -22,12 +22,14 @@ async function readPem(variable: string, path: string): Promise<string> {
   return text;
 }
 
+export const pemBlocksIn = (text: string): string[] => text.match(CERTIFICATE) ?? [];
+
 /** The first is the server's own. */
 export async function readCertificates(
   variable: string,
   path: string,
 ): Promise<[X509Certificate, ...X509Certificate[]]> {
-  const blocks = (await readPem(variable, path)).match(CERTIFICATE) ?? [];
+  const blocks = pemBlocksIn(await readPem(variable, path));
   const [first, ...others] = blocks.map((block) => {
     try {
       return new X509Certificate(block);

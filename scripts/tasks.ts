@@ -17,6 +17,7 @@ import { setUpStack } from '../test/support/stack.ts';
 import { systemdFiles } from '../test/support/systemd-image.ts';
 import {
   postgresFiles,
+  pythonWithOldSdk,
   pythonWithSdk,
   registryProgram,
   s3Program,
@@ -64,6 +65,7 @@ function conclude(tally: Tally): number {
 async function setUpTests(): Promise<void> {
   await toolchain();
   await pythonWithSdk();
+  await pythonWithOldSdk();
   await registryProgram();
   await s3Program();
   await postgresFiles();

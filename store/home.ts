@@ -20,6 +20,7 @@ const LastStart = z.object({
   bind: z.string().default('127.0.0.1'),
   tlsCert: z.string().optional(),
   tlsCa: z.string().optional(),
+  domain: z.string().optional(),
 });
 export type LastStart = z.infer<typeof LastStart>;
 
@@ -68,7 +69,16 @@ export async function ensureSecret(home: string, name: SecretName): Promise<stri
 export const readLastStart = (home: string): Promise<LastStart | undefined> =>
   readRecord(join(home, 'serve.json'), LastStart);
 
-export function recordStart({ home, port, temporalPort, apiKey, bind, tlsCert, tlsCa }: Settings): Promise<void> {
+export function recordStart({
+  home,
+  port,
+  temporalPort,
+  apiKey,
+  bind,
+  tlsCert,
+  tlsCa,
+  domain,
+}: Settings): Promise<void> {
   const record: LastStart = {
     format: FORMAT,
     port,
@@ -77,6 +87,7 @@ export function recordStart({ home, port, temporalPort, apiKey, bind, tlsCert, t
     bind,
     tlsCert,
     tlsCa,
+    domain,
   };
   return replaceFile(join(home, 'serve.json'), JSON.stringify(record), { durable: true });
 }

@@ -67,5 +67,6 @@ export async function auth(options: Partial<Credentials>): Promise<void> {
   await storeCredentials(path, credentials);
   note(`Stored the key for ${credentials.url} in ${path}.`);
   const { url = credentials.url } = givenCredentials(env);
-  if (url !== credentials.url) note(`Warning: commands go to ${url} until you unset AENV_URL and E2B_API_URL.`);
+  if (url !== credentials.url)
+    note(`Warning: commands go to ${url} until you unset AENV_URL, E2B_API_URL and E2B_DOMAIN.`);
 }

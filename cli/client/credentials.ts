@@ -9,6 +9,9 @@ import { unlessMissing } from '../../util/errors.ts';
 
 export const DEFAULT_URL = 'http://localhost:8000';
 
+/** Hosted E2B's, and what `aenv env` prints for a server that has none. */
+const NO_DOMAIN_OF_OURS = /(^|\.)e2b(-\w+)?\.(app|dev|pro)$|^localhost(:\d+)?$/i;
+
 /** A line of the flat TOML that the file holds. */
 const SETTING = /^\s*["']?(\w+)["']?\s*=\s*("(?:\\["\\]|[^"\\])*"|'[^']*')\s*(?:#.*)?$/;
 
@@ -62,9 +65,24 @@ export async function storeCredentials(path: string, { url, apiKey }: Credential
   await replaceFile((await unlessMissing(realpath(path))) ?? path, text, { durable: true });
 }
 
+/** Where E2B's SDKs find the API. A domain counts only with a key. */
+function sdkUrlOf({
+  E2B_API_URL: url,
+  E2B_DOMAIN: domain,
+  E2B_API_KEY: apiKey,
+}: NodeJS.ProcessEnv): string | undefined {
+  if (url) return parseServerUrl(url, 'E2B_API_URL');
+  if (!domain || !apiKey || NO_DOMAIN_OF_OURS.test(domain)) return undefined;
+  if (/^[\w.-]+(:\d+)?$/.test(domain)) return parseServerUrl(`https://api.${domain}`, 'E2B_DOMAIN');
+  throw new AenvError(
+    'invalid',
+    'E2B_DOMAIN is not a host name; write it like sandboxes.example.com, with no https://.',
+  );
+}
+
 /** What the environment says, for the server at `chosenUrl` if there is one. E2B's key counts only for E2B's URL. */
 export function givenCredentials(env: NodeJS.ProcessEnv, chosenUrl?: string): Partial<Credentials> {
-  const sdkUrl = env.E2B_API_URL ? parseServerUrl(env.E2B_API_URL, 'E2B_API_URL') : undefined;
+  const sdkUrl = sdkUrlOf(env);
   const url = chosenUrl ?? (env.AENV_URL ? parseServerUrl(env.AENV_URL, 'AENV_URL') : sdkUrl);
   if (env.AENV_API_KEY) return { url, apiKey: parseApiKey(env.AENV_API_KEY, 'AENV_API_KEY') };
   return {

@@ -1,9 +1,11 @@
+import { lookup } from 'node:dns/promises';
 import { asWritten, type LoadedSettings } from '../../config/settings/load.ts';
 import type { Settings } from '../../config/settings/schema.ts';
 import { requireHostCertificate } from '../../config/tls.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { sharedSecret } from '../../fleet/cluster.ts';
 import { formatTable, type OutputOptions, print, printJson, wantsJson } from '../client/output.ts';
+import { domainFindings } from './domain.ts';
 import { type Check, clauseOf, type Finding, ok, problem } from './finding.ts';
 import { hostChecks } from './host.ts';
 import {
@@ -38,6 +40,7 @@ function listenersOf(settings: Settings, role: Role): Listener[] {
 
 function checksOf(settings: Settings, role: Role): Record<string, Check> {
   const isHost = role !== 'api';
+  const localTls = role === 'serve' && settings.localTls;
   const fleetChecks: Record<string, Check> = {
     temporal: temporalFinding,
     async secrets() {
@@ -54,8 +57,9 @@ function checksOf(settings: Settings, role: Role): Record<string, Check> {
         : portFindings(listenersOf(settings, role)),
     tls() {
       if (isHost) requireHostCertificate(settings);
-      return tlsFindings(settings, isHost);
+      return localTls ? ok('The server makes its own certificate.') : tlsFindings(settings, isHost);
     },
+    ...(role !== 'worker' && { domain: () => domainFindings({ ...settings, localTls }, lookup) }),
     store: () => storeFinding(settings, role !== 'serve'),
     ...(role !== 'worker' && { database: () => databaseFinding(settings, role === 'api') }),
     ...(role !== 'serve' && fleetChecks),

@@ -7,6 +7,7 @@ import type { Toolchain } from '../../host/setup/toolchain.ts';
 import { addResourceOptions } from '../client/resources.ts';
 import type { DoctorOptions } from '../doctor/index.ts';
 import type { AssembledOptions } from './assembled.ts';
+import type { EnvOptions } from './env.ts';
 
 async function setUp(settings: Settings): Promise<Toolchain> {
   const { ensureToolchain, prepareUblk } = await import('../../host/setup/index.ts');
@@ -80,7 +81,9 @@ export function addServerCommands(program: Command): void {
     process.exitCode = await (await import('../doctor/index.ts')).doctor(loaded, doctor.opts<DoctorOptions>());
   });
 
-  withSettings(command('env', "print the variables that point E2B's SDKs at this machine's server"), async (loaded) =>
-    (await import('./env.ts')).printEnv(loaded),
+  const env = command('env', "print the variables that point E2B's SDKs at this machine's server").option(
+    '--domain-only',
+    'have them find it by E2B_DOMAIN alone, without E2B_API_URL and E2B_SANDBOX_URL',
   );
+  withSettings(env, async (loaded) => (await import('./env.ts')).printEnv(loaded, env.opts<EnvOptions>()));
 }

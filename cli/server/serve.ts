@@ -1,6 +1,7 @@
 import { join } from 'node:path';
 import { createApiServer } from '../../api/index.ts';
 import { runServer } from '../../config/lifetime.ts';
+import { ensureLocalTls } from '../../config/local-tls.ts';
 import { secretsIn } from '../../config/log-secrets.ts';
 import { createLogger } from '../../config/logger.ts';
 import { startMetrics } from '../../config/metrics.ts';
@@ -23,11 +24,13 @@ import { shieldFromOomKiller } from '../../util/oom.ts';
 import { startWorker } from '../../worker/index.ts';
 
 /** Runs Temporal, an API server and a worker until a signal asks for a stop. Returns the exit status. */
-export async function serve(settings: Settings, toolchain: Toolchain, platform?: Platform): Promise<number> {
-  const { home } = settings;
-  requireHostCertificate(settings);
+export async function serve(given: Settings, toolchain: Toolchain, platform?: Platform): Promise<number> {
+  const { home } = given;
+  requireHostCertificate(given);
   shieldFromOomKiller();
   await lockHome(home);
+  const { authority = given.tlsCa, ...local } = given.localTls ? await ensureLocalTls(given) : {};
+  const settings = { ...given, ...local };
   const apiKey = settings.apiKey ?? (await ensureSecret(home, 'api-key'));
   const secretText = settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret'));
   const secret = new ClusterSecret(secretText);
@@ -47,7 +50,7 @@ export async function serve(settings: Settings, toolchain: Toolchain, platform?:
     const apiServer = createApiServer({ ...shared, settings: { ...settings, temporalUiUrl }, database, apiKey });
     cleanup.add(() => apiServer.close());
     await apiServer.listen();
-    await recordStart(settings);
+    await recordStart({ ...settings, tlsCa: authority });
 
     const temporal = await EmbeddedTemporal.start({
       program: toolchain.temporal,

@@ -66,7 +66,7 @@ const API_SERVER = {
   allowPlainHttp: Switch.default(false).describe('Allows listening on a non-loopback address without TLS, as behind a proxy that terminates TLS'),
   apiKey: ApiKey.optional().describe('The root [API key](operations.md#api-keys). Older SDKs require `e2b_` followed by hexadecimal digits. By default read from `secrets/api-key` in the home'),
   databaseUrl: DatabaseUrl.optional().describe("The fleet's PostgreSQL database, as `postgres://user:password@host/database`. By default `aenv serve` uses SQLite in the home"),
-  domain: Domain.optional().describe("The domain in a sandbox's host names, `<port>-<id>.<domain>`. By default `localhost:<port>`"),
+  domain: Domain.optional().describe("The [domain](domain.md) of `api.<domain>` and `<port>-<id>.<domain>`, with a port unless that is 443. By default `localhost:<port>`"),
   temporalUiUrl: webUrl('https://temporal.example.com').optional().describe("The URL of Temporal UI, for the link in a sandbox's events. By default the embedded UI"),
 };
 
@@ -123,6 +123,7 @@ const STORAGE = {
 
 // prettier-ignore
 const SERVE = {
+  localTls: Switch.default(false).describe('Serves TLS with a certificate of its own, to [try a domain on one machine](domain.md#on-one-machine). The domain is then `aenv.localhost:<port>` by default'),
   temporalPort: Port.default(7233).describe('The gRPC port of the embedded Temporal, on loopback'),
   temporalUiPort: Port.default(8233).describe('The port of Temporal UI, on loopback'),
 };
@@ -165,13 +166,26 @@ export type Settings = z.infer<typeof Settings>;
 
 export const variableOf = (key: PropertyKey): string => `AENV_${String(key).replace(/[A-Z]/g, '_$&').toUpperCase()}`;
 
+const LOOPBACK = /^(127\.|::1$)/;
+
+function requireLocal({ tlsCert, tlsCa, bind, domain }: Settings): void {
+  const wrong = (fault: string): AenvError => new AenvError('invalid', `AENV_LOCAL_TLS: ${fault}.`);
+  if (tlsCert ?? tlsCa)
+    throw wrong(`makes its own certificate; unset it, or ${tlsCert ? 'AENV_TLS_CERT' : 'AENV_TLS_CA'}`);
+  if (!LOOPBACK.test(bind)) throw wrong('serves only this machine; unset AENV_BIND, or set AENV_TLS_CERT instead');
+  if (domain !== undefined && !/^[^.]+(\.[^.:]+)+(:\d+)?$/.test(domain)) {
+    throw wrong('clients refuse a wildcard under a single label; give AENV_DOMAIN two, as in aenv.localhost');
+  }
+}
+
 function requireSafeBinding(settings: Settings): Settings {
   const { tlsCert, tlsKey } = settings;
   if (!tlsCert !== !tlsKey) {
     const [given, missing] = (tlsCert ? ['tlsCert', 'tlsKey'] : ['tlsKey', 'tlsCert']).map(variableOf);
     throw new AenvError('invalid', `${given}: TLS needs a certificate and its key; set ${missing} too.`);
   }
-  if (tlsCert || settings.allowPlainHttp || /^(127\.|::1$)/.test(settings.bind)) return settings;
+  if (settings.localTls) requireLocal(settings);
+  if (tlsCert || settings.allowPlainHttp || LOOPBACK.test(settings.bind)) return settings;
   const remedy = 'set AENV_TLS_CERT and AENV_TLS_KEY, or behind a proxy with TLS set AENV_ALLOW_PLAIN_HTTP to true';
   throw new AenvError('invalid', `AENV_BIND: keys would cross the network as plain HTTP; ${remedy}.`);
 }

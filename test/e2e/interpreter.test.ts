@@ -3,6 +3,8 @@ import { rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { AENV } from '../support/server.ts';
+import { pythonWithOldSdk } from '../support/toolchain.ts';
+import { clientsOf, PYTHON_PROGRAM } from './clients/domain.ts';
 import { interpreter } from './clients/interpreter.ts';
 import { javascript } from './clients/javascript.ts';
 import { World } from './clients/world.ts';
@@ -36,3 +38,31 @@ test.for([
 const PATIENT = { timeout: 300_000 };
 describe('Python and Bash:', PATIENT, () => interpreter(world));
 describe('JavaScript:', PATIENT, javascript);
+
+describe('by E2B_DOMAIN alone:', PATIENT, () => {
+  let clients, id;
+  beforeAll(async () => {
+    const { server } = world;
+    await server.stop();
+    server.settings.AENV_LOCAL_TLS = 'true';
+    await server.start();
+    // The old Python client asks the C library for names under .localhost.
+    await world.useResolver({ wildcard: true });
+    world.env = await world.evaluate(server, ['--domain-only']);
+    clients = clientsOf(world);
+    id = (await server.api('POST', '/v2/sandboxes', { templateID: 'code-interpreter-v1', timeout: 900 })).body
+      .sandboxID;
+  }, PATIENT.timeout);
+
+  test.for(['@e2b/code-interpreter', 'code-interpreter-2.0'])('%s runs code', async (client) => {
+    expect(await clients.js('run', id, client)).toBe('42');
+  });
+
+  test.for(['Sandbox', 'AsyncSandbox'])(
+    "Python's %s runs code, in the newest client and an old one",
+    async (flavour) => {
+      expect(await clients[flavour]('run', id)).toBe('42');
+      expect((await world.run(await pythonWithOldSdk(), [PYTHON_PROGRAM, flavour, 'run', id])).stdout).toBe('42');
+    },
+  );
+});

@@ -46,17 +46,17 @@ export const batch = (commands, prefix = []) => {
   return execa(file, args, { input: commands.join('\n') });
 };
 
-/** A name's first label picks its address from `ADDRESS_OF`, and any other gets `PUBLIC`. */
-export async function startResolver() {
+/** `addressOf` is given a name's first label. By default that picks from `ADDRESS_OF`, and any other gets `PUBLIC`. */
+export async function startResolver(addressOf = (label) => ADDRESS_OF[label] ?? PUBLIC, port = 0, host = '127.0.0.1') {
   const resolver = createSocket('udp4').on('message', (query, peer) => {
     const question = query.subarray(12, query.indexOf(0, 12) + 5);
-    const address = ADDRESS_OF[question.toString('latin1', 1, 1 + question[0])] ?? PUBLIC;
+    const address = addressOf(question.toString('latin1', 1, 1 + question[0]));
     const isA = question.readUInt16BE(question.length - 4) === 1;
     const header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, Number(isA), 0, 0, 0, 0];
     const record = isA ? [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 9, 0, 4, ...address.split('.').map(Number)] : [];
     resolver.send(Buffer.from([...header, ...question, ...record]), peer.port, peer.address);
   });
-  await once(resolver.bind(0, '127.0.0.1'), 'listening');
+  await once(resolver.bind(port, host), 'listening');
   return resolver;
 }
 

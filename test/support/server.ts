@@ -18,6 +18,7 @@ import { createServer } from 'node:net';
 import { tmpdir } from 'node:os';
 import { basename, join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { setDefaultCACertificates } from 'node:tls';
 import { Sandbox } from 'e2b';
 import { withLock } from '../../host/setup/lock.ts';
 import { temporalClient } from '../../temporal/connection.ts';
@@ -234,7 +235,6 @@ export class TestServer extends AenvProcess {
     if (original) execFileSync('cp', ['--archive', '--no-target-directory', original, server.home]);
     const ports = { AENV_PORT: await freePort(), AENV_TEMPORAL_PORT: await freePort() };
     server.settings = { AENV_HOME: server.home, ...ports, AENV_TEMPORAL_UI_PORT: await freePort(), ...settings };
-    server.url = `http://127.0.0.1:${server.settings.AENV_PORT}`;
     try {
       await server.start();
     } catch (error) {
@@ -245,14 +245,18 @@ export class TestServer extends AenvProcess {
   }
 
   async start() {
+    const hasTls = Boolean(this.settings.AENV_LOCAL_TLS ?? this.settings.AENV_TLS_CERT);
+    this.url = `${hasTls ? 'https' : 'http'}://127.0.0.1:${this.settings.AENV_PORT}`;
     this.spawn('serve');
-    await this.until(async () => (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204);
+    if (hasTls) await this.untilLogged('Serving on https://');
+    else await this.until(async () => (await fetch(`${this.url}/health`).catch(() => undefined))?.status === 204);
 
-    const exports = execFileSync(process.execPath, [AENV, 'env'], {
+    const exports = execFileSync(process.execPath, [AENV, 'env', ...(hasTls ? ['--cache-dir', this.home] : [])], {
       env: { ...process.env, ...NO_FILE, ...this.settings },
     });
     /** What `aenv env` prints. */
     this.env = Object.fromEntries([...String(exports).matchAll(/^export (\w+)=(.*)$/gm)].map(([, ...pair]) => pair));
+    if (hasTls) setDefaultCACertificates([readFileSync(this.env.NODE_EXTRA_CA_CERTS, 'utf8')]);
     this.temporal ??= temporalClient({ address: this.env.TEMPORAL_ADDRESS, namespace: 'default' });
     // The SDK would otherwise call its public default.
     Object.assign(process.env, this.env);

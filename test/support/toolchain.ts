@@ -11,6 +11,8 @@ import { withPackageLists } from '../../host/setup/system-packages.ts';
 import type { Toolchain } from '../../host/setup/toolchain.ts';
 
 const PYTHON_SDK = ['e2b==2.68.0', 'e2b-code-interpreter==2.11.15'];
+/** The last interpreter that ignores `E2B_SANDBOX_URL`, on the last SDK whose HTTP client is httpx's own. */
+const OLD_PYTHON_SDK = ['e2b==2.37.1', 'e2b-code-interpreter==2.8.1'];
 const POSTGRESQL = 'postgresql=17';
 const SEAWEEDFS = 'seaweedfs=4.18';
 
@@ -33,20 +35,24 @@ export async function pythonWithVenv(): Promise<string> {
   return '/usr/bin/python3';
 }
 
-/** A Python interpreter that can import E2B's SDK. */
-export async function pythonWithSdk(): Promise<string> {
+async function pythonWith(name: string, packages: string[]): Promise<string> {
   const folder = await ensureStep(setupOptions, {
-    name: 'python-sdk',
+    name,
     title: "Installing E2B's Python SDK",
-    inputs: PYTHON_SDK,
+    inputs: packages,
     needs: pythonWithVenv,
     async build({ draft, run }, python) {
       await run(python, ['-m', 'venv', draft]);
-      await run(join(draft, 'bin/python'), ['-m', 'pip', 'install', ...PYTHON_SDK]);
+      await run(join(draft, 'bin/python'), ['-m', 'pip', 'install', ...packages]);
     },
   });
   return join(folder, 'bin/python');
 }
+
+/** A Python interpreter that can import E2B's SDK. */
+export const pythonWithSdk = (): Promise<string> => pythonWith('python-sdk', PYTHON_SDK);
+
+export const pythonWithOldSdk = (): Promise<string> => pythonWith('old-python-sdk', OLD_PYTHON_SDK);
 
 /** Without installing them. */
 async function unpackPackages({ scratch, run }: Omit<Job, 'draft'>, names: string[], folder: string): Promise<void> {

@@ -2,8 +2,13 @@
 
 import inspect
 import os
+import re
 
-assert os.environ["E2B_API_URL"].startswith("http://127.0.0.1:")
+# The SDK would otherwise call its public default.
+if "E2B_API_URL" in os.environ:
+    assert os.environ["E2B_API_URL"].startswith("http://127.0.0.1:")
+else:
+    assert re.search(r"\.(test|localhost)(:\d+)?$", os.environ["E2B_DOMAIN"])
 
 
 async def done(result):

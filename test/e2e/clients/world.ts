@@ -1,12 +1,9 @@
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { execa } from 'execa';
 import { busyboxLayer } from '../../support/image-systems.ts';
 import { image } from '../../support/images.ts';
 import { startRegistry } from '../../support/registry.ts';
 import { TestServer } from '../../support/server.ts';
-import { pythonWithSdk } from '../../support/toolchain.ts';
+import { User } from './user.ts';
 
 export const ROOT = join(import.meta.dirname, '../../..');
 
@@ -17,31 +14,16 @@ export const PYTHON_FLAVOURS = [
 ];
 
 /** A server, and a user who has only what `aenv env` prints. */
-export class World {
-  home = mkdtempSync(join(tmpdir(), 'aenv-user-'));
-
-  async start() {
+export class World extends User {
+  async start(settings) {
     this.registry = await startRegistry();
     await this.registry.push('library/busybox:1', image([await busyboxLayer()]));
-    this.server = await TestServer.withBase({ AENV_REGISTRY_MIRROR: this.registry.host });
+    this.server = await TestServer.withBase({ AENV_REGISTRY_MIRROR: this.registry.host, ...settings });
+    this.env = this.server.env;
   }
 
   async stop() {
     await Promise.all([this.server?.destroy(), this.registry?.stop()]);
-    rmSync(this.home, { recursive: true });
-  }
-
-  #run(program, args, { env, ...options } = {}) {
-    const own = { HOME: this.home, PATH: process.env.PATH, ...this.server.env, ...env };
-    const input = options.input === undefined ? { stdin: 'ignore' } : {};
-    return execa(program, args, { cwd: this.home, env: own, extendEnv: false, ...input, ...options });
-  }
-
-  node(args, options) {
-    return this.#run(process.execPath, args, options);
-  }
-
-  async python(args, options) {
-    return this.#run(await pythonWithSdk(), args, options);
+    super.stop();
   }
 }
