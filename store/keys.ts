@@ -25,7 +25,6 @@ export const keys = {
   buildPlan: (id: string): string => `build-plans/${sharded(id)}.json`,
   /** Sealed, and as short-lived as the plan. */
   buildSecrets: (id: string): string => `build-plans/${sharded(id)}.secrets.json`,
-  /** Deleted with its team. */
   runningBuilds: (teamId: string): string => `running-builds/${teamId}.json`,
   buildLog: (id: string): string => `builds/${sharded(id)}/log/`,
   /** Empty objects whose names end in the ids of a template's builds, newest first. */

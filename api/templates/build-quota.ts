@@ -1,6 +1,7 @@
-import { z } from 'zod';
+import { setTimeout as sleep } from 'node:timers/promises';
+import { type Admission, Admissions } from '../../domain/builds/admissions.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { FORMAT, Format } from '../../domain/record.ts';
+import { FORMAT } from '../../domain/record.ts';
 import type { Team } from '../../domain/teams.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
@@ -9,13 +10,8 @@ import { KeyedMutex } from '../../util/keyed-mutex.ts';
 import { inParallel } from '../../util/streams.ts';
 
 const FIRST_REVIEW_AT = 16;
-
-/** Builds with the same `slot` count as one. */
-const Admission = z.object({ buildId: z.uuid(), slot: z.string(), admittedAt: z.int() });
-export type Admission = z.infer<typeof Admission>;
-
-/** `reviewAt` is the length at which the builds that have ended are dropped, even if the team has room. */
-const Admitted = z.object({ format: Format, builds: z.array(Admission), reviewAt: z.int() });
+const REMOVAL_POLL_MS = 50;
+const REMOVAL_POLLS = 60;
 
 function requireSlot({ name, quotas: { maxBuilds = Infinity } }: Team, running: Admission[], wanted?: string): void {
   const slots = new Set(running.map(({ slot }) => slot));
@@ -44,19 +40,11 @@ export class BuildQuota {
 
   /** Safe to repeat. It also notes the builds of a team without the quota, which may get one while they run. */
   async admit(team: Team, buildId: string, slot = buildId): Promise<void> {
-    const { maxBuilds = Infinity } = team.quotas;
-    await this.#turns.run(team.id, () =>
-      updateRecord(this.#store, keys.runningBuilds(team.id), Admitted, async (current) => {
-        let { builds = [], reviewAt = FIRST_REVIEW_AT } = current ?? {};
-        if (builds.length >= Math.min(maxBuilds, reviewAt)) {
-          builds = await this.#runningAmong(builds);
-          reviewAt = FIRST_REVIEW_AT + 2 * builds.length;
-        }
-        requireSlot(team, builds, slot);
-        const others = builds.filter((other) => other.buildId !== buildId);
-        return { format: FORMAT, builds: [...others, { buildId, slot, admittedAt: Date.now() }], reviewAt };
-      }),
-    );
+    for (let polls = 0; polls < REMOVAL_POLLS; polls++) {
+      if (await this.#turns.run(team.id, () => this.#add(team, { buildId, slot }))) return;
+      await sleep(REMOVAL_POLL_MS);
+    }
+    throw new AenvError('unavailable', "The collector is removing the team's list of builds; try again shortly.");
   }
 
   /** Fails as `admit` would now, but keeps no place. */
@@ -65,12 +53,23 @@ export class BuildQuota {
   }
 
   async running(teamId: string): Promise<Admission[]> {
-    return this.#runningAmong((await getRecord(this.#store, keys.runningBuilds(teamId), Admitted))?.builds ?? []);
+    return this.#runningAmong((await getRecord(this.#store, keys.runningBuilds(teamId), Admissions))?.builds ?? []);
   }
 
-  /** For a team that has been removed. */
-  forget(teamId: string): Promise<void> {
-    return this.#store.delete(keys.runningBuilds(teamId));
+  /** Writes nothing while the collector is removing the record. */
+  #add(team: Team, { buildId, slot }: Omit<Admission, 'admittedAt'>): Promise<object | undefined> {
+    const { maxBuilds = Infinity } = team.quotas;
+    return updateRecord(this.#store, keys.runningBuilds(team.id), Admissions, async (current) => {
+      if (Date.now() < (current?.removingUntil ?? 0)) return undefined;
+      let { builds = [], reviewAt = FIRST_REVIEW_AT } = current ?? {};
+      if (builds.length >= Math.min(maxBuilds, reviewAt)) {
+        builds = await this.#runningAmong(builds);
+        reviewAt = FIRST_REVIEW_AT + 2 * builds.length;
+      }
+      requireSlot(team, builds, slot);
+      const others = builds.filter((other) => other.buildId !== buildId);
+      return { format: FORMAT, builds: [...others, { buildId, slot, admittedAt: Date.now() }], reviewAt };
+    });
   }
 
   async #runningAmong(builds: Admission[]): Promise<Admission[]> {

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
 import { LRUCache } from 'lru-cache';
+import type { Admission } from '../../domain/builds/admissions.ts';
 import type { BuildSecrets } from '../../domain/builds/mounts.ts';
 import { type BuildPlan, filesHashesOf, needOf, outlineOf, type StageOutline } from '../../domain/builds/plan.ts';
 import {
@@ -30,7 +31,7 @@ import type { buildTemplate } from '../../workflows/build/workflow.ts';
 import type { Keyring } from '../http/keyring.ts';
 import { requireFit } from '../sandboxes/quotas.ts';
 import type { TeamStorage } from '../storage.ts';
-import { type Admission, BuildQuota } from './build-quota.ts';
+import { BuildQuota } from './build-quota.ts';
 
 const CALL_TIMEOUT_MS = 30_000;
 /** Clients poll five times a second, so Temporal is not asked each time whether the workflow is still there. */

@@ -27,6 +27,7 @@ export const SWEPT_FOLDERS: Record<string, (key: string) => string> = {
   'probes/': itself,
   'records/': (key) => keys.records(sandboxOfRecord(key)),
   'remote-layers/': (key) => keys.layer(idOf(key)),
+  'running-builds/': itself,
   'snapshots/': (key) => keys.manifest(idOf(key)),
   'templates/': itself,
   'uploads/': itself,

@@ -1,9 +1,12 @@
+import { Admissions } from '../../domain/builds/admissions.ts';
+import { BuildRecord, hasEnded } from '../../domain/builds/record.ts';
 import { Template, versionsOf } from '../../domain/template.ts';
 import { indexesOf } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
-import { getRecord, updateRecord } from '../../store/records.ts';
+import { DamagedRecord, getRecord, updateRecord } from '../../store/records.ts';
 import { inParallel } from '../../util/streams.ts';
+import { Doubts } from './doubts.ts';
 import { idOf, isBuiltEntry } from './folders.ts';
 import { deleteUnheld, DELETION_MS, putHold, requireTimeToDelete } from './holds.ts';
 import { isUploadName, referencesOfCache, uploadOf } from './records.ts';
@@ -15,6 +18,29 @@ async function removeTemplate(store: ObjectStore, key: string): Promise<boolean>
     current?.tags.length === 0 ? { ...current, removingUntil: until } : undefined,
   );
   if (!announced) return false;
+  requireTimeToDelete(until);
+  await store.delete(key);
+  return true;
+}
+
+async function haveEnded(store: ObjectStore, builds: { buildId: string }[]): Promise<boolean> {
+  const doubts = new Doubts();
+  const records = await inParallel(builds, ({ buildId }) =>
+    doubts.read(store, keys.build(buildId), BuildRecord, () => undefined),
+  );
+  return doubts.damaged.size === 0 && records.every((record) => !record || hasEnded(record));
+}
+
+/** As a template's record, once none of its builds runs. A damaged one would otherwise stop its team's builds for good. */
+async function removeAdmissions(store: ObjectStore, key: string): Promise<boolean> {
+  const until = Date.now() + DELETION_MS;
+  const mayGo = await updateRecord(store, key, Admissions, async (current) =>
+    current && (await haveEnded(store, current.builds)) ? { ...current, removingUntil: until } : undefined,
+  ).catch((error: unknown) => {
+    if (error instanceof DamagedRecord) return true;
+    throw error;
+  });
+  if (!mayGo) return false;
   requireTimeToDelete(until);
   await store.delete(key);
   return true;
@@ -50,6 +76,7 @@ export async function removeObjects(store: ObjectStore, due: string[], graceMs: 
   const isLayer = (key: string): boolean => /^(remote-)?layers\//.test(key);
   async function remove(key: string): Promise<boolean> {
     if (key.startsWith('templates/')) return removeTemplate(store, key);
+    if (key.startsWith('running-builds/')) return removeAdmissions(store, key);
     if (/^index\/(?!builds\/)/.test(key)) return removeIndexEntry(store, key);
     if (isUploadName(key) && (await uploadOf(store, key)).usedAt > Date.now() - graceMs) return false;
     await store.delete(key);

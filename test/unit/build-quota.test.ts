@@ -7,6 +7,7 @@ import { createBuildRecordActivities } from '../../activities/build-records.ts';
 import { ADMISSION_MS, BuildService } from '../../api/templates/builds.ts';
 import { countTemplates } from '../../api/templates/counts.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
+import { removeObjects } from '../../fleet/gc/remove.ts';
 import { Catalog, templateIdOf } from '../../store/catalog.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
 import { keys } from '../../store/keys.ts';
@@ -98,6 +99,28 @@ test("a team's templates, snapshots and running builds are counted, and no other
   await builds.start(await request(), work);
   await request();
   expect(await countTemplates({ catalog, builds }, team)).toEqual({ templates: 2, snapshots: 1, runningBuilds: 1 });
-  await builds.quota.forget(team.id);
-  expect(await Array.fromAsync(store.list('running-builds/'))).toEqual([]);
+});
+
+test("the collector removes a team's record only once its builds have ended, and loses none that starts meanwhile", async () => {
+  const { team, store, builds, request } = await service({ maxBuilds: 1 });
+  const [first, second] = [await request(), await request()];
+  const due = [keys.runningBuilds(team.id)];
+  await builds.start(first, work);
+  expect(await removeObjects(store, due, 0)).toBe(0);
+
+  await builds.fail(first.id, { kind: 'failed', message: '' });
+  let starting;
+  const remove = store.delete.bind(store);
+  vi.spyOn(store, 'delete').mockImplementationOnce(async (key) => {
+    const reads = vi.spyOn(store, 'get');
+    starting = builds.start(second, work);
+    await expect.poll(() => reads.mock.calls.filter(([read]) => read === key).length).toBeGreaterThan(2);
+    await remove(key);
+  });
+  expect(await removeObjects(store, due, 0)).toBe(1);
+  await starting;
+  expect(await builds.quota.running(team.id)).toMatchObject([{ buildId: second.id }]);
+
+  await store.put(due[0], '?');
+  expect(await removeObjects(store, due, 0)).toBe(1);
 });
