@@ -9,17 +9,18 @@ import { SingleFlight } from '../util/single-flight.ts';
 
 /** How long a call waits for a measurement, before it goes by the last figure. */
 const WAIT_MS = 1_000;
-/** A team with room is let through for so long without a query. */
+/** A team with room is let through for so long without a query, and longer if it has so much that the query is slow. */
 const TRUSTED_MS = 1_000;
+const TRUSTED_FACTOR = 20;
 /** Hosts store checkpoints without a word to any API server, so a busy team with a quota is measured this often. */
 const STALE_MS = 15_000;
 /** A measurement is followed by a rest of so many times its length, however often a team asks. */
 const REST_FACTOR = 4;
 
 interface Account {
-  /** The last total, and when it was read. */
+  /** The last total. */
   bytes: number;
-  readAt: number;
+  trustedUntil: number;
   /** When the next measurement may begin, and when one is due. */
   restsUntil: number;
   staleAt: number;
@@ -55,7 +56,7 @@ export class TeamStorage {
   async requireRoom({ id, name, quotas: { maxStoredBytes: limit } }: Team): Promise<void> {
     if (limit === undefined) return;
     const account = this.#accountOf(id);
-    if (account.bytes < limit && performance.now() < account.readAt + TRUSTED_MS) return;
+    if (account.bytes < limit && performance.now() < account.trustedUntil) return;
     if (!this.#isFilled) await briefly(this.#fill());
     if ((await this.#reading.run(id, () => this.#read(id))) < limit) {
       if (performance.now() >= account.staleAt && !account.running) void this.#measure(id);
@@ -63,7 +64,8 @@ export class TeamStorage {
     }
     // Only a measurement takes off what the team has deleted.
     await briefly(this.#measure(id));
-    const bytes = await this.#read(id);
+    // Not a read that began before it.
+    const bytes = await this.#reading.run(`${id} measured`, () => this.#read(id));
     if (bytes < limit) return;
     throw new AenvError(
       'exhausted',
@@ -80,14 +82,16 @@ export class TeamStorage {
   }
 
   #accountOf(teamId: string): Account {
-    const account = this.#accounts.get(teamId) ?? { bytes: 0, readAt: -Infinity, restsUntil: 0, staleAt: 0 };
+    const account = this.#accounts.get(teamId) ?? { bytes: 0, trustedUntil: 0, restsUntil: 0, staleAt: 0 };
     this.#accounts.set(teamId, account);
     return account;
   }
 
   async #read(teamId: string): Promise<number> {
+    const begunAt = performance.now();
     const bytes = await this.meter.objects.total(teamId);
-    Object.assign(this.#accountOf(teamId), { bytes, readAt: performance.now() });
+    const trustedUntil = begunAt + TRUSTED_MS + TRUSTED_FACTOR * (performance.now() - begunAt);
+    Object.assign(this.#accountOf(teamId), { bytes, trustedUntil });
     return bytes;
   }
 

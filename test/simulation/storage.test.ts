@@ -10,6 +10,7 @@ import { simulatedServer } from './harness/index.ts';
 /** Of each file. Simulated layers are not compressed, and all else in them is far smaller. */
 const SIZE = 100 * 1024;
 const YEARS = 10 * 365 * 86_400;
+const SLOW = { tags: ['full'] };
 
 let server;
 beforeAll(async () => {
@@ -90,7 +91,7 @@ test('a team at its quota is refused with no pass, and let in again once it has 
   expect(await filesOf(team)).toBe(1);
 });
 
-test('checkpoints count against the quota with no pass, until their sandbox ends', async () => {
+test('checkpoints count against the quota with no pass, until their sandbox ends', SLOW, async () => {
   const team = await addTeam(server, 'stepping', { quotas: { maxStoredBytes: 0.5 * SIZE } });
   const metadata = { 'aenv.checkpoints': 'true' };
   const sandbox = await withFile(team, { metadata });
@@ -106,7 +107,7 @@ test('checkpoints count against the quota with no pass, until their sandbox ends
   await eventually(async () => (await create()) === 201);
 });
 
-test('the first team to publish a layer pays for it, and a new database is filled again', async () => {
+test('the first team to publish a layer pays for it, and a new database is filled again', SLOW, async () => {
   const [author, reader] = [await addTeam(server, 'author'), await addTeam(server, 'reader')];
   async function publish(team, name, options) {
     const sandbox = await withFile(team, options);
