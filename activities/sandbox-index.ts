@@ -9,6 +9,6 @@ export interface IndexActivities {
 }
 
 export const createIndexActivities = (indexer: Indexer): IndexActivities => ({
-  indexSandbox: ({ facts, status }) => indexer.record({ id: facts.id, startedAt: facts.startedAt, status }, facts),
+  indexSandbox: ({ facts, ...rest }) => indexer.record({ id: facts.id, startedAt: facts.startedAt, ...rest }, facts),
   indexStatus: (change) => indexer.record(change),
 });

@@ -16,6 +16,7 @@ import { SandboxProxy } from './proxy/index.ts';
 import { targetOf } from './proxy/target.ts';
 import { RENEW_MS } from './sandboxes/quotas.ts';
 import { createServices, type ServiceOptions } from './services.ts';
+import { DISPATCH_INTERVAL_MS, dispatchEvents } from './webhooks/dispatcher.ts';
 import { startWorkflowWorker } from './workflow-worker.ts';
 
 export interface ApiServer {
@@ -68,6 +69,11 @@ export function createApiServer(options: ServiceOptions): ApiServer {
       await Promise.all([fleet.read(), keyring.start(), indexer.build()]);
       indexer.watch();
       void watchForOrphans(services, closed.signal);
+      void repeat(DISPATCH_INTERVAL_MS, closed.signal, () =>
+        Promise.all([dispatchEvents(services), services.audit.flush()]).catch((err: unknown) =>
+          logger.debug({ err }, 'could not dispatch events, or complete the audit log'),
+        ),
+      );
       void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
         services.load.sample().catch((err: unknown) => logger.debug({ err }, 'could not record the load')),
       );

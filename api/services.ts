@@ -21,6 +21,8 @@ import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { SandboxRecords } from '../store/sandbox-records.ts';
 import { TeamSecrets } from '../store/team-secrets.ts';
+import { Webhooks } from '../store/webhooks.ts';
+import { AuditLog } from './http/audit.ts';
 import { Keyring } from './http/keyring.ts';
 import { Locator } from './proxy/locator.ts';
 import { RouteCache } from './proxy/route-cache.ts';
@@ -35,6 +37,7 @@ import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
 import { TeamCatalog } from './templates/team-catalog.ts';
+import { AddressPolicy, servicesOf } from './webhooks/addresses.ts';
 
 export interface ServiceOptions {
   settings: Settings;
@@ -71,6 +74,9 @@ export interface Services extends ServiceOptions {
   starts: TemplateStarts;
   storage: TeamStorage;
   views: SandboxViews;
+  audit: AuditLog;
+  webhooks: Webhooks;
+  webhookPolicy: AddressPolicy;
   timeline: Timeline;
 }
 
@@ -88,6 +94,7 @@ export function createServices(options: ServiceOptions): Services {
     index,
     registry,
     recordKeepMs: settings.recordKeepSeconds * 1000,
+    usageKeepMs: settings.usageKeepSeconds * 1000,
     logger,
   });
   const quotas = new SandboxQuotas({ reservations: new Reservations(database), indexer });
@@ -135,5 +142,8 @@ export function createServices(options: ServiceOptions): Services {
       retention: settings,
     }),
     views: new SandboxViews(secret, domainOf(settings)),
+    audit: new AuditLog(options),
+    webhooks: new Webhooks(store, secret),
+    webhookPolicy: new AddressPolicy(settings.webhookAllowedRanges, () => servicesOf({ settings, client, fleet })),
   };
 }

@@ -147,6 +147,98 @@ const MIGRATIONS: Record<string, Migration> = {
     await schema.dropTable('load_steps').execute();
   },
 
+  async '007-usage'({ schema }, { text, integer }) {
+    await schema
+      .createTable('usage_sandboxes')
+      .addColumn('uid', text, (column) => column.primaryKey())
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('key_name', text)
+      .addColumn('template_id', text, (column) => column.notNull())
+      .addColumn('template_name', text)
+      .addColumn('ended_at', integer)
+      .addColumn('end_reason', text)
+      .execute();
+    await schema
+      .createTable('usage_metadata')
+      .addColumn('uid', text, (column) => column.notNull().references('usage_sandboxes.uid').onDelete('cascade'))
+      .addColumn('name', text, (column) => column.notNull())
+      .addColumn('value', text, (column) => column.notNull())
+      .addPrimaryKeyConstraint('usage_metadata_key', ['uid', 'name'])
+      .execute();
+    await schema
+      .createTable('runs')
+      .addColumn('uid', text, (column) => column.notNull().references('usage_sandboxes.uid').onDelete('cascade'))
+      .addColumn('run', integer, (column) => column.notNull())
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('started_at', integer, (column) => column.notNull())
+      .addColumn('ended_at', integer, (column) => column.notNull())
+      .addColumn('cpus', integer, (column) => column.notNull())
+      .addColumn('memory_mib', integer, (column) => column.notNull())
+      .addPrimaryKeyConstraint('runs_key', ['uid', 'run'])
+      .execute();
+    for (const table of ['usage_sandboxes', 'runs']) {
+      for (const first of [[], ['team_id']]) {
+        await schema
+          .createIndex([table, ...first, 'ended'].join('_'))
+          .on(table)
+          .columns([...first, 'ended_at'])
+          .where('ended_at', 'is not', null)
+          .execute();
+      }
+    }
+    await schema
+      .createTable('audit_log')
+      .addColumn('id', text, (column) => column.primaryKey())
+      .addColumn('at', integer, (column) => column.notNull())
+      .addColumn('key_name', text, (column) => column.notNull())
+      .addColumn('entry', text, (column) => column.notNull())
+      .execute();
+    await schema.createIndex('audit_log_at').on('audit_log').columns(['at', 'id']).execute();
+    await schema.createIndex('audit_log_key').on('audit_log').columns(['key_name', 'at', 'id']).execute();
+  },
+
+  async '008-events'({ schema }, { text, integer }) {
+    await schema
+      .createTable('events')
+      .addColumn('id', text, (column) => column.primaryKey())
+      .addColumn('team_id', text, (column) => column.notNull())
+      .addColumn('sandbox_id', text, (column) => column.notNull())
+      .addColumn('type', text, (column) => column.notNull())
+      .addColumn('at', integer, (column) => column.notNull())
+      .addColumn('revision', integer, (column) => column.notNull())
+      .addColumn('due_at', integer)
+      .addColumn('event', text, (column) => column.notNull())
+      .execute();
+    for (const first of [['team_id'], ['team_id', 'sandbox_id']]) {
+      await schema
+        .createIndex(['events', ...first].join('_'))
+        .on('events')
+        .columns([...first, 'at', 'revision', 'id'])
+        .execute();
+    }
+    await schema.createIndex('events_at').on('events').columns(['at']).execute();
+    await schema.createIndex('events_due').on('events').columns(['due_at']).where('due_at', 'is not', null).execute();
+    await schema
+      .createTable('webhook_attempts')
+      .addColumn('event_id', text, (column) => column.notNull().references('events.id').onDelete('cascade'))
+      .addColumn('id', text, (column) => column.notNull())
+      .addColumn('webhook_id', text, (column) => column.notNull())
+      .addColumn('event_at', integer, (column) => column.notNull())
+      .addColumn('event_type', text, (column) => column.notNull())
+      .addColumn('at', integer, (column) => column.notNull())
+      .addColumn('status', text, (column) => column.notNull())
+      .addColumn('duration_ms', integer, (column) => column.notNull())
+      .addColumn('attempt', text, (column) => column.notNull())
+      .addPrimaryKeyConstraint('webhook_attempts_key', ['event_id', 'id'])
+      .execute();
+    await schema
+      .createIndex('webhook_attempts_event')
+      .on('webhook_attempts')
+      .columns(['webhook_id', 'event_at', 'event_id'])
+      .execute();
+    await schema.createIndex('webhook_attempts_at').on('webhook_attempts').columns(['webhook_id', 'at']).execute();
+  },
+
   async '009-stored-objects'({ schema }, { text, integer }) {
     await schema
       .createTable('stored_objects')

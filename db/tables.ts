@@ -1,6 +1,12 @@
 /** The tables as the last migration leaves them. Every integer is a number, and SQLite has no booleans. */
 export interface Tables {
   meta: MetaTable;
+  usage_sandboxes: UsageSandboxTable;
+  usage_metadata: UsageMetadataTable;
+  runs: RunTable;
+  audit_log: AuditTable;
+  events: EventTable;
+  webhook_attempts: AttemptTable;
   stored_objects: StoredObjectTable;
   sandboxes: SandboxTable;
   sandbox_metadata: MetadataTable;
@@ -17,6 +23,68 @@ export interface StoredObjectTable {
   template_id: string;
   public_since: number | null;
   written_at: number;
+}
+
+/** What usage is grouped by. It outlasts the sandbox's row in the index. `uid` is `uidOf` the sandbox. */
+export interface UsageSandboxTable {
+  uid: string;
+  team_id: string;
+  key_name: string | null;
+  template_id: string;
+  template_name: string | null;
+  ended_at: number | null;
+  end_reason: string | null;
+}
+
+/** `name` is a hash, and `value` JSON. */
+export interface UsageMetadataTable {
+  uid: string;
+  name: string;
+  value: string;
+}
+
+/** From a start or a resume to a pause or the end. */
+export interface RunTable {
+  uid: string;
+  run: number;
+  team_id: string;
+  started_at: number;
+  ended_at: number;
+  cpus: number;
+  memory_mib: number;
+}
+
+/** `entry` is JSON. */
+export interface AuditTable {
+  id: string;
+  at: number;
+  key_name: string;
+  entry: string;
+}
+
+/** `event` is JSON. `due_at` is null once its deliveries have been started. */
+export interface EventTable {
+  id: string;
+  team_id: string;
+  sandbox_id: string;
+  type: string;
+  at: number;
+  revision: number;
+  due_at: number | null;
+  event: string;
+}
+
+/** `attempt` is JSON. */
+export interface AttemptTable {
+  event_id: string;
+  id: string;
+  webhook_id: string;
+  event_at: number;
+  event_type: string;
+  at: number;
+  status: string;
+  duration_ms: number;
+  attempt: string;
 }
 
 /** Facts about the database itself. */

@@ -2,6 +2,9 @@ import { z } from 'zod';
 import { Format } from './record.ts';
 import { Team, TeamId, TeamName } from './teams.ts';
 
+/** The name of the key from the settings. No added key can have it. */
+export const ROOT_KEY = '(root)';
+
 export const KeyName = z
   .string()
   .regex(

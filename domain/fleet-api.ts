@@ -52,6 +52,8 @@ export const SandboxEvent = z.object({
   /** Absent for what takes no time, and for what is under way. */
   durationMs: z.int().optional(),
   node: z.string().optional(),
+  /** The name of the API key whose call caused it. */
+  key: z.string().optional(),
   error: z.string().optional(),
 });
 export type SandboxEvent = z.infer<typeof SandboxEvent>;

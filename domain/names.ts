@@ -9,6 +9,8 @@ export const HostName = z.string().regex(/^[a-z0-9][a-z0-9-]{0,62}$/);
 
 /** The task queue of the API servers: every workflow, and the activities that need no host. */
 export const SHARED_QUEUE = 'aenv';
+/** The API servers' queue for deliveries, so that no receiver takes a slot or a place in the cache from a sandbox. */
+export const WEBHOOK_QUEUE = 'aenv/webhooks';
 /** Every host serves it, for look-ups in image registries, whose logins only hosts have. */
 export const ANY_HOST_QUEUE = 'aenv/any-host';
 /** The type of the failure with which an API server hands back an activity that belongs on that queue. */
@@ -20,6 +22,7 @@ export const hostOfQueue = (queue: string): string | undefined =>
 
 export const SANDBOX_WORKFLOW = 'sandbox';
 export const PERSIST_WORKFLOW = 'persistSnapshot';
+export const DELIVERY_WORKFLOW = 'deliverEvent';
 export const HOST_LOST_SIGNAL = 'hostLost';
 export const REMOVE_HOST_SIGNAL = 'remove';
 export const REGISTER_HOST_UPDATE = 'register';
@@ -31,3 +34,4 @@ export const hostWorkflowId = (host: string): string => `host/${host}`;
 export const persistWorkflowId = (snapshotId: string): string => `snapshot/${snapshotId}`;
 export const importWorkflowId = (id: string): string => `import/${id}`;
 export const buildWorkflowId = (buildId: string): string => `build/${buildId}`;
+export const deliveryWorkflowId = (webhookId: string, eventId: string): string => `webhook/${webhookId}/${eventId}`;

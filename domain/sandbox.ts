@@ -152,5 +152,9 @@ export interface StatusChange extends Pick<SandboxFacts, 'id' | 'startedAt'> {
   status: SandboxStatus;
 }
 
+/** Names a sandbox for good, as its id alone does not. */
+export const uidOf = ({ id, startedAt }: Pick<SandboxFacts, 'id' | 'startedAt'>): string =>
+  `${Date.parse(startedAt)}-${id}`;
+
 /** The end of a sandbox whose workflow closed without recording one. */
 export const ENDED_BY_OPERATOR: SandboxEnd = { reason: 'killed', detail: 'Its workflow was terminated or reset.' };

@@ -1,16 +1,21 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, type WorkflowExecutionInfo, WorkflowNotFoundError } from '@temporalio/client';
 import type { Logger } from 'pino';
+import { pruneAuditLog } from '../db/audit.ts';
 import type { Database } from '../db/database.ts';
+import { pruneEvents } from '../db/events.ts';
 import { getMeta, setMeta } from '../db/meta.ts';
+import { openRuns, pruneUsage, runOf } from '../db/runs.ts';
 import type { SandboxIndex } from '../db/sandboxes.ts';
 import { AenvError } from '../domain/errors.ts';
+import type { WithEvents } from '../domain/events.ts';
 import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
-import { ENDED_BY_OPERATOR, Sandbox, type SandboxFacts, type StatusChange } from '../domain/sandbox.ts';
+import { ENDED_BY_OPERATOR, Sandbox, type SandboxFacts, type StatusChange, uidOf } from '../domain/sandbox.ts';
 import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { forEach, inParallel } from '../util/streams.ts';
 import { rest } from '../util/timers.ts';
+import { isInRun, recordEvents, recordLoss, recordMemo, withOvertaken } from './event-recorder.ts';
 import type { HostRegistry } from './registry.ts';
 
 const DESCRIBE_TIMEOUT_MS = 15_000;
@@ -30,6 +35,7 @@ export interface IndexerOptions {
   registry: HostRegistry;
   database: Database;
   recordKeepMs: number;
+  usageKeepMs: number;
   logger: Logger;
 }
 
@@ -44,7 +50,7 @@ function sandboxIn(execution: Execution): Sandbox {
   return { facts, status: { ...status, state: 'ended', end: status.end ?? ENDED_BY_OPERATOR } };
 }
 
-/** Derives the sandbox index from Temporal: where a workflow's own writes do not reach, and when the database is new. */
+/** Derives the sandbox index, usage and events from Temporal: where a workflow's own writes do not reach, and when the database is new. */
 export class Indexer {
   readonly #options: IndexerOptions;
   readonly #stopped = new AbortController();
@@ -73,24 +79,34 @@ export class Indexer {
     return times;
   }
 
-  /** Writes a change. A sandbox that has no row yet needs its facts, which Temporal has if the caller does not. */
-  async record(change: StatusChange, facts?: SandboxFacts): Promise<void> {
-    const { index } = this.#options;
-    if (await index.update(change)) return;
-    const known = facts ?? (await this.describe(change.id))?.facts;
-    if (known?.startedAt === change.startedAt) await index.put({ facts: known, status: change.status });
+  /** Writes a change. Its events, and a sandbox that has no row yet, need the facts, which the caller may not have. */
+  async record({ events = [], ...change }: StatusChange & WithEvents, facts?: SandboxFacts): Promise<void> {
+    const { index, database } = this.#options;
+    const ending = events.find(({ end }) => end);
+    const row = ending && (await index.find(change.id));
+    const both = row?.facts.startedAt === change.startedAt && ending && withOvertaken(ending, row.status);
+    // Before the row is overwritten, since a retry could not tell any more.
+    if (both) await recordEvents(database, row.facts, both);
+    const hasRow = await index.update(change);
+    if (hasRow && events.length === 0) return;
+    const known = facts ?? (await (hasRow ? index.find(change.id) : this.describe(change.id)))?.facts;
+    if (known?.startedAt !== change.startedAt) return;
+    if (!hasRow) await index.put({ facts: known, status: change.status });
+    if (events.length > 0) await recordEvents(database, known, events);
   }
 
   /** Brings one row up to date with its workflow. */
   async refresh(id: string): Promise<void> {
-    const { index } = this.#options;
+    const { index, database } = this.#options;
     // Read first, so that this cannot be the row of a workflow that starts after the look at Temporal.
     const row = await index.find(id);
     if (row?.status.state === 'ended') return;
     const execution = await this.#describe(id);
-    if (execution) await this.#put(execution);
+    if (execution) return this.#put(execution);
+    if (!row) return;
+    await recordLoss(database, row.facts);
     // Not marked as ended, which is final: this server may have been pointed at the wrong namespace.
-    else if (row) await index.remove(id);
+    await index.remove(id);
   }
 
   /** Resolves once the index has every open sandbox. That takes time only with a new database. */
@@ -132,14 +148,16 @@ export class Indexer {
 
   /** Repairs what differs, as after a restore of the database. Only those sandboxes cost a call. */
   async reconcile(): Promise<void> {
-    const { index, database, recordKeepMs } = this.#options;
+    const { index, database, recordKeepMs, usageKeepMs } = this.#options;
     const { signal } = this.#stopped;
     const unlisted = await index.revisions();
+    const runs = await openRuns(database);
     await forEach(this.#list("ExecutionStatus = 'Running'"), signal, async (execution) => {
       const { facts, status } = sandboxIn(execution);
       const revision = unlisted.get(facts.id) ?? -1;
       unlisted.delete(facts.id);
-      if (revision < status.revision) await this.refresh(facts.id);
+      const run = isInRun(status) ? runOf(status) : undefined;
+      if (revision < status.revision || runs.get(uidOf(facts)) !== run) await this.refresh(facts.id);
     });
     await inParallel(unlisted.keys(), (id) => this.refresh(id));
     const since = (await database.run((db) => getMeta(db, BUILT))) === 'all' ? this.#lastEndAtStart : 0;
@@ -150,6 +168,8 @@ export class Indexer {
       this.#lastEndAtStart = undefined;
     }
     await index.prune(Date.now() - recordKeepMs - ROW_OUTLASTS_MS);
+    await pruneEvents(database);
+    for (const prune of [pruneUsage, pruneAuditLog]) await prune(database, Date.now() - usageKeepMs);
   }
 
   stop(): void {
@@ -164,8 +184,14 @@ export class Indexer {
     }
   }
 
-  #put(execution: Execution): Promise<void> {
-    return this.#options.index.put(sandboxIn(execution), execution.closeTime?.getTime());
+  async #put(execution: Execution): Promise<void> {
+    const { index, database } = this.#options;
+    const memo = Sandbox.parse(execution.memo);
+    const at = closeTimeOf(execution)?.getTime();
+    const terminated = execution.status.name === 'TERMINATED' || !memo.status.end;
+    // First, since nothing looks again at a sandbox whose row has ended.
+    await recordMemo(database, memo, at === undefined ? undefined : { at, terminated });
+    await index.put(sandboxIn(execution), at);
   }
 
   #putAll(condition: string): Promise<void> {

@@ -6,3 +6,4 @@ export { collectGarbage } from './gc.ts';
 export { watchOverHost } from './host.ts';
 export { persistSnapshot } from './persist.ts';
 export { sandbox } from './sandbox/workflow.ts';
+export { deliverEvent } from './webhook.ts';

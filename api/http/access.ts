@@ -11,6 +11,8 @@ const TEAM_HEADER = 'x-team-id';
 
 const OF_ONE_SANDBOX = /\/sandboxes\/\{id\}/;
 
+export const reachesAllTeams = ({ isRoot }: Caller, req: Request): boolean => isRoot && !req.get(TEAM_HEADER);
+
 /** Lets in a call with a valid key, and leaves its `Caller` in `res.locals.caller`. */
 export function requireKey({ keyring }: Services): RequestHandler {
   const limiter = new RateLimiter();
@@ -53,7 +55,7 @@ export async function scopedCaller(
 ): Promise<Caller> {
   const { keyring, sandboxes } = services;
   if (!OF_ONE_SANDBOX.test(path)) return caller;
-  const reachesAll = caller.isRoot && !req.get(TEAM_HEADER);
+  const reachesAll = reachesAllTeams(caller, req);
   // The first team may have been added a moment ago, which matters only to a call that makes something.
   if (reachesAll && !keyring.hasTeams && method !== 'post') return caller;
   const id = String(req.params.id);

@@ -7,10 +7,11 @@ import { refuseUnsupportedRoutes } from '../routes/unsupported.ts';
 import { isLackOfRoom } from '../sandboxes/lack-of-room.ts';
 import type { Services } from '../services.ts';
 import { requireKey, requirePermission, scopedCaller } from './access.ts';
+import { isAudited } from './audit.ts';
 import { readBody } from './body.ts';
 import { sendError } from './errors.ts';
 import { observeCalls } from './metrics.ts';
-import { type Route, routerOf } from './route.ts';
+import { type Around, type Route, routerOf } from './route.ts';
 
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
@@ -19,7 +20,7 @@ const tellVersion: RequestHandler = (_req, res, next) => {
 
 /** The control plane. */
 export function createApp(services: Services): Express {
-  const { logger } = services;
+  const { audit, logger } = services;
   const routes = allRoutes(services);
   const onError: ErrorRequestHandler = (error, _req, res, _next) => {
     if (res.locals.unsafeToRetry && !isLackOfRoom(error) && !res.headersSent) res.set('Should-Retry', 'false');
@@ -31,7 +32,8 @@ export function createApp(services: Services): Express {
       const caller = res.locals.caller as Caller;
       if (declared.open) return declared.serve(req, res, () => Promise.resolve(caller));
       requirePermission(services, declared, caller);
-      return declared.serve(req, res, () => scopedCaller(services, declared, caller, req));
+      const around: Around | undefined = isAudited(declared) ? (...call) => audit.around(declared, ...call) : undefined;
+      return declared.serve(req, res, () => scopedCaller(services, declared, caller, req), around);
     };
   const routerFor = (open: boolean): RequestHandler =>
     routerOf(

@@ -53,6 +53,16 @@ const E2B_ROUTES = new Set([
   'GET /templates/{}/tags/groups',
   'GET /templates/{}/tags/{}/assignments',
 
+  'GET /events/sandboxes',
+  'GET /events/sandboxes/{}',
+  'GET /events/webhooks',
+  'POST /events/webhooks',
+  'GET /events/webhooks/{}',
+  'PATCH /events/webhooks/{}',
+  'DELETE /events/webhooks/{}',
+  'GET /events/webhooks/{}/deliveries',
+  'GET /events/webhooks/{}/stats',
+
   'GET /teams',
   'GET /teams/{}/metrics',
   'GET /teams/{}/metrics/max',

@@ -52,6 +52,12 @@ export function errorBody(thrown: unknown, logger: Logger): ErrorBody {
   return { code: 500, message: "The request failed; the server's log has the cause." };
 }
 
+/** Whether the request is to blame, and not the server. */
+export function isRefusal(thrown: unknown): boolean {
+  const error = failureOf(thrown);
+  return error instanceof AenvError && STATUS[error.kind] < 500;
+}
+
 export function sendError(res: ServerResponse, error: unknown, logger: Logger): void {
   const body = errorBody(error, logger);
   if (res.headersSent) res.destroy();

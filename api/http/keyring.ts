@@ -1,7 +1,7 @@
 import { hash, randomBytes, randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { KeysRecord, type KeyView, type NewKey, type StoredKey } from '../../domain/api-keys.ts';
+import { KeysRecord, type KeyView, type NewKey, ROOT_KEY, type StoredKey } from '../../domain/api-keys.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { FORMAT } from '../../domain/record.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
@@ -26,9 +26,6 @@ const MAX_TEAMS = 1_000;
 /** Older E2B SDKs refuse any other form. The last digits are a tag, which only this fleet can make of the first. */
 const ISSUED_KEY = /^e2b_([0-9a-f]{32})([0-9a-f]{8})$/;
 const HINT_LENGTH = 8;
-
-/** The name of the key from the settings. No added key can have it. */
-export const ROOT_KEY = '(root)';
 
 /** `teams` has `default` first. */
 interface Roster {

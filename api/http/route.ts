@@ -21,6 +21,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   open?: boolean;
   /** It needs the root key. With `fleet` any key will do while there are no teams. */
   admin?: true | 'fleet';
+  /** It goes into the audit log, as does every change that needs the root key. */
+  audited?: true;
   /** For path parameters that are not just any text. */
   params?: z.ZodObject;
   query?: z.ZodObject & z.ZodType<Query>;
@@ -49,13 +51,16 @@ export interface Call<Param extends string = string, Query = unknown, Headers = 
   res: Response;
 }
 
+/** Runs a call's handler, and may do more before the answer is sent. */
+export type Around = <Answer>(call: Call, handle: () => Promise<Answer>) => Promise<Answer>;
+
 export interface Route extends Contract {
   method: Lowercase<Method>;
   path: string;
   /** It refuses a field that it does not know. */
   strict: boolean;
   /** `scope` is asked once the request has parsed, so a bad one says nothing of whose sandbox it names. */
-  serve: (req: Request, res: Response, scope: () => Promise<Caller>) => Promise<void>;
+  serve: (req: Request, res: Response, scope: () => Promise<Caller>, around?: Around) => Promise<void>;
 }
 
 export const statusesOf = ({ status, answer }: Contract): number[] => [status ?? (answer ? 200 : 204)].flat();
@@ -84,9 +89,9 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
     const taken = (schema: z.ZodType = NO_FIELDS): z.ZodType => (strict ? closed(schema) : schema);
     const [query, body] = [taken(contract.query), taken(contract.body)];
 
-    async function serve(req: Request, res: Response, scope: () => Promise<Caller>): Promise<void> {
+    async function serve(req: Request, res: Response, scope: () => Promise<Caller>, around?: Around): Promise<void> {
       if (contract.params) parse(contract.params, req.params);
-      const answer = await handle({
+      const call = {
         params: req.params as Record<ParamsOf<Name>, string>,
         query: parseFields(query, req.query) as Query,
         headers: (contract.headers && parse(contract.headers, req.headers)) as Headers,
@@ -94,7 +99,8 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
         caller: await scope(),
         req,
         res: res.status(status),
-      });
+      };
+      const answer = await (around ? around(call, () => handle(call)) : handle(call));
       if (res.headersSent) return; // The handler has streamed its answer.
       if (!contract.answer) res.end();
       else if (contract.answerType) res.type(contract.answerType).send(answer);

@@ -6,8 +6,10 @@ import { importRoutes } from '../templates/import-routes.ts';
 import { templateRoutes } from '../templates/routes.ts';
 import { tagRoutes } from '../templates/tags.ts';
 import { uploadRoutes } from '../templates/uploads.ts';
+import { webhookRoutes } from '../webhooks/routes.ts';
 import { adminTeamRoutes } from './admin-teams.ts';
 import { createRoutes } from './create.ts';
+import { feedRoutes } from './feed.ts';
 import { forkRoutes } from './fork.ts';
 import { healthRoutes } from './health.ts';
 import { keyRoutes } from './keys.ts';
@@ -21,6 +23,7 @@ import { secretRoutes } from './secrets.ts';
 import { snapshotRoutes } from './snapshots.ts';
 import { teamRoutes } from './teams.ts';
 import { timelineRoutes } from './timeline.ts';
+import { usageRoutes } from './usage.ts';
 
 /** A route that is declared with `route` in one of these is both served and published. */
 const GROUPS = [
@@ -41,6 +44,9 @@ const GROUPS = [
   uploadRoutes,
   teamRoutes,
   adminTeamRoutes,
+  usageRoutes,
+  feedRoutes,
+  webhookRoutes,
   nodeRoutes,
   keyRoutes,
   healthRoutes,

@@ -16,6 +16,9 @@ export const CommaList = z
   .union([z.string(), z.array(z.string())])
   .transform((given) => [given].flat().flatMap((part) => part.split(',').filter(Boolean)));
 
+/** A time in a query, as milliseconds. */
+export const Time = z.iso.datetime({ offset: true }).transform(Date.parse);
+
 export function paged<T>(res: Response, page: T, nextToken: string | undefined): T {
   if (nextToken !== undefined) res.set('X-Next-Token', nextToken);
   return page;

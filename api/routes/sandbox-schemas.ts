@@ -6,7 +6,7 @@ import { lettersOf } from '../http/near-misses.ts';
 import { SizeFields } from '../templates/schemas.ts';
 import { withEveryKey } from './maps.ts';
 import { NetworkBody } from './network.ts';
-import { CommaList, Paging } from './paging.ts';
+import { CommaList, Paging, Time } from './paging.ts';
 
 const MAX_METADATA_BYTES = 32 * 1024;
 const MAX_ENV_BYTES = 256 * 1024;
@@ -126,8 +126,6 @@ const MetadataFilter = z.string().transform((form, context) => {
     return z.NEVER;
   }
 });
-
-const Time = z.iso.datetime({ offset: true }).transform(Date.parse);
 
 export const ListQuery = Paging.extend({
   state: CommaList.pipe(z.array(ListedState))

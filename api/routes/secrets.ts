@@ -37,7 +37,7 @@ export const secretRoutes = ({ secrets }: Services): Route[] =>
   [
     route(
       'POST /secrets',
-      { summary: 'Store a secret for header rules', body: CreateBody, status: 201, answer: SecretView },
+      { summary: 'Store a secret for header rules', audited: true, body: CreateBody, status: 201, answer: SecretView },
       ({ body: { name, ...content }, caller, res }) => answer(res, secrets.create(caller.team.id, name, content)),
     ),
 
@@ -58,11 +58,11 @@ export const secretRoutes = ({ secrets }: Services): Route[] =>
 
     route(
       'POST /secrets/{secret}',
-      { summary: "Replace a secret's value", body: UpdateBody, answer: SecretView },
+      { summary: "Replace a secret's value", audited: true, body: UpdateBody, answer: SecretView },
       ({ params, body, caller, res }) => answer(res, secrets.update(caller.team.id, params.secret, body)),
     ),
 
-    route('DELETE /secrets/{secret}', { summary: 'Delete a secret' }, ({ params, caller, res }) =>
+    route('DELETE /secrets/{secret}', { summary: 'Delete a secret', audited: true }, ({ params, caller, res }) =>
       answer(res, secrets.delete(caller.team.id, params.secret)),
     ),
   ].flat();

@@ -7,6 +7,7 @@ import { ENDED_BY_OPERATOR, Sandbox, SandboxStatus } from '../../domain/sandbox.
 import { isIntent } from '../../domain/transitions.ts';
 import { GRPC_STATUS, grpcStatusOf } from '../../temporal/connection.ts';
 import { within } from '../../temporal/deadline.ts';
+import { killSignal } from '../../workflows/sandbox/messages.ts';
 import { sandboxNotFound } from './reads.ts';
 
 const TIMEOUT_MS = 30_000;
@@ -19,8 +20,27 @@ type HistoryEvent = NonNullable<History['events']>[number];
 const Purposeful = z.object({ purpose: z.string() });
 const Started = z.object({ status: SandboxStatus });
 
+const Keyed = z.object({ key: z.string() });
+
+/** The types of event that each update can cause. */
+const EFFECTS: Partial<Record<string, string[]>> = {
+  pause: ['wake', 'pause'],
+  resume: ['resume', 'wake', 'timeout-set'],
+  setTimeout: ['timeout-set'],
+  extendTimeout: ['timeout-set'],
+  snapshot: ['wake', 'snapshot'],
+  fork: ['fork'],
+  rollback: ['suspend', 'rollback', 'wake'],
+  suspend: ['suspend'],
+  wake: ['wake'],
+  move: ['suspend', 'move', 'wake'],
+};
+
 const decode = <T>(payload: Payload | null | undefined, schema: z.ZodType<T>): T | undefined =>
   payload ? schema.safeParse(defaultPayloadConverter.fromPayload(payload)).data : undefined;
+
+const keyIn = (input: { payloads?: Payload[] | null } | null | undefined): string | undefined =>
+  decode(input?.payloads?.[0], Keyed)?.key;
 
 const timeOf = ({ eventTime }: HistoryEvent): string =>
   new Date(Number(eventTime?.seconds ?? 0) * 1000 + (eventTime?.nanos ?? 0) / 1e6).toISOString();
@@ -35,18 +55,40 @@ function outcomeOf(event: HistoryEvent): { scheduled: string; error?: string } |
   return ended ? { scheduled: String(ended.scheduledEventId), error: error ?? undefined } : undefined;
 }
 
+/** The updates that have been accepted and not answered. A workflow carries them out in that order. */
+class OpenUpdates {
+  readonly #byId = new Map<string, { name: string; key?: string }>();
+
+  follow(event: HistoryEvent): void {
+    const { meta, input } = event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest ?? {};
+    if (meta?.updateId) this.#byId.set(meta.updateId, { name: input?.name ?? '', key: keyIn(input?.args) });
+    this.#byId.delete(event.workflowExecutionUpdateCompletedEventAttributes?.meta?.updateId ?? '');
+  }
+
+  /** The key whose call has caused an event of this type just now, if any has. */
+  keyFor(type: string): string | undefined {
+    const [id = '', update] = [...this.#byId].find(([, { name }]) => EFFECTS[name]?.includes(type)) ?? [];
+    // One task may move the deadline for several updates before it answers any.
+    if (type === 'timeout-set') this.#byId.delete(id);
+    return update?.key;
+  }
+}
+
 /** What was done to the sandbox in one run of its workflow. */
 function eventsOf(history: HistoryEvent[]): SandboxEvent[] {
   const events: SandboxEvent[] = [];
   const open = new Map<string, SandboxEvent>();
   let status = decode(history[0]?.workflowExecutionStartedEventAttributes?.input?.payloads?.[0], Started)?.status;
+  const updates = new OpenUpdates();
   for (const event of history) {
+    updates.follow(event);
     const timestamp = timeOf(event);
     const activity = event.activityTaskScheduledEventAttributes;
     const type = decode(activity?.input?.payloads?.[0], Purposeful)?.purpose;
     if (type !== undefined) {
       const summary = decode(event.userMetadata?.summary, z.string()) ?? type;
-      const begun = { type, timestamp, summary, node: hostOfQueue(activity?.taskQueue?.name ?? '') };
+      const node = hostOfQueue(activity?.taskQueue?.name ?? '');
+      const begun = { type, timestamp, summary, node, key: updates.keyFor(type) };
       events.push(begun);
       open.set(String(event.eventId), begun);
     }
@@ -59,22 +101,28 @@ function eventsOf(history: HistoryEvent[]): SandboxEvent[] {
     // An intent's activity has its event already.
     if (next && isIntent(next.state)) continue;
     if (next && next.state === status?.state && next.endAt !== status.endAt) {
-      events.push({ type: 'timeout-set', timestamp, summary: `The TTL now ends at ${next.endAt}` });
+      const summary = `The TTL now ends at ${next.endAt}`;
+      events.push({ type: 'timeout-set', timestamp, summary, key: updates.keyFor('timeout-set') });
     }
     // These need no host when the sandbox has no machine, so no activity tells of them.
-    const update = event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest?.input?.name;
+    const { name: update, args } = event.workflowExecutionUpdateAcceptedEventAttributes?.acceptedRequest?.input ?? {};
     if ((update === 'fork' || update === 'snapshot') && (status?.state === 'paused' || status?.state === 'suspended')) {
-      events.push({ type: update, timestamp, summary: `A ${update} of its saved state` });
+      events.push({ type: update, timestamp, summary: `A ${update} of its saved state`, key: keyIn(args) });
     }
     if (status?.state === 'suspended' && next?.state === 'paused')
-      events.push({ type: 'pause', timestamp, summary: 'Pause' });
+      events.push({ type: 'pause', timestamp, summary: 'Pause', key: updates.keyFor('pause') });
     status = next ?? status;
   }
   return events;
 }
 
-async function allEvents(client: Client, workflowId: string, lastRunId: string): Promise<SandboxEvent[]> {
+async function allEvents(
+  client: Client,
+  workflowId: string,
+  lastRunId: string,
+): Promise<{ events: SandboxEvent[]; killedBy?: string }> {
   const runs: SandboxEvent[][] = [];
+  let killedBy: string | undefined;
   for (let runId: string | null | undefined = lastRunId; runId && runs.length < MAX_RUNS;) {
     let history: HistoryEvent[];
     try {
@@ -85,9 +133,11 @@ async function allEvents(client: Client, workflowId: string, lastRunId: string):
       throw error;
     }
     runs.unshift(eventsOf(history));
+    const signals = history.map((event) => event.workflowExecutionSignaledEventAttributes);
+    killedBy ??= keyIn(signals.find((signal) => signal?.signalName === killSignal.name)?.input);
     runId = history[0]?.workflowExecutionStartedEventAttributes?.continuedExecutionRunId;
   }
-  return runs.flat();
+  return { events: runs.flat(), killedBy };
 }
 
 /** A sandbox's life, read from its workflow's history, for as long as Temporal keeps that. */
@@ -102,10 +152,14 @@ export async function sandboxEvents(client: Client, id: string, uiUrl: string | 
         throw error instanceof WorkflowNotFoundError ? sandboxNotFound(id) : error;
       });
     const { facts, status } = Sandbox.parse(memo);
-    const events = await allEvents(client, workflowId, runId);
+    const { events, killedBy } = await allEvents(client, workflowId, runId);
+    for (const event of events) if (event.type === 'start') event.key = facts.key;
     const end = status.end ?? (closeTime && ENDED_BY_OPERATOR);
-    if (end)
-      events.push({ type: 'end', timestamp: (closeTime ?? new Date()).toISOString(), summary: `End: ${end.reason}` });
+    if (end) {
+      const timestamp = (closeTime ?? new Date()).toISOString();
+      const key = status.end?.reason === 'killed' ? killedBy : undefined;
+      events.push({ type: 'end', timestamp, summary: `End: ${end.reason}`, key });
+    }
     const path = ['namespaces', client.options.namespace, 'workflows', workflowId, runId, 'history'];
     return {
       events,

@@ -173,7 +173,12 @@ export function templateRoutes({ catalog, catalogOf, builds, storage }: Services
 
     route(
       ['PATCH /v2/templates/{id}', 'PATCH /templates/{id}'],
-      { summary: 'Mark a template as public, or not', body: UpdateTemplate, answer: Names.pick({ names: true }) },
+      {
+        summary: 'Mark a template as public, or not',
+        audited: true,
+        body: UpdateTemplate,
+        answer: Names.pick({ names: true }),
+      },
       async ({ params, body, caller }) => {
         const visible = catalogOf(caller);
         const template = await findTemplate(visible, params.id);

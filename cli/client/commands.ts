@@ -346,6 +346,26 @@ function addTeamCommands(program: Command): void {
     .action(calling(teams, 'remove'));
 }
 
+function addUsageCommands(program: Command): void {
+  const usage = () => import('./usage.ts');
+  program
+    .command('usage')
+    .description("add up the team's hours, ends and stored bytes, or with the root key every team's")
+    .option('--by <group>', 'team, key, template or metadata.<key>', 'team')
+    .option('--since <time>', 'a time, or an age such as 90m, 12h or 7d (default: 30 days before --until)')
+    .option('--until <time>', 'a time or an age (default: now)')
+    .addOption(output().choices(['table', 'json', 'csv']))
+    .action(calling(usage, 'usage'));
+  program
+    .command('audit')
+    .description('list administrative changes, with the root key')
+    .option('--since <time>', 'a time, or an age such as 90m, 12h or 7d')
+    .option('--until <time>', 'a time or an age')
+    .option('--key <name>', 'only the calls of this key')
+    .addOption(output())
+    .action(calling(usage, 'audit'));
+}
+
 export function addClientCommands(program: Command): void {
   program
     .command('auth')
@@ -359,6 +379,7 @@ export function addClientCommands(program: Command): void {
   addTimelineCommands(program);
   addSnapshotCommands(program);
   addSecretCommands(program);
+  addUsageCommands(program);
   addNodeCommands(program);
   addKeyCommands(program);
   addTeamCommands(program);

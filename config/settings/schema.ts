@@ -37,6 +37,7 @@ const CgroupPath = z
   .string()
   .regex(/^(\/\w[\w.@:-]*)+$/, 'must be a path from the top of the cgroup hierarchy, such as /aenv');
 const NetworkRange = Range.refine(({ size }) => size >= 16 && size <= 2 ** 24, 'must be from /8 to /28');
+const AnyRange = z.union([z.cidrv4(), z.cidrv6()], 'must be ranges such as 10.1.2.0/24 or fd00:1::/64');
 const BytesOrZero = z.union([z.literal('0').transform(Number), Bytes], 'must be 0 or a size such as 2GiB');
 
 // prettier-ignore
@@ -67,6 +68,8 @@ const API_SERVER = {
   apiKey: ApiKey.optional().describe('The root [API key](operations.md#api-keys). Older SDKs require `e2b_` followed by hexadecimal digits. By default read from `secrets/api-key` in the home'),
   databaseUrl: DatabaseUrl.optional().describe("The fleet's PostgreSQL database, as `postgres://user:password@host/database`. By default `aenv serve` uses SQLite in the home"),
   domain: Domain.optional().describe("The [domain](domain.md) of `api.<domain>` and `<port>-<id>.<domain>`, with a port unless that is 443. By default `localhost:<port>`"),
+  webhookAllowedRanges: commaSeparated(AnyRange).default([]).describe('A list of normally blocked IPv4 or IPv6 ranges, such as private networks, that [webhooks](webhooks.md#where-a-webhook-may-point) may reach'),
+  usageKeepSeconds: Count.default(400 * 86_400).describe('How long [usage and the audit log](usage.md) are kept'),
   temporalUiUrl: webUrl('https://temporal.example.com').optional().describe("The URL of Temporal UI, for the link in a sandbox's events. By default the embedded UI"),
 };
 

@@ -56,6 +56,7 @@ async function perform(server, context) {
     conversation = await recordConversation(agentAddress(server, sandbox));
   });
   Object.assign(named, ...(await Promise.all([building, living, scenes.longLife(server)])));
+  Object.assign(named, await scenes.delivery(server));
   Object.assign(
     named,
     ...(await Promise.all([scenes.endings(server), scenes.fromImage(server), scenes.lostHost(server)])),
@@ -103,7 +104,11 @@ let server;
 try {
   writeFileSync(join(context, 'note.txt'), 'note');
   await registry.push('library/busybox:1', image([await busyboxLayer()]));
-  server = await TestServer.start({ AENV_REGISTRY_MIRROR: registry.host, AENV_CLUSTER_SECRET: SAMPLE_SECRET });
+  server = await TestServer.start({
+    AENV_REGISTRY_MIRROR: registry.host,
+    AENV_CLUSTER_SECRET: SAMPLE_SECRET,
+    AENV_WEBHOOK_ALLOWED_RANGES: `${scenes.RECEIVER}/32`,
+  });
   const recording = await perform(server, context);
   refusePrivateText(server, recording);
   await keep(recording);

@@ -1,10 +1,18 @@
 // What the recorder does with a real server. Each scene gives the ids of the workflows whose histories are kept.
 import { equal, rejects } from 'node:assert/strict';
 import { Sandbox, Template, waitForFile } from 'e2b';
-import { hostWorkflowId, importWorkflowId, sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import {
+  deliveryWorkflowId,
+  hostWorkflowId,
+  importWorkflowId,
+  sandboxWorkflowId,
+  SHARED_QUEUE,
+} from '../../domain/names.ts';
+import { startReceiver } from '../support/receiver.ts';
 import { eventually } from '../support/server.ts';
 
 export const SAMPLE_ENV = { GREETING: 'hello' };
+export const RECEIVER = '127.0.0.2';
 const LONG = { timeoutMs: 600_000 };
 const SMALL = { cpuCount: 1, memoryMB: 256 };
 /** Far more than fill a run. */
@@ -107,4 +115,22 @@ export async function collection(server) {
   const args = [{ graceSeconds: 3_600 }];
   await server.temporal.workflow.execute('collectGarbage', { workflowId, taskQueue: SHARED_QUEUE, args });
   return { collection: workflowId };
+}
+
+/** The receiver refuses the first attempt. */
+export async function delivery(server) {
+  const receiver = await startReceiver({ address: RECEIVER });
+  receiver.respond = (res) => res.writeHead(receiver.requests.length > 1 ? 200 : 503).end();
+  const webhook = {
+    name: 'sample',
+    url: receiver.url,
+    events: ['sandbox.lifecycle.killed'],
+    signatureSecret: 'sample',
+  };
+  const { id } = await call(server, 'POST', '/events/webhooks', webhook);
+  await (await Sandbox.create({ metadata: { purpose: 'sample' } })).kill();
+  const workflowId = deliveryWorkflowId(id, (await eventually(() => receiver.requests[0])).event.id);
+  await server.temporal.workflow.getHandle(workflowId).result().finally(receiver.stop);
+  await call(server, 'DELETE', `/events/webhooks/${id}`);
+  return { 'deliver-event': workflowId };
 }

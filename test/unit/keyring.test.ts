@@ -6,11 +6,17 @@ import { pino } from 'pino';
 import { Registry } from 'prom-client';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { createApp } from '../../api/http/app.ts';
-import { Keyring, ROOT_KEY } from '../../api/http/keyring.ts';
+import { AuditLog } from '../../api/http/audit.ts';
+import { Keyring } from '../../api/http/keyring.ts';
+import { listAuditEntries } from '../../db/audit.ts';
+import { Database } from '../../db/database.ts';
+import { ROOT_KEY } from '../../domain/api-keys.ts';
+import { AenvError } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import { SWEPT_FOLDERS } from '../../fleet/gc/folders.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
 import { keys } from '../../store/keys.ts';
+import { folderWith } from '../support/setup.ts';
 
 /** The keyrings of two API servers. Neither reads on the side until it is started. */
 function twoApiServers() {
@@ -69,12 +75,13 @@ test('racing changes all hold, and the store has a version and no key, outside w
   expect(Object.keys(SWEPT_FOLDERS).filter((folder) => keys.apiKeys.startsWith(folder))).toEqual([]);
 });
 
-test('only the root key manages keys, and each call is measured under its route', async () => {
+test('only the root key manages keys, and each call is measured under its route, and each change logged', async () => {
   const metrics = new Registry();
-  const server = createApp({ logger: pino({ level: 'error' }), keyring: twoApiServers().one, metrics }).listen(
-    0,
-    '127.0.0.1',
-  );
+  const [logger, database] = [pino({ level: 'error' }), await Database.open({ home: await folderWith() })];
+  onTestFinished(() => database.close());
+  const { store, one: keyring } = twoApiServers();
+  const audit = new AuditLog({ database, logger });
+  const server = createApp({ logger, keyring, metrics, audit }).listen(0, '127.0.0.1');
   await once(server, 'listening');
   onTestFinished(() => server.close().closeAllConnections());
   const call = (key, method, path, body) =>
@@ -99,6 +106,15 @@ test('only the root key manages keys, and each call is measured under its route'
     expect([(await call(...request)).status, ...request]).toEqual([status, ...request]);
   }
   await expect.poll(() => metrics.metrics()).toContain('_count{operation="DELETE /keys/{name}",status="204"} 1');
+
+  store.put = () => Promise.reject(new AenvError('unavailable', 'The store is down.'));
+  expect((await call('root-key', 'POST', '/keys', { name: 'lost' })).status).toBe(503);
+  const { entries } = await listAuditEntries(database, { limit: 9 });
+  expect(entries.map(({ action, subject, failed }) => [action, subject, failed]).sort()).toEqual([
+    ['DELETE /keys/{name}', 'ci@team', false],
+    ['POST /keys', 'ci@team', false],
+    ['POST /keys', 'lost', true],
+  ]);
 });
 
 test("a newer release's record is refused and left alone", async () => {

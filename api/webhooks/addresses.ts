@@ -1,0 +1,85 @@
+// Which addresses a team's webhook may reach.
+import { lookup } from 'node:dns/promises';
+import { BlockList, isIP, isIPv6 } from 'node:net';
+import { networkInterfaces } from 'node:os';
+import { type Client, Connection } from '@temporalio/client';
+import ipaddr from 'ipaddr.js';
+import { LRUCache } from 'lru-cache';
+import type { Settings } from '../../config/settings/schema.ts';
+import { isInClosedRange } from '../../domain/closed-ranges.ts';
+import type { Fleet } from '../../fleet/index.ts';
+import { hasCode } from '../../util/errors.ts';
+
+const GLOBAL_UNICAST = ipaddr.parseCIDR('2000::/3');
+/** An IPv4 address as a socket or a NAT64 gateway takes it. */
+const CARRIERS = ['::ffff:0:0/96', '64:ff9b::/96'].map((range) => ipaddr.parseCIDR(range));
+const SERVICES_CACHED_MS = 60_000;
+
+/** The URL's host, without the brackets of an IPv6 address. */
+export const hostOf = (url: string | URL): string => new URL(url).hostname.replace(/^\[|\]$/g, '');
+
+/** Where a packet to this address ends up, in one spelling. */
+function destinationOf(text: string): ipaddr.IPv4 | ipaddr.IPv6 {
+  const address = ipaddr.parse(text);
+  const isCarried = address.kind() === 'ipv6' && CARRIERS.some((range) => address.match(range));
+  return ipaddr.fromByteArray(address.toByteArray().slice(isCarried ? -4 : 0));
+}
+
+const isPublic = (address: ipaddr.IPv4 | ipaddr.IPv6): boolean =>
+  address.kind() === 'ipv4'
+    ? !isInClosedRange(address.toString(), [])
+    : address.match(GLOBAL_UNICAST) && address.range() === 'unicast';
+
+/** The names or addresses of Temporal, the database, the store and the hosts. */
+export async function servicesOf(parts: { settings: Settings; client: Client; fleet: Fleet }): Promise<string[]> {
+  const { settings, client, fleet } = parts;
+  const temporal = client.connection instanceof Connection ? `grpc://${client.connection.options.address}` : undefined;
+  const urls = [temporal, settings.databaseUrl, settings.s3Endpoint, ...(await fleet.live()).map(({ url }) => url)];
+  return urls.flatMap((url = '') => (URL.canParse(url) && hostOf(url)) || []);
+}
+
+export class AddressPolicy {
+  readonly #allowed = new BlockList();
+  readonly #services: () => Promise<string[]>;
+  readonly #resolved = new LRUCache<string, string[]>({
+    max: 10_000,
+    ttl: SERVICES_CACHED_MS,
+    ignoreFetchAbort: true,
+    fetchMethod: (host) =>
+      lookup(host, { all: true }).then(
+        (found) => found.map(({ address }) => address),
+        (error: unknown) => {
+          if (hasCode(error, 'ENOTFOUND')) return [];
+          throw error;
+        },
+      ),
+  });
+
+  /** `services` gives the names or addresses of the platform's other machines, which may be public ones. */
+  constructor(allowedRanges: string[], services: () => Promise<string[]>) {
+    for (const [address = '', prefix] of allowedRanges.map((range) => range.split('/'))) {
+      this.#allowed.addSubnet(address, Number(prefix), isIPv6(address) ? 'ipv6' : 'ipv4');
+    }
+    this.#services = services;
+  }
+
+  /** Those of the addresses that a webhook may reach. */
+  async permitted(addresses: string[]): Promise<string[]> {
+    const isAllowed = (address: string): boolean => {
+      const destination = destinationOf(address);
+      return this.#allowed.check(destination.toString(), destination.kind());
+    };
+    const open = addresses.filter((address) => isAllowed(address) || isPublic(destinationOf(address)));
+    if (open.every(isAllowed)) return open;
+    const own = await this.#own();
+    return open.filter((address) => isAllowed(address) || !own.has(destinationOf(address).toString()));
+  }
+
+  async #own(): Promise<Set<string>> {
+    const local = Object.values(networkInterfaces()).flatMap((links = []) => links.map(({ address }) => address));
+    const others = await Promise.all(
+      (await this.#services()).map(async (host) => (isIP(host) ? host : this.#resolved.forceFetch(host))),
+    );
+    return new Set([...local, ...others.flat()].map((address) => destinationOf(address).toString()));
+  }
+}
