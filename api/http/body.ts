@@ -10,6 +10,8 @@ const MAX_DEPTH = 32;
 
 const TooLarge = z.object({ type: z.literal('entity.too.large'), limit: z.int() });
 
+const NotJson = z.object({ type: z.literal('entity.parse.failed') });
+
 const isDeeperThan = (depth: number, value: unknown): boolean =>
   typeof value === 'object' &&
   value !== null &&
@@ -25,10 +27,16 @@ const stateLimit: ErrorRequestHandler = (error, _req, _res, next) => {
   next(limit === undefined ? error : { status: 413, message: `body: must be at most ${limit} bytes` });
 };
 
+/** The parser's own message quotes the body, which may hold a secret. */
+const hideBody: ErrorRequestHandler = (error, _req, _res, next) => {
+  next(NotJson.safeParse(error).success ? new AenvError('invalid', 'body: is not valid JSON') : error);
+};
+
 /** Reads JSON whatever its type: a body that went unread would be an option that was ignored. */
 export const readBody = (): (RequestHandler | ErrorRequestHandler)[] => [
   express.json({ limit: MAX_IMPORT_BYTES, type: ({ method, url }) => method === 'POST' && url === '/imports' }),
   express.json({ limit: MAX_BODY_BYTES, type: () => true }),
   stateLimit,
+  hideBody,
   refuseDeep,
 ];

@@ -61,7 +61,8 @@ export class Interceptor {
     const isHttp2 = upstream?.alpnProtocol === HTTP_2;
     const guest = await this.#accept(interception, isHttp2 ? HTTP_2 : HTTP_1);
     const rule = this.#ruleOf(interception);
-    if (isHttp2) return relayHttp2(guest, rule, upstream, streams);
+    // A session on a connection that has already broken would never hear of that.
+    if (isHttp2) return upstream.destroyed ? void guest.destroy() : relayHttp2(guest, rule, upstream, streams);
     let isFirst = true;
     relayHttp1(guest, rule, () => {
       // A failure is the first request's answer. The server may have closed a connection that lay idle.
@@ -77,7 +78,9 @@ export class Interceptor {
       throw new Refusal(502, messageOf(cause), { cause });
     });
     // Made at its first use, since it reads every public authority.
-    this.#trusted ??= createSecureContext({ ca: [...getCACertificates(), ...this.#options.extraAuthorities.map(String)] });
+    this.#trusted ??= createSecureContext({
+      ca: [...getCACertificates(), ...this.#options.extraAuthorities.map(String)],
+    });
     const options = { host: name, ALPNProtocols, secureContext: this.#trusted };
     const secured = await secure(socket, options, signal).catch((cause: unknown) => {
       throw new Refusal(502, `The server did not prove to be ${name}: ${messageOf(cause)}.`, { cause });

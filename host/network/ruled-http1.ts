@@ -52,6 +52,7 @@ export function relayHttp1(guest: TLSSocket, rule: Rule, connect: () => Promise<
   agent.createConnection = (_options, done) =>
     void connect().then(
       (socket) => done?.(null, socket),
+      // Node ignores the socket that its types want here.
       (error: unknown) => done?.(error as Refusal, guest),
     );
   guest.once('close', () => agent.destroy());

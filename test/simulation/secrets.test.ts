@@ -13,6 +13,7 @@ import { holdToDocument } from '../support/openapi.ts';
 import { ALLOWED, startResolver } from '../support/outside.ts';
 import { AENV, output, WITH_THREADS } from '../support/server.ts';
 import { addKey, addTeam } from '../support/teams.ts';
+import { pythonWithSdk } from '../support/toolchain.ts';
 import { filesWith, textOf } from '../support/traces.ts';
 import { simulatedServer } from './harness/index.ts';
 
@@ -89,6 +90,11 @@ describe('secrets', () => {
   ])('a bad %s gets a 400', async (field, fields) => {
     const { body } = await red.api('POST', '/secrets', { name: 'bad', value: 'v', ...fields });
     expect(body).toMatchObject({ code: 400, message: expect.stringMatching(`^${field}: `) });
+  });
+
+  test('a body that is not JSON is not quoted', async () => {
+    const { body } = await red.api('POST', '/secrets', '{"name": "bad", "value": hush}');
+    expect(body).toEqual({ code: 400, message: 'body: is not valid JSON' });
   });
 
   test("a team's limit is its own", async () => {
@@ -185,6 +191,24 @@ describe('rules and the proxy', () => {
     expect(authority).toMatch(/^-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----\n$/);
     expect(await sandbox.files.read('/own.pem')).toBe(`its own\n${authority}`);
     expect(await sandbox.files.read(BUNDLE)).toBe(`${rootCertificates.join('\n')}\n${authority}`);
+  });
+
+  test("Python's SDK stores a secret, and reads its rule and its proxy back", { tags: ['full'] }, async () => {
+    const script = `
+import json
+from e2b import Sandbox, Secret
+made = Secret.create('python', 'value', metadata={'a': 'b'})
+assert made in Secret.list().next_items()
+rules = {'model.test': [{'transform': {'headers': {'X-Key': Secret.fill('python')}}}]}
+proxy = {'address': 'proxy.test:1080', 'username': 'u', 'password': 'p', 'tls': True}
+sandbox = Sandbox.create(network={'rules': rules, 'egress_proxy': proxy})
+print(json.dumps(sandbox.get_info().network))`;
+    const env = { ...server.env, E2B_API_KEY: blue.key };
+    const { stdout } = await execa(await pythonWithSdk(), ['-c', script], { env });
+    expect(JSON.parse(stdout)).toMatchObject({
+      rules: { 'model.test': [{ transform: { headers: { 'X-Key': '${e2b.secrets.python}' } } }] },
+      egress_proxy: { address: 'proxy.test:1080', username: 'u', tls: {} },
+    });
   });
 
   test('a guest that cannot take the authority still starts, under its policy', async () => {
