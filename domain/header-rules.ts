@@ -1,7 +1,8 @@
 // The headers that a host adds to a guest's HTTPS requests. No message here shows a header's value.
 import { z } from 'zod';
 import { isHostName, matchesName } from './network.ts';
-import { SecretName } from './team-secrets.ts';
+import { isRandomized, PLACEHOLDER_OPENING, placeholderOf, SecretName } from './team-secrets.ts';
+import type { Caller } from './teams.ts';
 
 const MAX_NAMES = 10;
 const MAX_NAME_LENGTH = 128;
@@ -18,7 +19,6 @@ const RESERVED_HEADERS = new Set([
   ...['keep-alive', 'proxy-connection', 'http2-settings'],
 ]);
 
-const SECRET_OPENING = '${e2b.secrets.';
 const IDENTITY_OPENING = '${e2b.identity.tokens.';
 const PLACEHOLDER = /\$\{e2b\.secrets\.([^}]*)\}/;
 
@@ -27,7 +27,7 @@ export type RuleHeaders = Record<string, string>;
 /** Any text but control characters, of which a tab is allowed. */
 export const isHeaderValue = (text: string): boolean => /^[\t\x20-\x7e\x80-\u{10ffff}]*$/u.test(text);
 
-/** A value's pieces in order. Each is plain text, or the name of a secret as it was written. */
+/** A value's pieces in order. Each is plain text, or a secret's reference as it was written. */
 export const piecesOf = (value: string): { text: string; isSecret: boolean }[] =>
   value.split(PLACEHOLDER).map((text, at) => ({ text, isSecret: at % 2 === 1 }));
 
@@ -38,9 +38,13 @@ export const secretsIn = (headers: RuleHeaders): Set<string> =>
       .flatMap(({ text, isSecret }) => (isSecret ? text.toLowerCase() : [])),
   );
 
+/** Such a value goes only into a request whose guest has sent that very value, and is shown to nobody. */
+export const hasRandomized = (value: string): boolean =>
+  piecesOf(value).some(({ text, isSecret }) => isSecret && isRandomized(text));
+
 const isWellFormed = (value: string): boolean =>
   piecesOf(value).every(({ text, isSecret }) =>
-    isSecret ? SecretName.safeParse(text).success : !text.includes(SECRET_OPENING),
+    isSecret ? isRandomized(text) || SecretName.safeParse(text).success : !text.includes(PLACEHOLDER_OPENING),
   );
 
 const hasDistinctKeys = (map: object): boolean =>
@@ -56,7 +60,7 @@ const HeaderValue = z
   .max(MAX_VALUE_LENGTH, { abort: true })
   .refine(isHeaderValue, 'must not hold a line end or another control character')
   .refine((value) => !value.includes(IDENTITY_OPENING), 'workload identity is not supported yet')
-  .refine(isWellFormed, `each ${SECRET_OPENING} must go on with a secret's name and }`);
+  .refine(isWellFormed, `each ${PLACEHOLDER_OPENING} must go on with a secret's name and }`);
 
 const Headers = z
   .record(z.string(), HeaderValue)
@@ -99,23 +103,33 @@ export const StoredRules = z.record(
 );
 export type StoredRules = z.infer<typeof StoredRules>;
 
-/** The stored form, with `change` applied to each header's value. */
-export function storedRules(rules: z.infer<typeof HeaderRules>, change = (value: string) => value): StoredRules {
-  const changed = (headers: RuleHeaders): RuleHeaders =>
-    Object.fromEntries(Object.entries(headers).map(([header, value]) => [header, change(value)]));
+/** The stored form, with `change` applied to each rule's headers. */
+export function storedRules(
+  rules: z.infer<typeof HeaderRules>,
+  change = (headers: RuleHeaders) => headers,
+): StoredRules {
   return Object.fromEntries(
     Object.entries(rules).map(([name, list]) => [
       name.toLowerCase(),
-      list.map(({ transform }) => (transform?.headers ? { transform: { headers: changed(transform.headers) } } : {})),
+      list.map(({ transform }) => (transform?.headers ? { transform: { headers: change(transform.headers) } } : {})),
     ]),
   );
 }
 
-/** Leaves only the placeholders, since any other text may be a key. */
-export const withoutLiterals = (value: string): string =>
+const withoutLiterals = (value: string): string =>
   piecesOf(value)
-    .map(({ text, isSecret }) => (isSecret ? `${SECRET_OPENING}${text}}` : text && '[hidden]'))
+    .map(({ text, isSecret }) => (isSecret ? placeholderOf(text) : text && '[hidden]'))
     .join('');
+
+/** A read-only key sees only the placeholders, since any other text may be a key. */
+export const shownRules = (rules: StoredRules, { readOnly }: Pick<Caller, 'readOnly'>): StoredRules =>
+  storedRules(rules, (headers) =>
+    Object.fromEntries(
+      Object.entries(headers)
+        .filter(([, value]) => !hasRandomized(value))
+        .map(([header, value]) => [header, readOnly ? withoutLiterals(value) : value]),
+    ),
+  );
 
 /** Those of the exact name, or else of the longest wildcard. Undefined if that rule has none, so it exempts the name. */
 export function headersFor(rules: StoredRules, name: string): RuleHeaders | undefined {

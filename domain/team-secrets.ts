@@ -11,6 +11,13 @@ const MAX_METADATA_VALUE_BYTES = 1024;
 const MAX_METADATA_BYTES = 8192;
 
 export const SECRET_ID_PREFIX = 'sec_';
+export const PLACEHOLDER_OPENING = '${e2b.secrets.';
+/** A placeholder holds a secret's reference: its name, or this and a random text. */
+export const RANDOMIZED_PREFIX = 'v2.';
+
+export const placeholderOf = (reference: string): string => `${PLACEHOLDER_OPENING}${reference}}`;
+
+export const isRandomized = (reference: string): boolean => /^v2\.[\w-]{1,128}$/.test(reference);
 
 const textOf = (maxBytes: number): z.ZodString =>
   z.string().refine((text) => Buffer.byteLength(text) <= maxBytes, `must be at most ${maxBytes} bytes`);
@@ -44,6 +51,11 @@ export const SecretView = z
     metadata: z.record(z.string(), z.string()),
     createdAt: z.iso.datetime(),
     updatedAt: z.iso.datetime(),
+    randomizedPlaceholder: z.boolean(),
+    placeholder: z
+      .string()
+      .optional()
+      .describe('What a header rule names it by. Not for a read-only key, or after an update'),
   })
   .meta({ id: 'Secret' });
 export type SecretView = z.infer<typeof SecretView>;

@@ -2,10 +2,18 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { LRUCache } from 'lru-cache';
 import { z } from 'zod';
 import { AenvError } from '../domain/errors.ts';
-import { randomId } from '../domain/ids.ts';
+import { derivedId, randomId } from '../domain/ids.ts';
 import { FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
-import { MAX_SECRETS, MAX_TEAM_BYTES, metadataBytes, SECRET_ID_PREFIX, SecretView } from '../domain/team-secrets.ts';
+import {
+  MAX_SECRETS,
+  MAX_TEAM_BYTES,
+  metadataBytes,
+  placeholderOf,
+  RANDOMIZED_PREFIX,
+  SECRET_ID_PREFIX,
+  SecretView,
+} from '../domain/team-secrets.ts';
 import { KeyedMutex } from '../util/keyed-mutex.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
@@ -14,7 +22,7 @@ import { getRecord, updateRecord } from './records.ts';
 /** A host uses what it has read for this long, and a change is answered this late. So no later request misses it. */
 const LEASE_MS = 250;
 
-const StoredSecret = SecretView.extend({ sealedValue: z.string(), valueBytes: z.int() });
+const StoredSecret = SecretView.omit({ placeholder: true }).extend({ sealedValue: z.string(), valueBytes: z.int() });
 type StoredSecret = z.infer<typeof StoredSecret>;
 
 /** One record for a team, so that one conditional write keeps its names unique and its limits. Only current versions. */
@@ -26,15 +34,19 @@ export class SecretLimitError extends AenvError {
   }
 }
 
-/** Gives the value of the secret with that name, if there is one. */
-export type SecretValues = (name: string) => string | undefined;
+/** Gives the value of the secret with that reference, if there is one. */
+export type SecretValues = (reference: string) => string | undefined;
 
 export interface SecretContent {
   value: string;
   metadata?: Record<string, string>;
 }
 
-const viewOf = (secret: StoredSecret): SecretView => SecretView.parse(secret);
+export interface NewSecret extends SecretContent {
+  randomizedPlaceholder?: boolean;
+  /** A repeat with it returns the secret that the first call made, whatever else it asks for. */
+  idempotencyKey?: string;
+}
 
 /** The message does not quote `idOrName`, which may be a value that was passed by mistake. */
 function find(secrets: StoredSecret[], idOrName: string): StoredSecret {
@@ -69,24 +81,27 @@ export class TeamSecrets {
 
   /** By name. */
   async list(teamId: string): Promise<SecretView[]> {
-    return (await this.#read(teamId)).map(viewOf).sort((a, b) => (a.name < b.name ? -1 : 1));
+    return (await this.#read(teamId)).map((secret) => this.#viewOf(secret)).sort((a, b) => (a.name < b.name ? -1 : 1));
   }
 
   async get(teamId: string, idOrName: string): Promise<SecretView> {
-    return viewOf(find(await this.#read(teamId), idOrName));
+    return this.#viewOf(find(await this.#read(teamId), idOrName));
   }
 
-  async create(teamId: string, name: string, { value, metadata = {} }: SecretContent): Promise<SecretView> {
+  async create(teamId: string, name: string, wanted: NewSecret): Promise<SecretView> {
+    const { value, metadata = {}, randomizedPlaceholder = false, idempotencyKey } = wanted;
+    const secretID = SECRET_ID_PREFIX + (idempotencyKey ? derivedId(teamId, idempotencyKey) : randomId());
     const now = new Date().toISOString();
-    const secretID = SECRET_ID_PREFIX + randomId();
-    const made = { secretID, name, currentVersion: 1, metadata, createdAt: now, updatedAt: now, ...this.#seal(value) };
-    await this.#change(teamId, (secrets) => {
+    const facts = { secretID, name, randomizedPlaceholder, createdAt: now };
+    const made = { ...facts, currentVersion: 1, metadata, updatedAt: now, ...this.#seal(value) };
+    const changed = await this.#change(teamId, (secrets) => {
+      if (secrets.some((other) => other.secretID === secretID)) return secrets;
       if (secrets.some((other) => other.name === name)) {
         throw new AenvError('conflict', `There is a secret named ${name} already; update it, or choose another name.`);
       }
       return withinLimits([...secrets, made]);
     });
-    return viewOf(made);
+    return this.#viewOf(find(changed, secretID));
   }
 
   /** Without `metadata` it keeps what it has. */
@@ -102,7 +117,7 @@ export class TeamSecrets {
       };
       return withinLimits(secrets.with(secrets.indexOf(old), updated));
     });
-    return viewOf(find(changed, idOrName));
+    return this.#viewOf(find(changed, idOrName));
   }
 
   async delete(teamId: string, idOrName: string): Promise<void> {
@@ -119,10 +134,23 @@ export class TeamSecrets {
     let read = this.#leases.get(teamId);
     if (!read) this.#leases.set(teamId, (read = this.#read(teamId)));
     const secrets = await read;
-    return (name) => {
-      const sealed = secrets.find((secret) => secret.name === name)?.sealedValue;
+    return (reference) => {
+      const isRandom = reference.startsWith(RANDOMIZED_PREFIX);
+      const sealed = secrets.find(
+        (secret) => secret.randomizedPlaceholder === isRandom && this.#referenceOf(secret) === reference,
+      )?.sealedValue;
       return sealed && this.#secret.decrypt(sealed, z.string());
     };
+  }
+
+  /** A randomized one is a credential, so it is derived and never stored. */
+  #referenceOf({ name, randomizedPlaceholder, secretID, createdAt }: StoredSecret): string {
+    if (!randomizedPlaceholder) return name;
+    return RANDOMIZED_PREFIX + this.#secret.token('placeholder', `${secretID} ${createdAt}`).slice(0, 32);
+  }
+
+  #viewOf(secret: StoredSecret): SecretView {
+    return { ...SecretView.parse(secret), placeholder: placeholderOf(this.#referenceOf(secret)) };
   }
 
   #seal(value: string): Pick<StoredSecret, 'sealedValue' | 'valueBytes'> {

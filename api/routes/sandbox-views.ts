@@ -3,7 +3,7 @@ import type { IndexedSandbox } from '../../db/sandboxes.ts';
 import { unsealEgress } from '../../domain/egress.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
-import { storedRules, StoredRules, withoutLiterals } from '../../domain/header-rules.ts';
+import { shownRules, StoredRules } from '../../domain/header-rules.ts';
 import { Egress, Ingress, isPrivate } from '../../domain/network.ts';
 import { CLIENT_STATE, EndReason, ListedState, resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
@@ -145,7 +145,7 @@ export class SandboxViews {
     };
   }
 
-  detail(sandbox: Sandbox, { readOnly }: Pick<Caller, 'readOnly'>): Detail {
+  detail(sandbox: Sandbox, caller: Pick<Caller, 'readOnly'>): Detail {
     const { facts, status } = sandbox;
     const egress = unsealEgress(this.#secret, { egress: status.egress });
     const { allowInternetAccess = null, allowOut, denyOut, dnsServers, rules, proxy } = egress ?? {};
@@ -162,7 +162,7 @@ export class SandboxViews {
         allowOut,
         denyOut,
         dnsServers,
-        rules: rules && readOnly ? storedRules(rules, withoutLiterals) : rules,
+        rules: rules && shownRules(rules, caller),
         egressProxy: proxy && proxyView(proxy),
       },
       lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume },

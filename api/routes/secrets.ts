@@ -7,6 +7,7 @@ import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { withEveryKey } from './maps.ts';
 import { paged, Paging } from './paging.ts';
+import { IdempotencyHeaders } from './sandbox-schemas.ts';
 
 const UpdateBody = z.object({
   value: SecretValue,
@@ -14,7 +15,12 @@ const UpdateBody = z.object({
     .nullish()
     .transform((metadata) => metadata ?? undefined),
 });
-const CreateBody = UpdateBody.extend({ name: SecretName });
+const CreateBody = UpdateBody.extend({
+  name: SecretName,
+  randomizedPlaceholder: z.boolean().nullish().describe('Rules name it by a random text, and not by its name'),
+});
+
+const GetQuery = z.object({ includePlaceholder: z.stringbool('must be true or false').default(true) });
 
 /** A page goes on after the name that the last one ended with. */
 const ListQuery = Paging.extend({
@@ -23,6 +29,9 @@ const ListQuery = Paging.extend({
     .regex(/^[a-z0-9_-]{1,128}$/, 'must come from the X-Next-Token of an earlier page')
     .optional(),
 });
+
+const shown = (secret: SecretView, withPlaceholder: boolean): SecretView =>
+  withPlaceholder ? secret : { ...secret, placeholder: undefined };
 
 async function answer<T>(res: Response, work: Promise<T>): Promise<T> {
   res.set('Cache-Control', 'no-store');
@@ -37,8 +46,21 @@ export const secretRoutes = ({ secrets }: Services): Route[] =>
   [
     route(
       'POST /secrets',
-      { summary: 'Store a secret for header rules', audited: true, body: CreateBody, status: 201, answer: SecretView },
-      ({ body: { name, ...content }, caller, res }) => answer(res, secrets.create(caller.team.id, name, content)),
+      {
+        summary: 'Store a secret for header rules',
+        audited: true,
+        headers: IdempotencyHeaders,
+        body: CreateBody,
+        status: 201,
+        answer: SecretView,
+      },
+      async ({ body: { name, ...content }, headers, caller, res }) => {
+        const randomizedPlaceholder = content.randomizedPlaceholder ?? false;
+        const wanted = { ...content, randomizedPlaceholder, idempotencyKey: headers['idempotency-key'] };
+        const secret = await answer(res, secrets.create(caller.team.id, name, wanted));
+        if (secret.name === name && secret.randomizedPlaceholder === randomizedPlaceholder) return secret;
+        throw new CodedError('conflict', 'idempotency_request_mismatch', 'That Idempotency-Key made another secret.');
+      },
     ),
 
     route(
@@ -46,20 +68,26 @@ export const secretRoutes = ({ secrets }: Services): Route[] =>
       { summary: 'List secrets by name, without values', query: ListQuery, answer: z.array(SecretView), paged: true },
       async ({ query: { limit, nextToken = '' }, caller, res }) => {
         const rest = (await answer(res, secrets.list(caller.team.id))).filter(({ name }) => name > nextToken);
-        return paged(res, rest.slice(0, limit), rest.length > limit ? rest[limit - 1]?.name : undefined);
+        const page = rest.slice(0, limit).map((secret) => shown(secret, !caller.readOnly));
+        return paged(res, page, rest.length > limit ? rest[limit - 1]?.name : undefined);
       },
     ),
 
     route(
       'GET /secrets/{secret}',
-      { summary: 'Describe a secret, by its id or name', answer: SecretView },
-      ({ params, caller, res }) => answer(res, secrets.get(caller.team.id, params.secret)),
+      { summary: 'Describe a secret, by its id or name', query: GetQuery, answer: SecretView },
+      async ({ params, query, caller, res }) =>
+        shown(
+          await answer(res, secrets.get(caller.team.id, params.secret)),
+          query.includePlaceholder && !caller.readOnly,
+        ),
     ),
 
     route(
       'POST /secrets/{secret}',
       { summary: "Replace a secret's value", audited: true, body: UpdateBody, answer: SecretView },
-      ({ params, body, caller, res }) => answer(res, secrets.update(caller.team.id, params.secret, body)),
+      async ({ params, body, caller, res }) =>
+        shown(await answer(res, secrets.update(caller.team.id, params.secret, body)), false),
     ),
 
     route('DELETE /secrets/{secret}', { summary: 'Delete a secret', audited: true }, ({ params, caller, res }) =>

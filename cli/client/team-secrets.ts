@@ -4,7 +4,7 @@ import { createReadStream } from 'node:fs';
 import { getBOMEncoding, legacyHookDecode } from '@exodus/bytes/encoding-lite.js';
 import { AenvError } from '../../domain/errors.ts';
 import { describeIssues } from '../../domain/record.ts';
-import { MAX_VALUE_BYTES, SecretName, SecretView } from '../../domain/team-secrets.ts';
+import { MAX_VALUE_BYTES, placeholderOf, SecretName, SecretView } from '../../domain/team-secrets.ts';
 import { messageOf } from '../../util/errors.ts';
 import { collect } from '../../util/streams.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
@@ -43,10 +43,11 @@ export async function set(
   if (options.fromFile === undefined && process.stdin.isTTY) throw invalid('Pipe the value in, or give --from-file.');
   const value = await readValue(options.fromFile === undefined ? process.stdin : createReadStream(options.fromFile));
   const content = { value, metadata: options.metadata && Object.fromEntries(options.metadata) };
-  const { currentVersion } =
+  const { currentVersion, randomizedPlaceholder } =
     (await unlessNotFound(api.post(route`/secrets/${name}`, content, SecretView))) ??
     (await api.post('/secrets', { name, ...content }, SecretView));
-  note(`Stored version ${currentVersion}. In a header rule, write \${e2b.secrets.${name}}.`);
+  const use = randomizedPlaceholder ? 'It keeps its placeholder' : `In a header rule, write ${placeholderOf(name)}`;
+  note(`Stored version ${currentVersion}. ${use}.`);
   print(name);
 }
 

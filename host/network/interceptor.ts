@@ -9,7 +9,7 @@ import type { Authority } from './authority.ts';
 import { secure } from './dialer.ts';
 import { relayHttp1 } from './ruled-http1.ts';
 import { relayHttp2, type StreamCount } from './ruled-http2.ts';
-import { checkRequest, fill, Refusal, type Rule } from './ruled-requests.ts';
+import { changesOf, checkRequest, Refusal, type Rule } from './ruled-requests.ts';
 
 const [HTTP_2, HTTP_1] = ['h2', 'http/1.1'];
 
@@ -103,9 +103,9 @@ export class Interceptor {
     const { secrets, logger } = this.#options;
     return {
       name,
-      async headersFor(request) {
+      async changesTo(request) {
         checkRequest(name, request);
-        return fill(headers(), () => secrets.values(teamId)).catch((error: unknown) => {
+        return changesOf(headers(), request.headers, () => secrets.values(teamId)).catch((error: unknown) => {
           if (error instanceof Refusal) throw error;
           logger.debug({ err: error, team: teamId }, 'could not read the secrets of a header rule');
           throw new Refusal(503, 'The secrets of its header rule cannot be read; try again.');

@@ -11,7 +11,7 @@ import {
 } from '../../fleet/relay/index.ts';
 import { asRelayed } from '../../fleet/relay/upgrades.ts';
 import { MAX_HEADER_BYTES, sendJson } from '../../util/http.ts';
-import { Refusal, type Rule, withheldFor } from './ruled-requests.ts';
+import { Refusal, type Rule } from './ruled-requests.ts';
 
 /** Node would read any number of pipelined requests into memory. */
 const MAX_WAITING = 32;
@@ -22,9 +22,9 @@ async function forward(relayed: Relayed, rule: Rule, agent: Agent): Promise<void
   if ((req.headers['transfer-encoding']?.toLowerCase() ?? 'chunked') !== 'chunked' || (socket && hasBody(req))) {
     throw new Refusal(400, 'Its body must have a length or be chunked, and an upgrade must have none.');
   }
-  const added = await rule.headersFor({ method, target, headers: req.headers });
+  const { added, isWithheld } = await rule.changesTo({ method, target, headers: req.headers });
   if (req.socket.destroyed) return;
-  const headers = { Host: rule.name, ...requestHeaders(relayed, withheldFor(added)), ...added };
+  const headers = { Host: rule.name, ...requestHeaders(relayed, isWithheld), ...added };
   const upstream = request({ agent, method, path: target, headers, maxHeaderSize: MAX_HEADER_BYTES });
   if (hasBody(req)) {
     // A server that ignores a body takes it for the start of the next request, whose headers the guest could so capture.

@@ -9,7 +9,7 @@ import {
   type ServerHttp2Stream,
 } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
-import { Refusal, type Rule, withheldFor } from './ruled-requests.ts';
+import { Refusal, type Rule } from './ruled-requests.ts';
 
 const MAX_STREAMS_PER_CONNECTION = 100;
 /** Each may hold a window's worth of the host's memory. */
@@ -36,12 +36,15 @@ async function forward(
   rule: Rule,
   session: ClientHttp2Session,
 ): Promise<void> {
-  const added = await rule.headersFor({ method: headers[':method'] ?? '', target: headers[':path'] ?? '', headers });
+  const { added, isWithheld } = await rule.changesTo({
+    method: headers[':method'] ?? '',
+    target: headers[':path'] ?? '',
+    headers,
+  });
   if (stream.closed || stream.destroyed) return;
   // That code tells a client that it may try again.
   if (session.closed || session.destroyed) return stream.close(constants.NGHTTP2_REFUSED_STREAM);
 
-  const isWithheld = withheldFor(added);
   const cancel = new AbortController();
   const upstream = session.request(
     {

@@ -1,6 +1,7 @@
 // What HTTP/1.1 and HTTP/2 share when a host adds a rule's headers. The guest reads every message here.
 import type { IncomingHttpHeaders } from 'node:http';
-import { isHeaderValue, piecesOf, type RuleHeaders, secretsIn } from '../../domain/header-rules.ts';
+import { hasRandomized, isHeaderValue, piecesOf, type RuleHeaders, secretsIn } from '../../domain/header-rules.ts';
+import { secretsMatch } from '../../domain/secrets.ts';
 import type { SecretValues } from '../../store/team-secrets.ts';
 import { MAX_HEADER_BYTES } from '../../util/http.ts';
 
@@ -31,12 +32,18 @@ export interface RuledRequest {
   headers: IncomingHttpHeaders;
 }
 
+export interface HeaderChanges {
+  added: RuleHeaders;
+  /** Says of each of the guest's headers, in lower case, whether it is dropped. */
+  isWithheld: (header: string) => boolean;
+}
+
 /** The rule of one connection. */
 export interface Rule {
   /** The name that the guest asked for, which the server has proved to be its own. */
   name: string;
-  /** The headers to add, as they are now. Throws a `Refusal`. */
-  headersFor(request: RuledRequest): Promise<RuleHeaders>;
+  /** By the rule and the secrets as they are now. Throws a `Refusal`. */
+  changesTo(request: RuledRequest): Promise<HeaderChanges>;
 }
 
 /** Refuses a request that could take the headers to another site, or bring them back. */
@@ -54,21 +61,19 @@ export function checkRequest(name: string, { method, target, headers }: RuledReq
   }
 }
 
-/** Says of each of the guest's headers, in lower case, whether it is dropped. */
-export function withheldFor(added: RuleHeaders): (header: string) => boolean {
-  const names = new Set([...ROUTING_HEADERS, ...Object.keys(added).map((header) => header.toLowerCase())]);
-  return (header) => names.has(header);
-}
+/** HTTP/2 forbids blanks around a value, and HTTP/1.1 ignores them. */
+const withoutBlanks = (value: string): string => value.replace(/^[ \t]+|(?<![ \t])[ \t]+$/g, '');
 
 /** Replaces the placeholders, and gives each value as Node sends it: one character for each byte of its UTF-8. */
-export async function fill(headers: RuleHeaders, readSecrets: () => Promise<SecretValues>): Promise<RuleHeaders> {
+async function fill(headers: RuleHeaders, readSecrets: () => Promise<SecretValues>): Promise<RuleHeaders> {
   const secrets = new Map<string, string>();
   const names = secretsIn(headers);
   if (names.size > 0) {
     const valueOf = await readSecrets();
     for (const name of names) {
       const value = valueOf(name);
-      if (value === undefined) throw new Refusal(502, `Its header rule needs the secret ${name}, which does not exist.`);
+      if (value === undefined)
+        throw new Refusal(502, `Its header rule needs the secret ${name}, which does not exist.`);
       if (!isHeaderValue(value)) throw new Refusal(502, `The secret ${name} has a line end or a control character.`);
       secrets.set(name, value);
     }
@@ -81,9 +86,20 @@ export async function fill(headers: RuleHeaders, readSecrets: () => Promise<Secr
       if (room < 0) throw new Refusal(502, `Its rule's headers come to over ${MAX_HEADER_BYTES / 1024} KiB.`);
       return bytes;
     });
-    // HTTP/2 forbids blanks around a value, and HTTP/1.1 ignores them.
-    const text = Buffer.concat(pieces).toString('latin1');
-    return [header, text.replace(/^[ \t]+|(?<![ \t])[ \t]+$/g, '')] as const;
+    return [header, withoutBlanks(Buffer.concat(pieces).toString('latin1'))] as const;
   });
   return Object.fromEntries(filled);
+}
+
+/** What a rule's headers do to a request that has come with `sent`. */
+export async function changesOf(
+  headers: RuleHeaders,
+  sent: IncomingHttpHeaders,
+  readSecrets: () => Promise<SecretValues>,
+): Promise<HeaderChanges> {
+  const wasSent = (header: string, value: string): boolean =>
+    secretsMatch(Buffer.from(String(sent[header.toLowerCase()]), 'latin1').toString(), withoutBlanks(value));
+  const applied = Object.entries(headers).filter(([header, value]) => !hasRandomized(value) || wasSent(header, value));
+  const withheld = new Set([...ROUTING_HEADERS, ...Object.keys(headers).map((header) => header.toLowerCase())]);
+  return { added: await fill(Object.fromEntries(applied), readSecrets), isWithheld: (header) => withheld.has(header) };
 }

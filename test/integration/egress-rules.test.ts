@@ -233,6 +233,23 @@ test('only names with a rule lose their own certificate, and other traffic goes 
   expect((await direct.send('/')).status).toBe(200);
 });
 
+test('a randomized placeholder is filled only for a guest that sends it, and its name does not stand for it', async () => {
+  const { model, secrets, client, enforce } = await egressRig();
+  const { placeholder } = await secrets.create(TEAM, 'key', { value: KEY, randomizedPlaceholder: true });
+  await enforce(policy({ 'model.test': rule({ 'X-Key': ` é ${placeholder}\t` }), 'model.plain.test': WITH_KEY }));
+  const sent = Buffer.from(`é ${placeholder}`).toString('latin1');
+  for (const protocol of ['http/1.1', 'h2']) {
+    await model.call('forget');
+    for (const headers of [{ 'x-key': sent, 'x-other': placeholder }, { 'x-key': placeholder }, {}]) {
+      await (await client(protocol, 'model.test')).send('/', { headers });
+    }
+    const seen = (await model.requests()).map(({ headers }) => headers);
+    expect(seen.map((headers) => headers['x-key'])).toEqual([sent.replace(placeholder, KEY), undefined, undefined]);
+    expect(seen[0]['x-other']).toBe(placeholder);
+  }
+  expect((await (await client('h2', 'model.plain.test')).send('/')).status).toBe(502);
+});
+
 test('a rule opens nothing', async () => {
   const rules = { '*.test': WITH_KEY };
   const { model, client, enforce, host } = await rigWith(policy(rules, { denyOut: [EVERYTHING] }));

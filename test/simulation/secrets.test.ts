@@ -76,6 +76,27 @@ describe('secrets', () => {
     expect(await Secret.getInfo('reds', reader.options)).toMatchObject({ secretId, version: 1 });
   });
 
+  test('a placeholder is shown to writers, and an idempotency key finds the first secret', async () => {
+    const create = (body) => red.api('POST', '/secrets', { value: 'v', ...body }, { 'idempotency-key': 'once' });
+    const { body: made } = await create({ name: 'random', randomizedPlaceholder: true });
+    expect(made.placeholder).toMatch(/^\$\{e2b\.secrets\.v2\.[0-9a-f]{32}\}$/);
+    expect((await create({ name: 'random', randomizedPlaceholder: true, value: 'other' })).body).toEqual(made);
+    expect((await create({ name: 'other' })).body.error_code).toBe('idempotency_request_mismatch');
+
+    const reader = await addKey(server, 'placeholder-reader', { team: 'red', readOnly: true });
+    const answers = [
+      await red.api('POST', '/secrets/random', { value: 'next' }),
+      await red.api('GET', '/secrets/random?includePlaceholder=false'),
+      await reader.api('GET', '/secrets/random'),
+      await reader.api('GET', '/secrets'),
+      await red.api('GET', '/secrets/random'),
+      await red.api('GET', '/secrets'),
+    ];
+    const shows = ({ body }) => JSON.stringify(body).includes(made.placeholder);
+    expect(answers.map(shows)).toEqual([false, false, false, false, true, true]);
+    expect(await filesWith(server.home, made.placeholder.slice(-33, -1))).toEqual([]);
+  });
+
   const entries = (count, value) => Object.fromEntries(Array.from({ length: count }, (_, at) => [`k${at}`, value]));
   test.each([
     ['name', { name: 'a b' }],
@@ -198,13 +219,15 @@ describe('rules and the proxy', () => {
 import json
 from e2b import Sandbox, Secret
 made = Secret.create('python', 'value', metadata={'a': 'b'})
+randomized = Secret.create('randomized', 'value', randomized_placeholder=True)
 assert made in Secret.list().next_items()
-rules = {'model.test': [{'transform': {'headers': {'X-Key': Secret.fill('python')}}}]}
+rules = {'model.test': [{'transform': {'headers': {'X-Key': Secret.fill(made), 'X-Other': Secret.fill(randomized)}}}]}
 proxy = {'address': 'proxy.test:1080', 'username': 'u', 'password': 'p', 'tls': True}
 sandbox = Sandbox.create(network={'rules': rules, 'egress_proxy': proxy})
 print(json.dumps(sandbox.get_info().network))`;
     const env = { ...server.env, E2B_API_KEY: blue.key };
     const { stdout } = await execa(await pythonWithSdk(), ['-c', script], { env });
+    expect(stdout).not.toContain('X-Other');
     expect(JSON.parse(stdout)).toMatchObject({
       rules: { 'model.test': [{ transform: { headers: { 'X-Key': '${e2b.secrets.python}' } } }] },
       egress_proxy: { address: 'proxy.test:1080', username: 'u', tls: {} },

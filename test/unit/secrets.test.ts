@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { afterAll, describe, expect, test } from 'vitest';
 import { readValue } from '../../cli/client/team-secrets.ts';
-import { HeaderRules, headersFor, storedRules, withoutLiterals } from '../../domain/header-rules.ts';
+import { HeaderRules, headersFor, shownRules, storedRules } from '../../domain/header-rules.ts';
 import { describeIssues, FORMAT } from '../../domain/record.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import { MAX_SECRETS } from '../../domain/team-secrets.ts';
@@ -108,8 +108,14 @@ describe('header rules', () => {
     ]);
   });
 
-  test('only placeholders are left for a reader', () => {
-    expect(withoutLiterals('sk-1 ${e2b.secrets.a}${e2b.secrets.b}')).toBe('[hidden]${e2b.secrets.a}${e2b.secrets.b}');
+  test('a reader is shown only placeholders, and nobody a randomized one', () => {
+    const rules = HeaderRules.parse(
+      withHeaders({ a: 'sk-1 ${e2b.secrets.a}${e2b.secrets.b}', b: '${e2b.secrets.v2.0a}' }),
+    );
+    expect([false, true].map((readOnly) => shownRules(rules, { readOnly }))).toEqual([
+      withHeaders({ a: 'sk-1 ${e2b.secrets.a}${e2b.secrets.b}' }),
+      withHeaders({ a: '[hidden]${e2b.secrets.a}${e2b.secrets.b}' }),
+    ]);
   });
 });
 
