@@ -4,14 +4,16 @@ import { KillCount, ListedTeam, type Team, TeamChange, TeamName, TeamView } from
 import { inParallel } from '../../util/streams.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
+import { removeTeam } from '../team-removal.ts';
 
 const NewTeam = TeamChange.extend({ name: TeamName });
 
 const viewOf = ({ id, ...team }: Team): TeamView => ({ teamID: id, ...team });
 
 /** The routes by which the root key manages teams. `{team}` is a name or an id. */
-export const adminTeamRoutes = ({ index, keyring, quotas, sandboxes, storage }: Services): Route[] =>
-  [
+export function adminTeamRoutes(services: Services): Route[] {
+  const { index, keyring, quotas, sandboxes, storage } = services;
+  return [
     route(
       'GET /admin/teams',
       { summary: 'List the teams, with what each uses', admin: true, answer: z.array(ListedTeam) },
@@ -58,4 +60,11 @@ export const adminTeamRoutes = ({ index, keyring, quotas, sandboxes, storage }: 
         return { killedCount: count('killed'), failedCount: count('failed') };
       },
     ),
+
+    route(
+      'DELETE /admin/teams/{team}',
+      { summary: 'Remove a team that has no sandbox, template or snapshot', admin: true },
+      async ({ params }) => removeTeam(services, await keyring.team(params.team)),
+    ),
   ].flat();
+}

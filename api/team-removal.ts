@@ -1,0 +1,34 @@
+import { AenvError } from '../domain/errors.ts';
+import { DEFAULT_TEAM_ID, type Team } from '../domain/teams.ts';
+import type { Services } from './services.ts';
+
+/** What would be lost with the team, each with the way to be rid of it. */
+async function holdingsOf({ builds, catalog, index, quotas }: Services, team: Team): Promise<string[]> {
+  const { id: teamId, name } = team;
+  const [load, { sandboxes: paused }, built, snapshots, running] = await Promise.all([
+    quotas.loadOf(team),
+    index.list({ teamId, states: ['paused'], metadata: {}, order: 'asc', limit: 1 }),
+    catalog.list('built', { teamId, limit: 1 }),
+    catalog.list('snapshots', { teamId, limit: 1 }),
+    builds.quota.running(teamId),
+  ]);
+  const holdings: [count: number, what: string][] = [
+    [load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
+    [built.templates.length + running.length, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
+    [snapshots.templates.length, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
+  ];
+  return holdings.flatMap(([count, what]) => (count > 0 ? what : []));
+}
+
+/** Removes a team that has no data left, with its keys, secrets and webhooks. Safe to repeat after a failure. */
+export async function removeTeam(services: Services, team: Team): Promise<void> {
+  const { keyring, secrets, storage, webhooks } = services;
+  if (team.id === DEFAULT_TEAM_ID) throw new AenvError('invalid', `The team ${team.name} cannot be removed.`);
+  const holdings = await holdingsOf(services, team);
+  if (holdings.length > 0) {
+    throw new AenvError('conflict', `Team ${team.name} still has ${holdings.join(', ')}; delete those first.`);
+  }
+  await Promise.all([secrets.deleteAll(team.id), webhooks.removeTeam(team.id), storage.forget(team.id)]);
+  // Last, so that a crash leaves a team to remove again, and nothing without an owner.
+  await keyring.removeTeam(team);
+}
