@@ -13,6 +13,7 @@ import { ORCHESTRATION_ROW } from './orchestration.ts';
 import { Rig } from './rig.ts';
 import { START_ROWS } from './starts.ts';
 import { STORAGE_ROWS } from './storage.ts';
+import { TEAMS_ROW } from './teams.ts';
 import { TIMELINE_ROWS } from './timeline.ts';
 import { percentile } from './timing.ts';
 
@@ -21,6 +22,7 @@ const ROWS = [
   ...STORAGE_ROWS,
   ...CPU_ROWS,
   ...TIMELINE_ROWS,
+  TEAMS_ROW,
   COMPOSE_ROW,
   COLD_HOST_ROW,
   MODULES_ROW,

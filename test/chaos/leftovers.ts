@@ -6,6 +6,7 @@ import { Sandbox } from 'e2b';
 import { leftBy } from '../support/leftovers.ts';
 import { S3_BUCKET } from '../support/s3.ts';
 import { createFrom, createFromName, kill } from './operations.ts';
+import { checkAndRemoveTeam } from './team.ts';
 
 /** The collector's memory, and the record of how `base` starts. */
 const KEPT_KEYS = /^store\/(gc|cache\/starts)\//;
@@ -70,9 +71,10 @@ export async function checkLeftovers(client, atStart) {
       return true;
     });
   await checkAndDeleteAll(client);
+  await checkAndRemoveTeam(client);
   await untilNone('the open workflows', () => openWorkflows(rig));
   // A host that has replaced a lost one had no record at the start.
-  const expected = [...atStart, ...rig.hosts.map(({ name }) => `store/hosts/${name}.json`)];
+  const expected = [...atStart, 'store/api-keys.json', ...rig.hosts.map(({ name }) => `store/hosts/${name}.json`)];
   await untilNone('the stored objects', async () => (await storedKeys(rig)).filter((key) => !expected.includes(key)));
 
   const isOfBase = (path) => atStart.some((key) => key.includes(path.split('/').at(-1).split('.')[0] || path));

@@ -3,6 +3,7 @@ import { Sandbox, Template } from 'e2b';
 import { Contents, DISK, MEMORY, textOf } from './contents.ts';
 import { Violation } from './model.ts';
 import { HOUR_MS } from './rig.ts';
+import { rotateSecret, RULES } from './team.ts';
 
 const POPULATION = { least: 6, most: 12 };
 const MAX_SNAPSHOTS = 4;
@@ -364,7 +365,10 @@ export const OPERATIONS = {
     weight: 4,
     on: RUNNING,
     async run(client, sandbox) {
-      const policy = { denyOut: [`192.0.2.${client.random.between(1, 254)}`] };
+      const policy = {
+        denyOut: [`192.0.2.${client.random.between(1, 254)}`],
+        rules: client.random.pick([RULES, undefined]),
+      };
       const result = await client.checker.attempt(`policy ${sandbox.id}`, () => sandbox.sdk.updateNetwork(policy));
       if (result.error) await afterFailure(client, sandbox, result);
     },
@@ -372,6 +376,7 @@ export const OPERATIONS = {
   kill: { weight: 20, on: EITHER, when: ({ model }) => model.living().length > POPULATION.least, run: kill },
   race: { weight: 8, on: RUNNING, run: race },
   list: { weight: 6, run: list },
+  'rotate-secret': { weight: 3, run: rotateSecret },
   build: {
     weight: 1,
     when: ({ model }) => model.builds === 0,

@@ -8,6 +8,7 @@ import { Channel } from '../../fleet/channel/index.ts';
 import { TestFleet } from '../support/fleet.ts';
 import { WITH_POOL, WITH_THREADS } from '../support/server.ts';
 import { Disk } from './disk.ts';
+import { RECEIVER, startTeam, TEAM_NAME } from './team.ts';
 
 export const HOUR_MS = 3_600_000;
 const CALL_TIMEOUT_MS = 150_000;
@@ -23,6 +24,7 @@ const SETTINGS = {
   AENV_RECORD_KEEP_SECONDS: 20,
   AENV_CHECKPOINT_KEEP_SECONDS: 10,
   AENV_CACHE_SIZE: '96MiB',
+  AENV_WEBHOOK_ALLOWED_RANGES: `${RECEIVER}/32`,
 };
 
 export class Rig {
@@ -48,6 +50,10 @@ export class Rig {
     await Promise.all([this.addHost(), this.addHost()]);
   }
 
+  async addTeam() {
+    this.team = await startTeam(this.fleet.apiServers[0]);
+  }
+
   /** Each has a file system of its own, which can be made full and can lose power. */
   async addHost() {
     const disk = new Disk(this.folder, this.#images);
@@ -67,13 +73,13 @@ export class Rig {
   }
 
   sdkOptions(random) {
-    return { ...random.pick(this.fleet.apiServers).options, requestTimeoutMs: CALL_TIMEOUT_MS };
+    return { ...random.pick(this.fleet.apiServers).options, apiKey: this.team.key, requestTimeoutMs: CALL_TIMEOUT_MS };
   }
 
-  /** For what the SDK has no call. It fails as the SDK does. */
+  /** For what the SDK has no call, as the root key acting for the team. It fails as the SDK does. */
   async call(method, path, body) {
     const apiServer = this.fleet.apiServers[this.#turn++ % this.fleet.apiServers.length];
-    const answer = await apiServer.api(method, path, body);
+    const answer = await apiServer.api(method, path, body, { 'x-team-id': TEAM_NAME });
     if (answer.status >= 400) throw new Error(`${answer.status}: ${answer.body?.message}`);
     return answer.body;
   }
@@ -107,6 +113,7 @@ export class Rig {
   async stop() {
     this.stopped.abort();
     this.channel?.close();
+    this.team?.receiver.stop();
     await this.fleet?.destroy();
   }
 }

@@ -35,6 +35,7 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
     (await storedKeys(rig)).some((key) => /snapshots.*json/.test(key)),
   );
   const atStart = await storedKeys(rig);
+  await rig.addTeam();
 
   let isInjecting = true;
   const hasEnough = () => rig.total('operations') >= operations;
