@@ -5,6 +5,8 @@ export interface WebhookActivities {
   sendEvent(delivery: Delivery): Promise<DeliveryResult>;
 }
 
-export const createWebhookActivities = (attempt: WebhookActivities['sendEvent']): WebhookActivities => ({
-  sendEvent: activity(attempt),
+export const createWebhookActivities = (
+  attempt: (delivery: Delivery, signal: AbortSignal) => Promise<DeliveryResult>,
+): WebhookActivities => ({
+  sendEvent: activity((delivery, context) => attempt(delivery, context.cancellationSignal)),
 });

@@ -9,9 +9,8 @@ import { createImportActivities } from '../activities/import.ts';
 import { createRecoveryActivities } from '../activities/recovery.ts';
 import { createIndexActivities } from '../activities/sandbox-index.ts';
 import { createStorageActivities } from '../activities/storage.ts';
-import { createWebhookActivities } from '../activities/webhooks.ts';
 import { leaseMs } from '../domain/hosts/timing.ts';
-import { NEEDS_HOST, SHARED_QUEUE, WEBHOOK_QUEUE } from '../domain/names.ts';
+import { NEEDS_HOST, SHARED_QUEUE } from '../domain/names.ts';
 import { GarbageCollector } from '../fleet/gc/index.ts';
 import { BuildLogs } from '../store/build-logs.ts';
 import { Builds } from '../store/builds.ts';
@@ -22,7 +21,7 @@ import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { startTemporalWorkers, type TemporalWorkers } from '../temporal/workers.ts';
 import type { Services } from './services.ts';
 import { pullAll } from './templates/importer.ts';
-import { AT_ONCE, WebhookSender } from './webhooks/sender.ts';
+import { startDeliveryWorker } from './webhooks/worker.ts';
 
 const handBack = (): Promise<never> => Promise.reject(ApplicationFailure.nonRetryable('A host does this.', NEEDS_HOST));
 
@@ -67,8 +66,8 @@ export async function startWorkflowWorker(services: Services, endpoint: Temporal
   // Before any workflow chooses a host.
   await registry.reconcile();
   const bundle = await workflowBundle(settings.cacheDir);
-  const sender = new WebhookSender({ ...services, policy: services.webhookPolicy });
-  return startTemporalWorkers({ endpoint, identity: `api/${process.pid}@${hostname()}`, metrics, logger }, [
+  const options = { endpoint, identity: `api/${process.pid}@${hostname()}`, metrics, logger };
+  const shared = await startTemporalWorkers(options, [
     {
       taskQueue: SHARED_QUEUE,
       workflowBundle: bundle,
@@ -77,13 +76,9 @@ export async function startWorkflowWorker(services: Services, endpoint: Temporal
       // After a restart, a workflow's next task waits this long for the API server that had it cached.
       stickyQueueScheduleToStartTimeout: '1s',
     },
-    {
-      taskQueue: WEBHOOK_QUEUE,
-      workflowBundle: bundle,
-      activities: createWebhookActivities((delivery) => sender.attempt(delivery)),
-      maxConcurrentActivityTaskExecutions: AT_ONCE.all,
-      // A delivery may wait for a day, and its history is five events long.
-      maxCachedWorkflows: 0,
-    },
   ]);
+  const deliveries = startDeliveryWorker(services, options, bundle);
+  const finished = Promise.race([shared.finished, deliveries.finished]);
+  finished.catch(() => undefined);
+  return { finished, stop: () => Promise.all([shared.stop(), deliveries.stop()]).then(() => undefined) };
 }

@@ -64,7 +64,9 @@ export const Attempt = z
     responseHttpStatusCode: z.int().optional(),
     responseHeaders: z.string().optional().describe('JSON'),
     responseBody: z.string().optional(),
-    errorClass: z.enum(['http_error', 'dns_error', 'timeout', 'transport_error', 'request_error']).optional(),
+    errorClass: z
+      .enum(['http_error', 'dns_error', 'timeout', 'transport_error', 'request_error', 'canceled'])
+      .optional(),
     errorMessage: z.string().optional(),
     timestamp: z.iso.datetime(),
   })

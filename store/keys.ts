@@ -11,6 +11,7 @@ export const keys = {
   vmmState: (snapshotId: string): string => `snapshots/${sharded(snapshotId)}.state`,
   template: (id: string): string => `templates/${sharded(id)}.json`,
   fleet: 'fleet.json',
+  allWebhooks: 'webhooks/',
   webhooks: (teamId: string): string => `webhooks/${teamId}.json`,
   hosts: 'hosts/',
   host: (name: string): string => `hosts/${name}.json`,

@@ -6,10 +6,12 @@ import type { ClusterSecret } from '../domain/secrets.ts';
 import { type Delivery, MAX_WEBHOOKS, type Webhook, type WebhookFields, WebhooksRecord } from '../domain/webhooks.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
+import { withStoreTimeout } from './outage.ts';
 import { getRecord, updateRecord } from './records.ts';
 
 /** For so long after a change, a retry on another API server may still go by the old registration. */
 const CACHED_MS = 2_000;
+const LOOK_INTERVAL_MS = 30_000;
 
 function named(webhooks: Webhook[], id: string): Webhook {
   const webhook = webhooks.find((each) => each.id === id);
@@ -27,6 +29,8 @@ export class Webhooks {
     fetchMethod: (teamId) => this.list(teamId),
     ignoreFetchAbort: true,
   });
+  #inUse = false;
+  #lookedAt = -Infinity;
 
   constructor(store: ObjectStore, secret: ClusterSecret) {
     this.#store = store;
@@ -34,7 +38,19 @@ export class Webhooks {
   }
 
   async list(teamId: string): Promise<Webhook[]> {
-    return (await getRecord(this.#store, keys.webhooks(teamId), WebhooksRecord))?.webhooks ?? [];
+    const record = await getRecord(this.#store, keys.webhooks(teamId), WebhooksRecord);
+    this.#inUse ||= record !== undefined;
+    return record?.webhooks ?? [];
+  }
+
+  /** Whether any team has had a webhook. One that this process has not met may go unnoticed for half a minute. */
+  async inUse(): Promise<boolean> {
+    if (this.#inUse || performance.now() < this.#lookedAt + LOOK_INTERVAL_MS) return this.#inUse;
+    const records = this.#store.list(keys.allWebhooks)[Symbol.asyncIterator]();
+    if (!(await withStoreTimeout(records.next())).done) this.#inUse = true;
+    await records.return?.();
+    this.#lookedAt = performance.now();
+    return this.#inUse;
   }
 
   async get(teamId: string, id: string): Promise<Webhook> {
@@ -87,6 +103,7 @@ export class Webhooks {
       webhooks: change(record?.webhooks ?? []),
     }));
     this.#recent.delete(teamId);
+    this.#inUse = true;
     return written?.webhooks ?? [];
   }
 }

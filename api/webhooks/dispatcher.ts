@@ -3,7 +3,7 @@ import type { Logger } from 'pino';
 import type { Database } from '../../db/database.ts';
 import { claimEvents, markDispatched } from '../../db/events.ts';
 import { mayPass } from '../../domain/errors.ts';
-import type { FeedEvent } from '../../domain/feed.ts';
+import { EVENT_KEEP_MS, type FeedEvent } from '../../domain/feed.ts';
 import { detailsOf, summaryOf } from '../../domain/labels.ts';
 import { DELIVERY_WORKFLOW, deliveryWorkflowId, WEBHOOK_QUEUE } from '../../domain/names.ts';
 import type { Delivery, Webhook } from '../../domain/webhooks.ts';
@@ -35,6 +35,8 @@ async function start(client: Client, delivery: Delivery): Promise<void> {
         workflowId: deliveryWorkflowId(webhookId, event.id),
         workflowIdReusePolicy: 'REJECT_DUPLICATE',
         taskQueue: WEBHOOK_QUEUE,
+        // Once the last team with a webhook is removed, nothing may poll that queue again.
+        workflowExecutionTimeout: EVENT_KEEP_MS,
         args: [delivery],
         staticSummary: summaryOf('Deliver', event.type),
         staticDetails: detailsOf({ Sandbox: event.sandbox_id, Team: event.sandbox_team_id, Webhook: webhookId }),

@@ -22,6 +22,8 @@ export interface PostOptions {
   body: string;
   /** For all of it, from the look-up to the answer's body. */
   timeoutMs: number;
+  /** So that no receiver holds up the server's stop. */
+  signal?: AbortSignal;
   policy: AddressPolicy;
   /** Unlike the system's, it takes none of the threads that the server's own look-ups and files wait for. */
   resolver: Resolver;
@@ -48,17 +50,27 @@ async function beginningOf(response: IncomingMessage): Promise<string> {
 }
 
 /** It follows no redirect. What the receiver or the network does wrong is an outcome, whose message has no URL. */
-export async function post(url: URL, { headers, body, timeoutMs, policy, resolver }: PostOptions): Promise<Outcome> {
-  const signal = AbortSignal.timeout(timeoutMs);
-  const found = await addressesOf(hostOf(url), resolver);
+export async function post(url: URL, options: PostOptions): Promise<Outcome> {
+  const { headers, body, timeoutMs, policy, resolver } = options;
+  const deadline = AbortSignal.timeout(timeoutMs);
+  const signal = AbortSignal.any([deadline, ...(options.signal ? [options.signal] : [])]);
+  const interruption = (): Outcome =>
+    deadline.aborted
+      ? { errorClass: 'timeout', errorMessage: `No answer came in ${timeoutMs / 1000} s.` }
+      : { errorClass: 'canceled', errorMessage: 'The attempt was interrupted, as when the server stops.' };
+  const found = await new Promise<string[]>((resolve) => {
+    signal.addEventListener('abort', () => resolve([]));
+    void addressesOf(hostOf(url), resolver).then(resolve);
+  });
+  if (signal.aborted) return interruption();
   if (found.length === 0) return { errorClass: 'dns_error', errorMessage: "DNS has no address for the URL's host." };
   const permitted = (await policy.permitted(found)).map((address) => ({ address, family: isIP(address) }));
   if (permitted.length === 0) return { errorClass: 'request_error', errorMessage: `The URL's host ${CLOSED_ADDRESS}.` };
 
   // The socket gets the addresses that were checked, since DNS could give others a second time.
   const lookup: LookupFunction = (_host, _options, callback) => setImmediate(callback, null, permitted);
-  const options = { method: 'POST', headers, signal, lookup, autoSelectFamily: true, agent: false };
-  const request = (url.protocol === 'https:' ? https : http)(url, options).on('error', () => undefined);
+  const settings = { method: 'POST', headers, signal, lookup, autoSelectFamily: true, agent: false };
+  const request = (url.protocol === 'https:' ? https : http)(url, settings).on('error', () => undefined);
   try {
     // A receiver that switches protocols gets its connection closed, with no other event.
     const closed = once(request, 'close').then(() => Promise.reject(new Error('closed')));
@@ -72,7 +84,7 @@ export async function post(url: URL, { headers, body, timeoutMs, policy, resolve
     if (status >= 200 && status < 300) return answer;
     return { ...answer, errorClass: 'http_error', errorMessage: `The receiver answered ${status}.` };
   } catch (error) {
-    if (signal.aborted) return { errorClass: 'timeout', errorMessage: `No answer came in ${timeoutMs / 1000} s.` };
+    if (signal.aborted) return interruption();
     const { code = 'no answer' } = error as NodeJS.ErrnoException;
     return { errorClass: 'transport_error', errorMessage: `The connection failed (${code}).` };
   } finally {

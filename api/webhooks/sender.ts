@@ -42,7 +42,7 @@ export class WebhookSender {
   }
 
   /** Fails unless the delivery is over. */
-  async attempt(delivery: Delivery): Promise<DeliveryResult> {
+  async attempt(delivery: Delivery, signal?: AbortSignal): Promise<DeliveryResult> {
     const webhook = await this.#options.webhooks.of(delivery);
     if (!webhook?.enabled || !webhook.events.includes(delivery.event.type)) return 'unwanted';
     const { id, teamId } = webhook;
@@ -52,7 +52,7 @@ export class WebhookSender {
     }
     for (const key of [id, teamId]) this.#underWay.set(key, countOf(key) + 1);
     try {
-      await this.#send(webhook, delivery.event);
+      await this.#send(webhook, delivery.event, signal);
       return 'delivered';
     } finally {
       for (const key of [id, teamId]) {
@@ -62,7 +62,11 @@ export class WebhookSender {
     }
   }
 
-  async #send({ id: webhookId, teamId, url, sealedSecret }: Webhook, event: FeedEvent): Promise<void> {
+  async #send(
+    { id: webhookId, teamId, url, sealedSecret }: Webhook,
+    event: FeedEvent,
+    signal?: AbortSignal,
+  ): Promise<void> {
     const { policy, database, secret, logger } = this.#options;
     const [id, body, begunAt] = [randomUUID(), JSON.stringify(event), Date.now()];
     const headers = {
@@ -77,6 +81,7 @@ export class WebhookSender {
       headers,
       body,
       timeoutMs: TIMEOUT_MS,
+      signal,
       policy,
       resolver: this.#resolver,
     });

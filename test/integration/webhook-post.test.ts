@@ -137,6 +137,8 @@ test('a receiver that misbehaves ends the attempt, and little of its answer is k
   const receiver = await receiverAt(ALLOWED);
   const outcomeOf = (respond, options) => ((receiver.respond = respond), send(receiver.url, options));
   expect((await outcomeOf(() => undefined, { timeoutMs: 200 })).errorClass).toBe('timeout');
+  const stop = new AbortController();
+  expect((await outcomeOf(() => stop.abort(), { signal: stop.signal })).errorClass).toBe('canceled');
   expect((await outcomeOf((res) => res.destroy())).errorClass).toBe('transport_error');
   expect((await outcomeOf((res) => res.socket.end('nonsense\r\n\r\n'))).errorClass).toBe('transport_error');
   const upgrade = 'HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n';
@@ -202,4 +204,16 @@ test('an event goes by the registration of its time or a later one, and nowhere 
   expect([old.requests.length, moved.requests.length]).toEqual([1, 1]);
   await webhooks.removeTeam(webhook.teamId);
   await expect.poll(() => attempt(webhook)).toBe('unwanted');
+});
+
+test('a process finds that webhooks are in use with one look at the store, and looks again only after a while', async () => {
+  const { add, store } = await senderWithStore();
+  const [early, late] = [1, 2].map(() => new Webhooks(store, new ClusterSecret('a')));
+  expect(await early.inUse()).toBe(false);
+  await add(randomUUID(), { url: 'http://hook.test' });
+  const clock = vi.spyOn(performance, 'now').mockReturnValue(0);
+  onTestFinished(() => clock.mockRestore());
+  expect([await early.inUse(), await late.inUse()]).toEqual([false, true]);
+  clock.mockReturnValue(1e9);
+  expect(await early.inUse()).toBe(true);
 });

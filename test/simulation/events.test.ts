@@ -5,6 +5,7 @@ import { Sandbox } from 'e2b';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
 import { Database } from '../../db/database.ts';
 import { EventType } from '../../domain/feed.ts';
+import { WEBHOOK_QUEUE } from '../../domain/names.ts';
 import { textOf, toJson } from '../samples/histories.ts';
 import { startReceiver } from '../support/receiver.ts';
 import { eventually } from '../support/server.ts';
@@ -49,6 +50,14 @@ async function webhookOf(team, more) {
   const received = (count) => eventually(() => receiver.requests.length >= count && receiver.requests);
   return Object.assign(receiver, { id: body.id, path, received });
 }
+
+test('no API server polls for deliveries before there is a webhook', async () => {
+  const { pollers } = await fleet.temporal.workflowService.describeTaskQueue({
+    namespace: 'fleet',
+    taskQueue: { name: WEBHOOK_QUEUE },
+  });
+  expect(pollers).toEqual([]);
+});
 
 test('the feed, the history and signed deliveries tell a whole life, and name the key of each call', async () => {
   const [team, other] = [await newTeam(), await newTeam()];
@@ -316,7 +325,9 @@ test('administrative changes are logged, also while the database is down, and re
   ]);
   expect(JSON.stringify(await logged())).not.toContain(team.key.slice(8));
   const { stdout } = await fleet.aenv(['audit', '--since', '1h', '--key', team.keyName, '-o', 'table']);
-  expect(stdout).toMatch(/^TIME .*\n.* audited-key +audited +POST \/events\/webhooks +hook .*$/);
+  expect(stdout).toMatch(
+    /^TIME .*\n.* audited-key +audited +POST \/events\/webhooks +hook .*\n.* POST \/secrets +model .*$/,
+  );
 });
 
 test('events wait out an outage of the database, and a new one has the runs again', { tags: ['full'] }, async () => {
