@@ -123,7 +123,7 @@ function openObjects(schema, path) {
 test("each route that is not E2B's refuses an unknown field, as its description says, and E2B's do not", async () => {
   // The JS SDK's description lacks these.
   const theirs = [...publishedByE2b(), 'GET /health', 'GET /templates/x/builds', 'GET /unstable/sandboxes/x/record'];
-  theirs.push(...names().filter((name) => name.includes(' /events/')));
+  theirs.push(...names().filter((name) => / \/events\/|\/paused-retention$/.test(name)));
   expect(names().filter((name) => !theirs.includes(name))).toContain('POST /keys');
   for (const { name, description, requestBody } of operations()) {
     const isOurs = !theirs.includes(name);
