@@ -1,3 +1,4 @@
+import ipaddr from 'ipaddr.js';
 import { type AddressRange, overlaps, parseRange } from '../util/address-range.ts';
 
 /** Where nothing connects on a user's behalf, unless the operator allows it. */
@@ -22,4 +23,22 @@ export const CLOSED_RANGES = [
 export function isInClosedRange(address: string, allowedRanges: AddressRange[]): boolean {
   const holds = overlaps.bind(undefined, parseRange(address));
   return CLOSED_RANGES.some(holds) && !allowedRanges.some(holds);
+}
+
+const GLOBAL_UNICAST = ipaddr.parseCIDR('2000::/3');
+/** An IPv4 address as a socket or a NAT64 gateway takes it. */
+const CARRIERS = ['::ffff:0:0/96', '64:ff9b::/96'].map((range) => ipaddr.parseCIDR(range));
+
+/** Where a packet to this address ends up, in one spelling. */
+export function destinationOf(text: string): ipaddr.IPv4 | ipaddr.IPv6 {
+  const address = ipaddr.parse(text);
+  const isCarried = address.kind() === 'ipv6' && CARRIERS.some((range) => address.match(range));
+  return ipaddr.fromByteArray(address.toByteArray().slice(isCarried ? -4 : 0));
+}
+
+/** Of IPv4 or IPv6. */
+export function isInPublicRange(text: string): boolean {
+  const address = destinationOf(text);
+  if (address.kind() === 'ipv4') return !isInClosedRange(address.toString(), []);
+  return address.match(GLOBAL_UNICAST) && address.range() === 'unicast';
 }

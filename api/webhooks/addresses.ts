@@ -3,32 +3,16 @@ import { lookup } from 'node:dns/promises';
 import { BlockList, isIP, isIPv6 } from 'node:net';
 import { networkInterfaces } from 'node:os';
 import { type Client, Connection } from '@temporalio/client';
-import ipaddr from 'ipaddr.js';
 import { LRUCache } from 'lru-cache';
 import type { Settings } from '../../config/settings/schema.ts';
-import { isInClosedRange } from '../../domain/closed-ranges.ts';
+import { destinationOf, isInPublicRange } from '../../domain/closed-ranges.ts';
 import type { Fleet } from '../../fleet/index.ts';
 import { hasCode } from '../../util/errors.ts';
 
-const GLOBAL_UNICAST = ipaddr.parseCIDR('2000::/3');
-/** An IPv4 address as a socket or a NAT64 gateway takes it. */
-const CARRIERS = ['::ffff:0:0/96', '64:ff9b::/96'].map((range) => ipaddr.parseCIDR(range));
 const SERVICES_CACHED_MS = 60_000;
 
 /** The URL's host, without the brackets of an IPv6 address. */
 export const hostOf = (url: string | URL): string => new URL(url).hostname.replace(/^\[|\]$/g, '');
-
-/** Where a packet to this address ends up, in one spelling. */
-function destinationOf(text: string): ipaddr.IPv4 | ipaddr.IPv6 {
-  const address = ipaddr.parse(text);
-  const isCarried = address.kind() === 'ipv6' && CARRIERS.some((range) => address.match(range));
-  return ipaddr.fromByteArray(address.toByteArray().slice(isCarried ? -4 : 0));
-}
-
-const isPublic = (address: ipaddr.IPv4 | ipaddr.IPv6): boolean =>
-  address.kind() === 'ipv4'
-    ? !isInClosedRange(address.toString(), [])
-    : address.match(GLOBAL_UNICAST) && address.range() === 'unicast';
 
 /** The names or addresses of Temporal, the database, the store and the hosts. */
 export async function servicesOf(parts: { settings: Settings; client: Client; fleet: Fleet }): Promise<string[]> {
@@ -69,7 +53,7 @@ export class AddressPolicy {
       const destination = destinationOf(address);
       return this.#allowed.check(destination.toString(), destination.kind());
     };
-    const open = addresses.filter((address) => isAllowed(address) || isPublic(destinationOf(address)));
+    const open = addresses.filter((address) => isAllowed(address) || isInPublicRange(address));
     if (open.every(isAllowed)) return open;
     const own = await this.#own();
     return open.filter((address) => isAllowed(address) || !own.has(destinationOf(address).toString()));

@@ -3,23 +3,12 @@ import type { LookupAddress, LookupOptions } from 'node:dns';
 import { lookup } from 'node:dns/promises';
 import { isIP, type LookupFunction } from 'node:net';
 import { networkInterfaces } from 'node:os';
-import ipaddr from 'ipaddr.js';
-import { isInClosedRange } from '../../domain/closed-ranges.ts';
-
-const GLOBAL_UNICAST = ipaddr.IPv6.parseCIDR('2000::/3');
+import { destinationOf, isInPublicRange } from '../../domain/closed-ranges.ts';
 
 export class PrivateAddress extends Error {}
 
-export function isInPublicRange(text: string): boolean {
-  const address = ipaddr.process(text);
-  if (address instanceof ipaddr.IPv4) return !isInClosedRange(address.toString(), []);
-  // NAT64 leads to the IPv4 address in the last four bytes.
-  if (address.range() === 'rfc6052') return isInPublicRange(address.toByteArray().slice(-4).join('.'));
-  return address.match(GLOBAL_UNICAST) && address.range() === 'unicast';
-}
-
 function isPublic(text: string): boolean {
-  const spelt = (address: string): string => ipaddr.process(address).toString();
+  const spelt = (address: string): string => destinationOf(address).toString();
   const own = Object.values(networkInterfaces()).flatMap((addresses = []) => addresses);
   return isInPublicRange(text) && !own.some(({ address }) => spelt(address) === spelt(text));
 }

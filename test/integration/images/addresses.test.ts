@@ -9,7 +9,7 @@ import { buffer } from 'node:stream/consumers';
 import { setDefaultCACertificates } from 'node:tls';
 import { execa } from 'execa';
 import { afterAll, beforeAll, beforeEach, expect, test, vi } from 'vitest';
-import { isInPublicRange } from '../../../host/images/public-addresses.ts';
+import { isInPublicRange } from '../../../domain/closed-ranges.ts';
 import { Certificates } from '../../support/certificates.ts';
 import { listen, serveImage, sources } from '../../support/image-server.ts';
 import { file, image, layer } from '../../support/images.ts';
