@@ -13,6 +13,8 @@ const HIDDEN = '[hidden]';
 const SHOWN_TEXT = ['name', 'team'];
 const ID_FIELD = /^id$|ID$/;
 
+type Action = Pick<Route, 'method' | 'path'>;
+
 export const isAudited = ({ method, admin, audited }: Route): boolean => method !== 'get' && Boolean(admin ?? audited);
 
 const fieldsOf = (value: unknown): [string, unknown][] =>
@@ -26,7 +28,7 @@ function shown([name, value]: [string, unknown]): [string, unknown] {
   return [name, value === undefined || fieldsOf(value).every(([, inner]) => isPlain(inner)) ? value : HIDDEN];
 }
 
-function entryOf({ method, path }: Route, { params, query, body, caller }: Call, answer: unknown): AuditEntry {
+function entryOf({ method, path }: Action, { params, query, body, caller }: Call, answer: unknown): AuditEntry {
   const ids = fieldsOf(answer).filter(([name, value]) => ID_FIELD.test(name) && isText(value));
   const details = Object.fromEntries([...[query, body].flatMap(fieldsOf).map(shown), ...ids]);
   const subject = Object.values(params).join(' ') || (isText(details.name) ? details.name : '');
@@ -55,7 +57,7 @@ export class AuditLog {
   }
 
   /** Records a call once `handle` is over, unless it was refused, and so changed nothing. */
-  async around<Answer>(declared: Route, call: Call, handle: () => Promise<Answer>): Promise<Answer> {
+  async around<Answer>(declared: Action, call: Call, handle: () => Promise<Answer>): Promise<Answer> {
     const answer = await handle().catch(async (error: unknown) => {
       if (!isRefusal(error)) await this.#record({ ...entryOf(declared, call, undefined), failed: true });
       throw error;

@@ -232,6 +232,13 @@ describe('a public template', () => {
     expect(await listed(blue)).not.toContain('red/shared');
   });
 
+  test('that a build has marked is in the audit log, and other builds are not', async () => {
+    const entries = (await root.api('GET', '/admin/audit')).body.filter(
+      ({ action }) => action === 'POST /v3/templates',
+    );
+    expect(entries).toMatchObject([{ key: red.keyName, details: { public: true, templateID: shared.templateID } }]);
+  });
+
   test('is changed only by its owner', async () => {
     const { sandboxId } = await sandboxOf(blue);
     for (const name of ['red/shared', shared.templateID]) {
