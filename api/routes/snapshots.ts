@@ -156,7 +156,7 @@ export function snapshotRoutes(services: Services): Route[] {
       },
     ),
 
-    route('DELETE /snapshots/{id}', { summary: 'Delete a snapshot' }, ({ params, caller }) =>
+    route('DELETE /snapshots/{id}', { summary: 'Delete a snapshot', audited: true }, ({ params, caller }) =>
       deleteVersions(catalog, catalogOf(caller), params.id),
     ),
 

@@ -194,7 +194,7 @@ export function templateRoutes({ catalog, catalogOf, builds, storage }: Services
 
     route(
       'DELETE /templates/{id}',
-      { summary: 'Delete a template or a snapshot, or one tag of it' },
+      { summary: 'Delete a template or a snapshot, or one tag of it', audited: true },
       async ({ params, caller }) => {
         const visible = catalogOf(caller);
         if (params.id.includes(':')) return deleteVersions(catalog, visible, params.id);

@@ -69,7 +69,7 @@ export const tagRoutes = ({ catalog, catalogOf }: Services): Route[] =>
 
     route(
       'DELETE /templates/tags',
-      { summary: 'Remove tags', body: RemoveTags },
+      { summary: 'Remove tags', audited: true, body: RemoveTags },
       async ({ body: { name, tags }, caller }) => {
         if (name.tag !== undefined) throw new AenvError('invalid', 'name: must have no tag; list it in tags');
         const visible = catalogOf(caller);

@@ -14,11 +14,19 @@ const SERVICES_CACHED_MS = 60_000;
 /** The URL's host, without the brackets of an IPv6 address. */
 export const hostOf = (url: string | URL): string => new URL(url).hostname.replace(/^\[|\]$/g, '');
 
-/** The names or addresses of Temporal, the database, the store and the hosts. */
+/** The names or addresses of the API's domain, Temporal and its UI, the database, the store and the hosts. */
 export async function servicesOf(parts: { settings: Settings; client: Client; fleet: Fleet }): Promise<string[]> {
   const { settings, client, fleet } = parts;
   const temporal = client.connection instanceof Connection ? `grpc://${client.connection.options.address}` : undefined;
-  const urls = [temporal, settings.databaseUrl, settings.s3Endpoint, ...(await fleet.live()).map(({ url }) => url)];
+  const { domain, temporalUiUrl, databaseUrl, s3Endpoint } = settings;
+  const urls = [
+    domain && `https://api.${domain}`,
+    temporal,
+    temporalUiUrl,
+    databaseUrl,
+    s3Endpoint,
+    ...(await fleet.live()).map(({ url }) => url),
+  ];
   return urls.flatMap((url = '') => (URL.canParse(url) && hostOf(url)) || []);
 }
 

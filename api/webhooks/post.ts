@@ -7,7 +7,8 @@ import { isIP, type LookupFunction } from 'node:net';
 import type { Attempt } from '../../domain/webhooks.ts';
 import { type AddressPolicy, hostOf } from './addresses.ts';
 
-const MAX_RESPONSE_BYTES = 8 << 10;
+/** Of the body, and of the headers. Each attempt's go into the database, which all teams share. */
+const MAX_RESPONSE_BYTES = 1 << 10;
 
 export const CLOSED_ADDRESS =
   "is a private address or one of the platform's own; the operator can allow it with AENV_WEBHOOK_ALLOWED_RANGES";
@@ -49,6 +50,14 @@ async function beginningOf(response: IncomingMessage): Promise<string> {
   return bytes.toString('utf8', 0, MAX_RESPONSE_BYTES);
 }
 
+function firstHeadersOf({ headers }: IncomingMessage): string {
+  let length = 0;
+  const fitting = Object.entries(headers).filter(
+    (pair) => (length += JSON.stringify(pair).length) <= MAX_RESPONSE_BYTES,
+  );
+  return JSON.stringify(Object.fromEntries(fitting));
+}
+
 /** It follows no redirect. What the receiver or the network does wrong is an outcome, whose message has no URL. */
 export async function post(url: URL, options: PostOptions): Promise<Outcome> {
   const { headers, body, timeoutMs, policy, resolver } = options;
@@ -78,7 +87,7 @@ export async function post(url: URL, options: PostOptions): Promise<Outcome> {
     const status = response.statusCode ?? 0;
     const answer = {
       responseHttpStatusCode: status,
-      responseHeaders: JSON.stringify(response.headers),
+      responseHeaders: firstHeadersOf(response),
       responseBody: await beginningOf(response),
     };
     if (status >= 200 && status < 300) return answer;

@@ -41,15 +41,13 @@ export class WebhookSender {
     this.#options = options;
   }
 
-  /** Fails unless the delivery is over. */
-  async attempt(delivery: Delivery, signal?: AbortSignal): Promise<DeliveryResult> {
+  /** Fails unless the delivery is over, or has not been tried since too many are under way. */
+  async attempt(delivery: Delivery, signal?: AbortSignal): Promise<DeliveryResult | 'put-off'> {
     const webhook = await this.#options.webhooks.of(delivery);
     if (!webhook?.enabled || !webhook.events.includes(delivery.event.type)) return 'unwanted';
     const { id, teamId } = webhook;
     const countOf = (key: string): number => this.#underWay.get(key) ?? 0;
-    if (countOf(id) >= AT_ONCE.webhook || countOf(teamId) >= AT_ONCE.team) {
-      throw new AenvError('unavailable', 'Too many deliveries to this webhook or its team are under way.');
-    }
+    if (countOf(id) >= AT_ONCE.webhook || countOf(teamId) >= AT_ONCE.team) return 'put-off';
     for (const key of [id, teamId]) this.#underWay.set(key, countOf(key) + 1);
     try {
       await this.#send(webhook, delivery.event, signal);

@@ -82,7 +82,9 @@ function sdkUrlOf({
 
 /** What the environment says, for the server at `chosenUrl` if there is one. E2B's key counts only for E2B's URL. */
 export function givenCredentials(env: NodeJS.ProcessEnv, chosenUrl?: string): Partial<Credentials> {
-  const sdkUrl = sdkUrlOf(env);
+  // A key of aenv's own that differs from the SDK's shows that the SDK's domain is another server.
+  const isOtherServer = env.AENV_API_KEY && env.AENV_API_KEY !== env.E2B_API_KEY;
+  const sdkUrl = sdkUrlOf(isOtherServer ? { E2B_API_URL: env.E2B_API_URL } : env);
   const url = chosenUrl ?? (env.AENV_URL ? parseServerUrl(env.AENV_URL, 'AENV_URL') : sdkUrl);
   if (env.AENV_API_KEY) return { url, apiKey: parseApiKey(env.AENV_API_KEY, 'AENV_API_KEY') };
   return {

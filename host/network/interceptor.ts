@@ -41,6 +41,7 @@ export interface Interception {
 /** Ends a guest's TLS, adds its rule's headers to each request, and sends that to the verified server. */
 export class Interceptor {
   readonly #options: InterceptorOptions;
+  readonly #streams: StreamCount = { open: 0 };
   #trusted: SecureContext | undefined;
 
   constructor(options: InterceptorOptions) {
@@ -62,7 +63,10 @@ export class Interceptor {
     const guest = await this.#accept(interception, isHttp2 ? HTTP_2 : HTTP_1);
     const rule = this.#ruleOf(interception);
     // A session on a connection that has already broken would never hear of that.
-    if (isHttp2) return upstream.destroyed ? void guest.destroy() : relayHttp2(guest, rule, upstream, streams);
+    if (isHttp2)
+      return upstream.destroyed
+        ? void guest.destroy()
+        : relayHttp2(guest, rule, upstream, { guest: streams, host: this.#streams });
     let isFirst = true;
     relayHttp1(guest, rule, () => {
       // A failure is the first request's answer. The server may have closed a connection that lay idle.

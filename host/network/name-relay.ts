@@ -10,6 +10,7 @@ import { Dialer, type DialerOptions } from './dialer.ts';
 import type { Interceptor } from './interceptor.ts';
 import { allowsAddress, allowsName, diverts, isOpen, type Policy } from './policy.ts';
 import { NAME_RELAY_PORTS, type RelayPorts } from './rules.ts';
+import { isWithinShare, type Share } from './share.ts';
 import type { Slot } from './slot.ts';
 import { httpHost, type NameReader, tlsProtocols, tlsServerName } from './wanted-name.ts';
 
@@ -17,7 +18,7 @@ const MAX_GREETING_BYTES = 64 << 10;
 /** Each read parses the greeting afresh, so a guest may not send it a byte at a time. */
 const MAX_GREETING_READS = 128;
 const MAX_CONNECTIONS = 16_384;
-const MAX_CONNECTIONS_PER_GUEST = 512;
+const CONNECTIONS: Share = { each: 512, crowdedAt: MAX_CONNECTIONS / 2, eachWhenCrowded: 8 };
 /** Each takes a thread of `aenv-netns`. */
 const MAX_LOOK_UPS = 8;
 const NO_LOOK_UP = 'could not learn what a guest has dialled; header rules and proxies need nf_conntrack_netlink';
@@ -121,7 +122,7 @@ export async function startNameRelay(options: NameRelayOptions): Promise<NameRel
   /** Throws if the connection is to be cut. */
   async function relay(guest: Socket, relayPort: number, cut: () => void): Promise<void> {
     const slot = options.slotAt(guest.remoteAddress ?? '');
-    if (!slot?.policy || slot.watchers.size >= MAX_CONNECTIONS_PER_GUEST) return cut();
+    if (!slot?.policy || !isWithinShare(CONNECTIONS, slot.watchers.size, connections.size)) return cut();
     const closed = new AbortController();
     const { signal } = closed;
     let survives: (policy: Policy) => boolean = () => true;

@@ -10,15 +10,16 @@ import {
 } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
 import { Refusal, type Rule } from './ruled-requests.ts';
+import { isWithinShare, type Share } from './share.ts';
 
 const MAX_STREAMS_PER_CONNECTION = 100;
 /** Each may hold a window's worth of the host's memory. */
-const MAX_STREAMS_PER_GUEST = 512;
+const STREAMS: Share = { each: 512, crowdedAt: 2_048, eachWhenCrowded: 8 };
 /** The default of 64 KiB would slow a download from a distant server. */
 const WINDOW_BYTES = 512 << 10;
 const SESSION_OPTIONS = { maxSessionMemory: 64 };
 
-/** Shared by all connections of one guest. */
+/** Shared by all connections of one guest, or of the host. */
 export interface StreamCount {
   open: number;
 }
@@ -80,7 +81,7 @@ async function forward(
   });
   upstream.on('error', ignore).once('close', () => {
     // After an early answer the guest may still be sending.
-    if (stream.writableEnded) stream.resume();
+    if (stream.headersSent && stream.writableEnded) stream.resume();
     else if (upstream.rstCode === constants.NGHTTP2_REFUSED_STREAM) stream.close(upstream.rstCode);
     else abort();
   });
@@ -93,7 +94,12 @@ function refuse(stream: ServerHttp2Stream, error: unknown): void {
 }
 
 /** Passes each stream of the guest's connection on as a stream of `upstream`, with no deadline. */
-export function relayHttp2(guest: TLSSocket, rule: Rule, upstream: TLSSocket, streams: StreamCount): void {
+export function relayHttp2(
+  guest: TLSSocket,
+  rule: Rule,
+  upstream: TLSSocket,
+  counts: Record<'guest' | 'host', StreamCount>,
+): void {
   const client = connect(`https://${rule.name}`, {
     ...SESSION_OPTIONS,
     createConnection: () => upstream,
@@ -111,11 +117,13 @@ export function relayHttp2(guest: TLSSocket, rule: Rule, upstream: TLSSocket, st
 
   server.on('stream', (stream, headers) => {
     stream.on('error', ignore);
-    if (streams.open >= MAX_STREAMS_PER_GUEST) {
-      return refuse(stream, new Refusal(429, `The sandbox has ${MAX_STREAMS_PER_GUEST} requests under way.`));
+    if (!isWithinShare(STREAMS, counts.guest.open, counts.host.open)) {
+      return refuse(stream, new Refusal(429, `The sandbox has ${counts.guest.open} requests under way.`));
     }
-    streams.open++;
-    stream.once('close', () => streams.open--);
+    for (const count of Object.values(counts)) {
+      count.open++;
+      stream.once('close', () => count.open--);
+    }
     forward(stream, headers, rule, client).catch((error: unknown) => refuse(stream, error));
   });
 }

@@ -144,7 +144,7 @@ test('a receiver that misbehaves ends the attempt, and little of its answer is k
   const upgrade = 'HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n';
   expect((await outcomeOf((res) => res.socket.write(upgrade))).errorClass).toBe('transport_error');
   const endless = await outcomeOf((res) => res.write('x'.repeat(1 << 20)));
-  expect([endless.errorClass, endless.responseBody.length]).toEqual([undefined, 8192]);
+  expect([endless.errorClass, endless.responseBody.length]).toEqual([undefined, 1024]);
   const broken = await outcomeOf((res) => res.write('half', () => res.destroy()));
   expect([broken.errorClass, broken.responseHttpStatusCode]).toEqual([undefined, 200]);
   expect((await send('http://unknown.test')).errorClass).toBe('dns_error');

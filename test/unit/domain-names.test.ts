@@ -87,5 +87,6 @@ test("the aenv command follows E2B_DOMAIN, unless a URL is set or it is hosted E
     url: 'http://localhost:8000',
     apiKey: 'own',
   });
+  expect((await find({ E2B_DOMAIN: 'a.test', AENV_API_KEY: 'own' })).url).toBe('http://localhost:8000');
   await expect(find({ E2B_DOMAIN: 'https://a.test' })).rejects.toThrow('E2B_DOMAIN is not a host name');
 });

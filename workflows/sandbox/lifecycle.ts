@@ -10,6 +10,7 @@ import { after, afterStart, afterStop, type Started, ttlCounts } from '../../dom
 import { reasonFor, refusal, shared, UNTIL_ANSWERED } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
+import type { Occasion } from './events.ts';
 import { type Captured, type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
 import {
   firstStart,
@@ -158,6 +159,8 @@ export class SandboxLifecycle {
 
   /** The sandbox runs afterwards. If the snapshot does not start, the sandbox is as it was. */
   async rollBack({ snapshot, name, timeoutSeconds }: RollbackRequest): Promise<boolean> {
+    const occasion: Occasion | undefined =
+      this.status.state === 'paused' ? undefined : { type: 'updated', changed: 'rollback' };
     await this.suspend({ reason: 'in case the rollback fails' });
     const start = (): Promise<Started> =>
       this.#machines.start(
@@ -167,6 +170,7 @@ export class SandboxLifecycle {
         { prefer: this.status.host },
       );
     await this.#startOrCarryOn(snapshot, start, timeoutSeconds);
+    if (occasion) this.states.note(occasion);
     return true;
   }
 
@@ -241,7 +245,7 @@ export class SandboxLifecycle {
       tags: [tag],
       build: { id: buildId, snapshot, resources, sandboxId, createdAt: new Date().toISOString() },
     });
-    this.states.noteSnapshot();
+    this.states.note({ type: 'checkpointed' });
     return true;
   }
 

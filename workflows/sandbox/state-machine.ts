@@ -49,9 +49,9 @@ export class StateMachine {
     this.#publish(status, { certain: false, occasion });
   }
 
-  /** Tells of a user's snapshot, which changes no status. Histories of 0.1.0 have no such write. */
-  noteSnapshot(): void {
-    if (patched('snapshot-event')) this.set(this.status, { type: 'checkpointed' });
+  /** Tells of what no change of status shows. Histories of 0.1.0 have no such write. */
+  note(occasion: Occasion): void {
+    if (patched('events')) this.set(this.status, occasion);
   }
 
   /** The outcome of the intent that the sandbox is in. */
