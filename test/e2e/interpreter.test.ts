@@ -1,22 +1,28 @@
 // The code interpreter's template, through E2B's SDKs. It takes minutes to assemble and build.
 import { rm, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
+import { Sandbox } from '@e2b/code-interpreter';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
-import { AENV } from '../support/server.ts';
+import { startModelApi } from '../support/model-api.ts';
+import { startOutside } from '../support/outside.ts';
+import { AENV, requireNoRouteOut } from '../support/server.ts';
 import { pythonWithOldSdk } from '../support/toolchain.ts';
 import { clientsOf, PYTHON_PROGRAM } from './clients/domain.ts';
-import { interpreter } from './clients/interpreter.ts';
+import { interpreter, OPTIONS, SLOW } from './clients/interpreter.ts';
 import { javascript } from './clients/javascript.ts';
 import { World } from './clients/world.ts';
 
 const world = new World();
+let outside, model;
 
 /** Its cache can hold nothing, and the suite has no network. */
 const offline = (...args) =>
   world.node([AENV, 'interpreter', ...args], { env: { AENV_CACHE_DIR: join(world.home, 'no-cache') }, reject: false });
 
 beforeAll(async () => {
-  await world.start();
+  requireNoRouteOut();
+  [outside, model] = await Promise.all([startOutside(), startModelApi()]);
+  await world.start({ AENV_DNS_SERVERS: outside.resolver, AENV_EGRESS_CA: model.authority.cert });
   await writeFile(join(world.home, 'no-cache'), '');
   const withoutServer = { AENV_CACHE_DIR: process.env.AENV_CACHE_DIR, E2B_API_URL: undefined, E2B_API_KEY: undefined };
   await world.node([AENV, 'interpreter', '--save', 'image.tar'], { env: withoutServer });
@@ -24,7 +30,7 @@ beforeAll(async () => {
   expect(exitCode, stderr).toBe(0);
   await rm(join(world.home, 'image.tar'));
 }, 900_000);
-afterAll(() => world.stop());
+afterAll(() => Promise.all([world.stop(), outside?.stop(), model?.stop()]));
 
 test.for([
   [['--from-file', 'missing.tar'], 'missing.tar is not a file'],
@@ -38,6 +44,21 @@ test.for([
 const PATIENT = { timeout: 300_000 };
 describe('Python and Bash:', PATIENT, () => interpreter(world));
 describe('JavaScript:', PATIENT, javascript);
+
+test('code in each kernel reaches a name with a header rule', PATIENT, async () => {
+  const rules = { 'model.test': [{ transform: { headers: { 'X-Key': 'added' } } }] };
+  const sandbox = await Sandbox.create({ ...OPTIONS, network: { rules } });
+  const calls = {
+    python: 'import requests; print(requests.get("https://model.test").text)',
+    javascript: 'console.log(await (await fetch("https://model.test")).text())',
+  };
+  for (const [language, code] of Object.entries(calls)) {
+    const { error, logs } = await sandbox.runCode(code, { ...SLOW, language });
+    expect([error, logs.stdout.join('')]).toEqual([undefined, 'a completion\n']);
+  }
+  expect((await model.requests()).map(({ headers }) => headers['x-key'])).toEqual(['added', 'added']);
+  await sandbox.kill();
+});
 
 describe('by E2B_DOMAIN alone:', PATIENT, () => {
   let clients, id;
