@@ -1,10 +1,14 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { AenvError } from '../domain/errors.ts';
-import { DEFAULT_TEAM_ID, type Team } from '../domain/teams.ts';
+import { DEFAULT_TEAM_ID, owns, type Team } from '../domain/teams.ts';
+import { REFRESH_MS } from './http/keyring.ts';
 import type { Services } from './services.ts';
 
 /** What would be lost with the team, each with the way to be rid of it. */
-async function holdingsOf({ builds, catalog, index, quotas }: Services, team: Team): Promise<string[]> {
+async function holdingsOf({ builds, catalog, index, indexer, quotas }: Services, team: Team): Promise<string[]> {
   const { id: teamId, name } = team;
+  // First, so that a sandbox cannot pass from there to the index unseen.
+  const starting = (await indexer.starting()).filter((facts) => owns(team, facts));
   const [load, { sandboxes: paused }, built, snapshots, running] = await Promise.all([
     quotas.loadOf(team),
     index.list({ teamId, states: ['paused'], metadata: {}, order: 'asc', limit: 1 }),
@@ -13,21 +17,32 @@ async function holdingsOf({ builds, catalog, index, quotas }: Services, team: Te
     builds.quota.running(teamId),
   ]);
   const holdings: [count: number, what: string][] = [
-    [load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
+    [starting.length + load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
     [built.templates.length + running.length, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
     [snapshots.templates.length, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
   ];
   return holdings.flatMap(([count, what]) => (count > 0 ? what : []));
 }
 
+async function requireEmpty(services: Services, team: Team): Promise<void> {
+  const holdings = await holdingsOf(services, team);
+  if (holdings.length === 0) return;
+  throw new AenvError('conflict', `Team ${team.name} still has ${holdings.join(', ')}; delete those first.`);
+}
+
 /** Removes a team that has no data left, with its keys, secrets and webhooks. Safe to repeat after a failure. */
 export async function removeTeam(services: Services, team: Team): Promise<void> {
   const { keyring, secrets, storage, webhooks } = services;
   if (team.id === DEFAULT_TEAM_ID) throw new AenvError('invalid', `The team ${team.name} cannot be removed.`);
-  const holdings = await holdingsOf(services, team);
-  if (holdings.length > 0) {
-    throw new AenvError('conflict', `Team ${team.name} still has ${holdings.join(', ')}; delete those first.`);
-  }
+  await requireEmpty(services, team);
+  // Its clients may still be at work, so it is closed on every API server and looked at again.
+  await keyring.changeTeam(team.id, { quotas: { maxSandboxes: 0, maxBuilds: 0 } });
+  await sleep(2 * REFRESH_MS);
+  await requireEmpty(services, team).catch(async (error: unknown) => {
+    const { maxSandboxes = null, maxBuilds = null } = team.quotas;
+    await keyring.changeTeam(team.id, { quotas: { maxSandboxes, maxBuilds } });
+    throw error;
+  });
   await Promise.all([secrets.deleteAll(team.id), webhooks.removeTeam(team.id), storage.forget(team.id)]);
   // Last, so that a crash leaves a team to remove again, and nothing without an owner.
   await keyring.removeTeam(team);

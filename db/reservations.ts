@@ -1,4 +1,4 @@
-import { type Kysely, sql } from 'kysely';
+import { type Kysely, type RawBuilder, sql } from 'kysely';
 import { CLIENT_STATE, SandboxState } from '../domain/sandbox.ts';
 import type { Database } from './database.ts';
 import { setMeta } from './meta.ts';
@@ -36,18 +36,22 @@ interface Counted {
 }
 
 /**
- * What the index has running, as one row, and then each claim on a sandbox that it has not. One statement sees one
+ * What the index has running, as one row, and then what each claim adds to that. One statement sees one
  * moment, so a sandbox that passes from its reservation to the index is neither missed nor counted twice.
  */
 async function countedOf(db: Kysely<Tables>, teamId: string): Promise<Counted[]> {
   const runs = sql`s.ended_at is null and s.state in (${sql.join(COUNTED_STATES)})`;
+  const excess = (column: string): RawBuilder<number> => {
+    const more = sql`${sql.ref(`r.${column}`)} - coalesce(${sql.ref(`s.${column}`)}, 0)`;
+    return sql`case when ${more} > 0 then ${more} else 0 end`;
+  };
   const { rows } = await sql<Counted>`
     select null as reservation, null as sandbox_id, count(*) as sandboxes,
       cast(coalesce(sum(s.cpus), 0) as bigint) as cpus, cast(coalesce(sum(s.memory_mib), 0) as bigint) as memory_mib
     from sandboxes s where s.team_id = ${teamId} and ${runs}
     union all
-    select r.id, r.sandbox_id, 1, r.cpus, r.memory_mib from reservations r
-    where r.team_id = ${teamId} and not exists (select 1 from sandboxes s where s.id = r.sandbox_id and ${runs})
+    select r.id, r.sandbox_id, case when s.id is null then 1 else 0 end, ${excess('cpus')}, ${excess('memory_mib')}
+    from reservations r left join sandboxes s on s.id = r.sandbox_id and ${runs} where r.team_id = ${teamId}
   `.execute(db);
   return rows;
 }

@@ -11,6 +11,7 @@ import { AenvError } from '../domain/errors.ts';
 import type { WithEvents } from '../domain/events.ts';
 import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { ENDED_BY_OPERATOR, Sandbox, type SandboxFacts, type StatusChange, uidOf } from '../domain/sandbox.ts';
+import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { forEach, inParallel } from '../util/streams.ts';
@@ -65,6 +66,15 @@ export class Indexer {
   async describe(id: string): Promise<Sandbox | undefined> {
     const execution = await this.#describe(id);
     return execution && sandboxIn(execution);
+  }
+
+  /** The sandboxes that Temporal lists as starting, and that the index does not have yet. */
+  async starting(): Promise<SandboxFacts[]> {
+    const listed = this.#list(`ExecutionStatus = 'Running' AND ${SEARCH_ATTRIBUTES.state.name} = 'starting'`);
+    const all: SandboxFacts[] = [];
+    for await (const execution of listed) all.push(sandboxIn(execution).facts);
+    const indexed = all.length > 0 ? await this.#options.index.endTimes(all.map(({ id }) => id)) : undefined;
+    return all.filter(({ id }) => !indexed?.has(id));
   }
 
   /** When each of these ended: Infinity if it has not, and 0 if that was so long ago that nothing knows of it. */

@@ -20,7 +20,7 @@ import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord, updateRecord } from '../../store/records.ts';
 
-const REFRESH_MS = 2_000;
+export const REFRESH_MS = 2_000;
 const MAX_KEYS = 1_000;
 const MAX_TEAMS = 1_000;
 /** Older E2B SDKs refuse any other form. The last digits are a tag, which only this fleet can make of the first. */

@@ -51,9 +51,18 @@ async function idOfKey(
   }
 }
 
+/** Fails for a create that need not wait for its template: the index could not take it, or its team is full. */
+async function requireChance(services: Services, team: Team, key: string | undefined): Promise<void> {
+  if (team.quotas.maxSandboxes === undefined) return services.database.ping();
+  await services.quotas.requireAnyRoom(team).catch(async (error: unknown) => {
+    const isFull = error instanceof AenvError && error.kind === 'exhausted';
+    if (!isFull || key === undefined || !(await idOfKey(services, team, key)).exists) throw error;
+  });
+}
+
 /** The routes that make sandboxes. With an idempotency key the id follows from it, so a repeat finds the first. */
 export function createRoutes(services: Services): Route[] {
-  const { database, images, load, quotas, sandboxes, secret, settings, starts, storage, timeline, views } = services;
+  const { images, load, quotas, sandboxes, secret, settings, starts, storage, timeline, views } = services;
 
   const create =
     (defaultTimeout: number, cold = false) =>
@@ -70,14 +79,13 @@ export function createRoutes(services: Services): Route[] {
       res.once('close', () => answered.abort());
       const { ingress, egress } = await networkOf(services, body.network, body.allow_internet_access);
       const visible = services.catalogOf(caller);
-      // A sandbox that the index cannot take would start, and then be answered with an error.
       const [{ template, build }] = await Promise.all([
         cold
           ? images.ofImage(visible, body.templateID, size)
           : timeline
               .resolve(caller.team, body.templateID)
               .then((checkpoint) => checkpoint ?? images.find(visible, body.templateID, size)),
-        database.ping(),
+        requireChance(services, team, key),
       ]);
       tellFallback(res, { template, build });
       const resources = { ...build.resources, ...sizeAsked(wantedSize(body), build.resources) };

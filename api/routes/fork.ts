@@ -32,9 +32,7 @@ export const forkRoutes = ({ index, load, quotas, sandboxes, secret, storage, vi
       const requestId =
         key === undefined ? randomId() : derivedId(secret.token('fork', key), id, `${count ?? 1} ${timeout}`);
       const children = Array.from({ length: count ?? 1 }, (_, index) => derivedId(requestId, String(index)));
-      const claims = children.map((child) => ({ id: child, ...resourcesOf(parent) }));
-      await storage.requireRoom(team);
-      return quotas.reserving(team, claims, async () => {
+      const fork = async (): Promise<z.infer<typeof ForkResult>[]> => {
         res.locals.unsafeToRetry = key === undefined;
         await sandboxes.send(id, forkUpdate, { children, timeoutSeconds, key: caller.key }, requestId);
         const results = children.map((child) =>
@@ -47,6 +45,11 @@ export const forkRoutes = ({ index, load, quotas, sandboxes, secret, storage, vi
           ),
         );
         return Promise.all(results);
-      });
+      };
+      // A repeat makes nothing, and must be told the ids whatever the quotas say.
+      if (key !== undefined && (await index.endTimes(children)).size > 0) return fork();
+      await storage.requireRoom(team);
+      const claims = children.map((child) => ({ id: child, ...resourcesOf(parent) }));
+      return quotas.reserving(team, claims, fork, (results) => results.every((result) => 'sandbox' in result));
     },
   );

@@ -82,7 +82,10 @@ export function lifecycleRoutes({ sandboxes, storage, views }: Services): Route[
       'POST /sandboxes/{id}/pause',
       { summary: 'End the machine and keep its state; a paused sandbox is a 409', body: PauseBody },
       async ({ params: { id }, body: { memory, requireHealthyGuest }, caller: { key, team } }) => {
-        await storage.requireRoom(team);
+        await storage.requireRoom(team).catch(async (error: unknown) => {
+          // Its own pause may have filled the quota, and a repeat must hear that it is paused.
+          if ((await sandboxes.get(id)).status.state !== 'paused') throw error;
+        });
         const strict = requireHealthyGuest === true || undefined;
         const { changed } = await sandboxes.pause(id, { memory: memory ?? undefined, strict, key });
         if (!changed) throw new AenvError('conflict', `Sandbox ${id} is already paused.`);

@@ -14,7 +14,7 @@ import { MAX_DISK_MIB } from '../templates/schemas.ts';
 const UNLIMITED = 2 ** 31 - 1;
 
 const limitsOf = ({ quotas }: Team): Record<string, number> => ({
-  maxLengthHours: Math.floor(Math.min(quotas.maxTtlSeconds ?? Infinity, MAX_TIMEOUT_SECONDS) / 3600),
+  maxLengthHours: Math.max(1, Math.floor(Math.min(quotas.maxTtlSeconds ?? Infinity, MAX_TIMEOUT_SECONDS) / 3600)),
   maxVcpu: Math.min(quotas.maxCpus ?? UNLIMITED, Resources.shape.cpuCount.maxValue ?? UNLIMITED),
   maxRamMb: Math.min(quotas.maxMemoryMB ?? UNLIMITED, Resources.shape.memoryMiB.maxValue ?? UNLIMITED),
   diskMb: MAX_DISK_MIB,

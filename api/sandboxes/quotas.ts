@@ -40,7 +40,7 @@ export function requireFit({ name, quotas: { maxCpus = Infinity, maxMemoryMB = I
 
 /** A team that is over a lowered quota keeps what runs, and may still connect to it. */
 function requireRoom(team: Team, claims: Claim[], before: TeamLoad, after: TeamLoad): void {
-  if (after.sandboxes > before.sandboxes) for (const claim of claims) requireFit(team, claim);
+  if (LIMITS.some(({ of }) => after[of] > before[of])) for (const claim of claims) requireFit(team, claim);
   for (const { quota, of, flag, unit } of LIMITS) {
     const limit = team.quotas[quota] ?? Infinity;
     if (after[of] <= Math.max(limit, before[of])) continue;
@@ -70,8 +70,19 @@ export class SandboxQuotas {
     return this.#options.reservations.loadOf(id);
   }
 
-  /** Keeps room for these sandboxes while `start` runs. When that resolves, the index must have each that runs. */
-  async reserving<T>(team: Team, claims: Claim[], start: () => Promise<T>): Promise<T> {
+  /** Fails if the team has as many sandboxes as it may. It keeps no room. */
+  async requireAnyRoom(team: Team): Promise<void> {
+    const load = await this.loadOf(team);
+    requireRoom(team, [], load, { ...load, sandboxes: load.sandboxes + 1 });
+  }
+
+  /** Keeps room for these sandboxes while `start` runs. Unless `isIndexed` doubts its result, the index then has each that runs. */
+  async reserving<T>(
+    team: Team,
+    claims: Claim[],
+    start: () => Promise<T>,
+    isIndexed: (result: T) => boolean = () => true,
+  ): Promise<T> {
     if (!limitsSandboxes(team) || claims.length === 0) return start();
     const { reservations } = this.#options;
     const id = randomUUID();
@@ -79,16 +90,16 @@ export class SandboxQuotas {
       requireRoom(team, claims, before, after),
     );
     this.#held.add(id);
-    // What cannot be given back now expires.
+    let isSure = false;
     try {
       const started = await start();
-      await reservations.remove(id).catch(() => undefined);
+      isSure = isIndexed(started);
       return started;
-    } catch (error) {
-      await inParallel(claims, (claim) => this.#settle(id, claim.id)).catch(() => undefined);
-      throw error;
     } finally {
       this.#held.delete(id);
+      const released = isSure ? reservations.remove(id) : inParallel(claims, (claim) => this.#settle(id, claim.id));
+      // What cannot be given back now expires.
+      await released.catch(() => undefined);
     }
   }
 

@@ -3,7 +3,7 @@ import { z } from 'zod';
 import { FilesHash } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
-import { scopeOf, TeamId, teamIdOf } from '../../domain/teams.ts';
+import { type Team, scopeOf, TeamId, teamIdOf } from '../../domain/teams.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
@@ -29,11 +29,14 @@ export function uploadUrl(req: Request, secret: ClusterSecret, hash: string, tea
   return `${origin}/uploads/${hash}?${new URLSearchParams(query).toString()}`;
 }
 
-async function* bounded(body: AsyncIterable<Buffer>): AsyncGenerator<Buffer> {
+async function* bounded(body: AsyncIterable<Buffer>, { name, quotas }: Team): AsyncGenerator<Buffer> {
   let bytes = 0;
   for await (const chunk of body) {
     bytes += chunk.length;
     if (bytes > MAX_UPLOAD_GIB * 2 ** 30) throw new AenvError('invalid', `An upload is at most ${MAX_UPLOAD_GIB} GiB.`);
+    if (bytes > (quotas.maxStoredBytes ?? Infinity)) {
+      throw new AenvError('invalid', `The upload is larger than all that team ${name} may store (max-stored).`);
+    }
     yield chunk;
   }
 }
@@ -53,9 +56,10 @@ export const uploadRoutes = ({ builds, keyring, secret, storage }: Services): Ro
       if (!secretsMatch(signature, signatureOf(secret, hash, expires, teamId)) || Number(expires) * 1000 < Date.now()) {
         throw new AenvError('unauthenticated', 'The upload link is wrong or has expired; ask for a new one.');
       }
-      await storage.requireRoom(await keyring.team(teamIdOf({ teamId })));
+      const team = await keyring.team(teamIdOf({ teamId }));
+      await storage.requireRoom(team);
       try {
-        await builds.uploads.save(hash, bounded(req), teamId);
+        await builds.uploads.save(hash, bounded(req, team), teamId);
       } catch (error) {
         // A client that has hung up is no fault of the server's.
         if (req.errored !== error) throw error;

@@ -133,6 +133,35 @@ test('a start that fails gives its room back at once, and a repeat with an idemp
   expect(other.body.sandboxID).not.toBe(made.body.sandboxID);
 });
 
+test('a resume at a larger size that overtakes a pause is held to the quota', async () => {
+  const team = await teamWith({ maxCpus: 2 });
+  const { templateID, buildID } = (
+    await team.api('POST', '/v3/templates', { name: 'elastic', cpuCount: 1, memoryMB: 256, maxCpuCount: 4 })
+  ).body;
+  const build = `/templates/${templateID}/builds/${buildID}`;
+  await team.api('POST', `/v2${build}`, { stages: [{ from: { template: 'base' }, steps: [] }] });
+  await eventually(async () => (await team.api('GET', `${build}/status`)).body.status === 'ready');
+  const [{ sandboxID }] = [(await team.create({ templateID })).body, await team.create({ templateID })];
+  const capture = fleet.steps.hold('machine.capture', { sandbox: sandboxID });
+  const paused = team.api('POST', `/sandboxes/${sandboxID}/pause`, {});
+  await capture.reached;
+  const grow = (cpuCount) => team.api('POST', `/sandboxes/${sandboxID}/connect`, { memory: false, cpuCount });
+  expect([await grow(2), await grow(4)]).toMatchObject([refusal(429, '(max-cpus)'), refusal(400, '(max-cpus)')]);
+  capture.release();
+  expect([(await paused).status, (await grow(1)).status]).toEqual([204, 201]);
+});
+
+test('a repeated fork is told its ids even when the quota has since been filled', async () => {
+  const team = await teamWith({ maxSandboxes: 2 });
+  const { sandboxID } = (await team.create()).body;
+  const fork = async () =>
+    (await team.api('POST', `/sandboxes/${sandboxID}/fork`, {}, { 'idempotency-key': 'once' })).body;
+  const [{ sandbox }] = await fork();
+  await team.api('POST', `/sandboxes/${sandbox.sandboxID}/pause`, {});
+  await team.create();
+  expect(await fork()).toMatchObject([{ sandbox: { sandboxID: sandbox.sandboxID } }]);
+});
+
 test('a read-only key reads, but changes nothing and gets no token', async () => {
   const team = await teamWith({});
   const { sandboxID } = (await team.create({ network: { allowPublicTraffic: false } })).body;

@@ -63,3 +63,14 @@ test('a team is removed only once it has no data, and a new one of its name inhe
   await expect(aenv(['team', 'rm', 'default'])).rejects.toThrow('cannot be removed');
   await expect(aenv(['key', 'add', 'lost', '--team', 'green'])).rejects.toThrow('Team green was not found');
 });
+
+test('a team whose sandbox is still starting is not removed, and keeps its quotas', async () => {
+  const team = await addTeam(server, 'busy', { quotas: { maxBuilds: 2 } });
+  const start = server.steps.hold('agent.initialize', { every: true });
+  const creating = Sandbox.create(team.options);
+  await start.reached;
+  await expect(aenv(['team', 'rm', 'busy'])).rejects.toThrow('still has sandboxes');
+  start.release();
+  await creating;
+  expect((await server.api('GET', '/admin/teams')).body.at(-1).quotas).toEqual({ maxBuilds: 2 });
+});

@@ -105,7 +105,8 @@ export class SandboxLifecycle {
 
   async pause({ memory = true, strict }: PauseRequest, requestId?: string, summary = 'Pause'): Promise<boolean> {
     if (this.status.state === 'paused') return false;
-    if (!memory) await this.wake();
+    // Only a guest that runs can flush its disk, or show that it answers.
+    if (!memory || strict) await this.wake();
     const expiry = expiryAfter(this.status.retentionSeconds);
     if (this.status.state === 'suspended')
       this.states.set({ ...after(this.status, 'pause'), ...expiry, keptMemory: true });
