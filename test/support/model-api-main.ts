@@ -54,7 +54,8 @@ function greet(socket) {
 /** A SOCKS5 proxy that notes what it is asked for, and connects only to the servers here. */
 async function socks(client, needsLogin) {
   const next = async () => (await once(client, 'data'))[0];
-  const methods = [...(await next()).subarray(2)];
+  const [version, , ...methods] = await next();
+  if (version !== 5) return client.end();
   if (needsLogin && !methods.includes(2)) return client.end(Buffer.from([5, 255]));
   client.write(Buffer.from([5, needsLogin ? 2 : 0]));
   if (needsLogin) {
