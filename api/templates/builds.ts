@@ -173,11 +173,9 @@ export class BuildService {
   }
 
   /** Ends a build that did not start and that no client knows of, so none will start it again. Throws `error`. */
-  async giveUp(record: BuildRecord, error: unknown): Promise<never> {
+  async giveUp({ id }: BuildRecord, error: unknown): Promise<never> {
     const kind = error instanceof AenvError ? error.kind : 'failed';
-    await this.fail(record.id, { kind, message: messageOf(error), interrupted: true });
-    // That there was no room is no failure of its template, and its client may try again and again.
-    if (kind === 'exhausted') await this.records.unlist(record);
+    await this.fail(id, { kind, message: messageOf(error), interrupted: true });
     throw error;
   }
 

@@ -25,5 +25,5 @@ describe('Dockerfiles:', { tags: ['full'] }, () => dockerfiles(world));
 describe('images:', () => images(world));
 describe('boots:', () => boots(world));
 describe("AgentENV's CLI:", () => agentEnvCli(world));
-describe('restarts:', { tags: ['full'] }, () => restarts(world));
 describe('teams:', { tags: ['full'] }, () => teams(world));
+describe('restarts:', { tags: ['full'] }, () => restarts(world));

@@ -73,7 +73,9 @@ export function teams(world) {
   test("a create from an image makes the team's own template, and a private image is shared only by publishing", async () => {
     const name = await world.registry.push('created:1', image([world.busybox, layer([file('mark', 'created')])]));
     const cold = (team) => team.api('POST', '/sandboxes-cold', { image: name, ...SMALL });
-    const { templateID, sandboxID } = (await cold(red)).body;
+    const created = await cold(red);
+    expect(created).toMatchObject({ status: 201 });
+    const { templateID, sandboxID } = created.body;
     await red.api('DELETE', `/sandboxes/${sandboxID}`);
     expect(await cold(blue)).toMatchObject({
       status: 403,
