@@ -3,6 +3,7 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { Certificates } from '../support/certificates.ts';
+import { eventually } from '../support/server.ts';
 import { cli } from './clients/cli.ts';
 import { clientsOf, expectTeamsApart } from './clients/domain.ts';
 import { PYTHON_FLAVOURS, World } from './clients/world.ts';
@@ -47,11 +48,19 @@ test('signed URLs, and the aenv command', PATIENT, async () => {
   expect((await world.server.api('GET', `/sandboxes/${id}`)).status).toBe(404);
 });
 
+const storedBytes = async () => (await world.server.api('GET', '/admin/teams')).body[0].use.storedBytes;
+
 for (const [client, tags] of [['js', []], ...PYTHON_FLAVOURS.map(([flavour]) => [flavour, ['full']])]) {
-  test(`${client} builds a template with an upload, and reaches its port`, { ...PATIENT, tags }, async () => {
-    writeFileSync(join(world.home, 'index.html'), `built by ${client}`);
-    expect(await clients[client]('build', client.toLowerCase())).toBe(`built by ${client}`);
-  });
+  test(
+    `${client} builds a template with an upload, which counts as stored, and reaches its port`,
+    { ...PATIENT, tags },
+    async () => {
+      writeFileSync(join(world.home, 'index.html'), `built by ${client}`);
+      const before = await storedBytes();
+      expect(await clients[client]('build', client.toLowerCase())).toBe(`built by ${client}`);
+      await eventually(async () => (await storedBytes()) > before);
+    },
+  );
 }
 
 for (const [flavour] of PYTHON_FLAVOURS) {
