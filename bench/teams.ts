@@ -3,7 +3,7 @@ import { Sandbox } from 'e2b';
 import { startReceiver } from '../test/support/receiver.ts';
 import { times } from '../test/support/size.ts';
 import { addTeam } from '../test/support/teams.ts';
-import { HOUR_MS, withServers } from './rig.ts';
+import { echo, HOUR_MS, withServers } from './rig.ts';
 import { interleave } from './timing.ts';
 
 const RECEIVER = '127.0.0.2';
@@ -21,6 +21,13 @@ const RULES = { 'model.test': [{ transform: { headers: { authorization: '${e2b.s
 const KEPT = { timeoutMs: HOUR_MS, lifecycle: { onTimeout: 'pause' } };
 
 const create = (options) => async (time) => (await time(() => Sandbox.create({ ...KEPT, ...options }))).kill();
+
+const firstCommand = (options) => async (time) => {
+  const sandbox = await time(() =>
+    Sandbox.create({ ...KEPT, ...options }).then(async (made) => (await echo(made), made)),
+  );
+  await sandbox.kill();
+};
 
 async function reads(options) {
   const [{ sandboxId }] = await Promise.all(times(5, () => Sandbox.create({ ...KEPT, ...options })));
@@ -50,11 +57,16 @@ export const TEAMS_ROW = {
           events,
           signatureSecret: options.apiKey,
         });
-        const withRule = create({ ...options, network: { rules: RULES } });
+        const ruled = { ...options, network: { rules: RULES } };
+        const compare = async (name, side, ours) => ({
+          name,
+          ...(await interleave({ rounds }, await side(ours), await side(plain.options))),
+        });
         const rows = [
-          { name: 'teams-create', ...(await interleave({ rounds }, create(options), create(plain.options))) },
-          { name: 'teams-create-rule', ...(await interleave({ rounds }, withRule, create(plain.options))) },
-          { name: 'teams-read', ...(await interleave({ rounds }, await reads(options), await reads(plain.options))) },
+          await compare('teams-create', create, options),
+          await compare('teams-create-rule', create, ruled),
+          { ...(await compare('teams-command-rule', firstCommand, ruled)), atMost: undefined },
+          await compare('teams-read', reads, options),
         ];
         if (receiver.requests.length === 0) throw new Error('the webhook got no event');
         return rows;

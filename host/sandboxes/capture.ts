@@ -166,6 +166,7 @@ async function takeSnapshot(
   };
 
   if (guest.isStalled) throw writesWait();
+  await guest.trusted;
   // Not awaited yet, so that a guest that answers at once adds nothing to a pause.
   const answered = request.purpose !== 'pause' || answers(guest);
   if ((request.strict ?? !request.memory) && !(await answered)) {

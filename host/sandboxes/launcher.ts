@@ -48,6 +48,8 @@ export interface Guest extends MachineResources {
   agent: AgentClient;
   /** A capture has given up on stopping it, and that stop is still under way. */
   isStalled?: boolean;
+  /** Resolves once it has the authority of its header rules, if it has any. Traffic and captures wait for that. */
+  trusted?: Promise<void>;
 }
 
 interface Spare extends MachineResources {

@@ -61,6 +61,8 @@ export class RunningMachines {
     const { admission, timelines, secret, logger } = this.#tools;
     const { id } = entry;
     const gone = new AbortController();
+    // A start is answered meanwhile. It fails only once the machine has gone.
+    guest.trusted = this.#installTrust(entry.id, guest, record, gone.signal).catch(() => undefined);
     setMaxListeners(0, gone.signal);
     const steps = isBuild(entry)
       ? undefined
@@ -94,7 +96,7 @@ export class RunningMachines {
    * Prepares the guest of a machine with header rules. One with a full disk, or that has hung, must still resume and take
    * a policy, so a failure is only logged: its programs then refuse the host's certificates.
    */
-  async installTrust(id: string, { agent }: Guest, record: MachineRecord, signal: AbortSignal): Promise<void> {
+  async #installTrust(id: string, { agent }: Guest, record: MachineRecord, signal: AbortSignal): Promise<void> {
     if (!record.egress?.sealedRules) return;
     const { authority, secret, logger } = this.#tools;
     const until = AbortSignal.any([signal, AbortSignal.timeout(TRUST_TIMEOUT_MS)]);
@@ -113,7 +115,8 @@ export class RunningMachines {
     const record = { ...old, ...change };
     try {
       await guest.slot.enforce(unsealEgress(secret, record));
-      await this.installTrust(id, guest, record, gone.signal);
+      await guest.trusted;
+      await this.#installTrust(id, guest, record, gone.signal);
       await ledger.put({ ...entry, machine: record });
     } catch (error) {
       await guest.slot.enforce(unsealEgress(secret, old)).catch(() => undefined);

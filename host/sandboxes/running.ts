@@ -9,7 +9,7 @@ import type { MachineRecord } from './ledger.ts';
 import { Traffic } from './traffic.ts';
 
 /** A sandbox that takes traffic here. */
-export interface RunningSandbox extends EnvdSandbox, PortSandbox, Tokens {
+export interface RunningSandbox extends EnvdSandbox, PortSandbox, Tokens, Pick<Guest, 'trusted'> {
   epoch: number;
   isBuild: boolean;
   idleSeconds?: number;
@@ -33,7 +33,12 @@ export function withEnv(secret: ClusterSecret, config: GuestConfig, added: strin
 /** What its commands see. */
 export function envOf(secret: ClusterSecret, id: string, { templateId, egress, guest }: MachineRecord): Environment {
   const identity = { E2B_SANDBOX: 'true', E2B_SANDBOX_ID: id, E2B_TEMPLATE_ID: templateId };
-  return { ...(egress?.sealedRules && TRUST_VARIABLES), ...guest.env, ...decrypt(secret, guest.sealedEnv), ...identity };
+  return {
+    ...(egress?.sealedRules && TRUST_VARIABLES),
+    ...guest.env,
+    ...decrypt(secret, guest.sealedEnv),
+    ...identity,
+  };
 }
 
 export function runningSandbox(
@@ -57,6 +62,7 @@ export function runningSandbox(
     checkpoints,
     recordOutput,
     agent: guest.agent,
+    trusted: guest.trusted,
     env: envOf(secret, id, record),
     user: config.user,
     workdir: config.workdir,

@@ -100,7 +100,6 @@ export class Starts {
         restored: memory && { snapshotId: prepared.snapshotId, layers: memory.layers },
         captured: memory?.layers ?? [],
       };
-      await this.#machines.installTrust(id, guest, machine, prepared.signal);
       await ledger.put({ ...entry, machine, pausedAs: undefined });
       const { steps } = this.#machines.add(entry, guest, machine);
       if (request.epoch > 1) void steps?.inherit({ keepsProcesses: continues });

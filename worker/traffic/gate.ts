@@ -33,5 +33,8 @@ export const gateOf =
     if (!sandbox) return { denied: 'absent' };
     const message = refusalOf(knock, knock.port, sandbox);
     // Not as traffic, or anybody could keep a sandbox from being suspended.
-    return message === undefined ? { sandbox, leave: sandbox.traffic.begin() } : { denied: 'forbidden', message };
+    if (message !== undefined) return { denied: 'forbidden', message };
+    const leave = sandbox.traffic.begin();
+    await sandbox.trusted;
+    return { sandbox, leave };
   };
