@@ -6,6 +6,7 @@ import { afterAll, beforeAll, describe, expect, test } from 'vitest';
 import { startModelApi } from '../support/model-api.ts';
 import { startOutside } from '../support/outside.ts';
 import { AENV, requireNoRouteOut } from '../support/server.ts';
+import { addTeam } from '../support/teams.ts';
 import { pythonWithOldSdk } from '../support/toolchain.ts';
 import { clientsOf, PYTHON_PROGRAM } from './clients/domain.ts';
 import { interpreter, OPTIONS, SLOW } from './clients/interpreter.ts';
@@ -57,6 +58,12 @@ test('code in each kernel reaches a name with a header rule', PATIENT, async () 
     expect([error, logs.stdout.join('')]).toEqual([undefined, 'a completion\n']);
   }
   expect((await model.requests()).map(({ headers }) => headers['x-key'])).toEqual(['added', 'added']);
+  await sandbox.kill();
+});
+
+test("another team's stock SDK starts the operator's template", PATIENT, async () => {
+  const sandbox = await Sandbox.create({ ...OPTIONS, ...(await addTeam(world.server, 'red')).options });
+  expect((await sandbox.runCode('6 * 7', SLOW)).text).toBe('42');
   await sandbox.kill();
 });
 
