@@ -3,23 +3,23 @@ import { AenvError } from '../domain/errors.ts';
 import { DEFAULT_TEAM_ID, owns, type Team } from '../domain/teams.ts';
 import { REFRESH_MS } from './http/keyring.ts';
 import type { Services } from './services.ts';
+import { countTemplates } from './templates/counts.ts';
 
 /** What would be lost with the team, each with the way to be rid of it. */
-async function holdingsOf({ builds, catalog, index, indexer, quotas }: Services, team: Team): Promise<string[]> {
+async function holdingsOf(services: Services, team: Team): Promise<string[]> {
+  const { index, indexer, quotas } = services;
   const { id: teamId, name } = team;
   // First, so that a sandbox cannot pass from there to the index unseen.
   const starting = (await indexer.starting()).filter((facts) => owns(team, facts));
-  const [load, { sandboxes: paused }, built, snapshots, running] = await Promise.all([
+  const [load, { sandboxes: paused }, { templates, snapshots, runningBuilds }] = await Promise.all([
     quotas.loadOf(team),
     index.list({ teamId, states: ['paused'], metadata: {}, order: 'asc', limit: 1 }),
-    catalog.list('built', { teamId, limit: 1 }),
-    catalog.list('snapshots', { teamId, limit: 1 }),
-    builds.quota.running(teamId),
+    countTemplates(services, team),
   ]);
   const holdings: [count: number, what: string][] = [
     [starting.length + load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
-    [built.templates.length + running.length, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
-    [snapshots.templates.length, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
+    [templates + runningBuilds, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
+    [snapshots, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
   ];
   return holdings.flatMap(([count, what]) => (count > 0 ? what : []));
 }

@@ -13,7 +13,7 @@ const HIDDEN = '[hidden]';
 const SHOWN_TEXT = ['name', 'team'];
 const ID_FIELD = /^id$|ID$/;
 
-type Action = Pick<Route, 'method' | 'path' | 'audited'>;
+type Action = Pick<Route, 'method' | 'path'>;
 
 export const isAudited = ({ method, admin, audited }: Route): boolean => method !== 'get' && Boolean(admin ?? audited);
 
@@ -58,8 +58,6 @@ export class AuditLog {
 
   /** Records a call once `handle` is over, unless it was refused, and so changed nothing. */
   async around<Answer>(declared: Action, call: Call, handle: () => Promise<Answer>): Promise<Answer> {
-    const { audited } = declared;
-    if (typeof audited === 'function' && !audited(Object.fromEntries(fieldsOf(call.body)))) return handle();
     const answer = await handle().catch(async (error: unknown) => {
       if (!isRefusal(error)) await this.#record({ ...entryOf(declared, call, undefined), failed: true });
       throw error;

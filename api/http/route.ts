@@ -21,8 +21,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   open?: boolean;
   /** It needs the root key. With `fleet` any key will do while there are no teams. */
   admin?: true | 'fleet';
-  /** It goes into the audit log, as does every change that needs the root key. A function picks calls by their bodies. */
-  audited?: true | ((body: Record<string, unknown>) => boolean);
+  /** It goes into the audit log, as does every change that needs the root key. */
+  audited?: true;
   /** For path parameters that are not just any text. */
   params?: z.ZodObject;
   query?: z.ZodObject & z.ZodType<Query>;

@@ -112,7 +112,6 @@ export function buildRoutes({ audit, builds, images, catalog, catalogOf, secret,
       'POST /v3/templates',
       {
         summary: 'Request a build, which then waits for its steps',
-        audited: (body) => body.public === true,
         body: BuildRequest,
         status: 202,
         answer: Requested,

@@ -15,12 +15,12 @@ const MAX_INPUT_BYTES = 2 * MAX_VALUE_BYTES + 64;
 
 const invalid = (message: string): AenvError => new AenvError('invalid', message);
 
-/** Takes off what editors and shells add, which would break a header: a byte-order mark, and line ends at the end. */
+/** Takes off what editors and shells add, which would break a header: a byte-order mark, and white space around the value. */
 export async function readValue(input: AsyncIterable<Uint8Array>): Promise<string> {
   const bytes = await collect(input, MAX_INPUT_BYTES).catch((error: unknown) => {
     throw invalid(`The value cannot be read (${messageOf(error).split(',')[0] ?? ''}); check --from-file.`);
   });
-  const value = bytes && legacyHookDecode(bytes).replace(/(?<![\r\n])[\r\n]+$/, '');
+  const value = bytes && legacyHookDecode(bytes).trim();
   if (!bytes || value === undefined || Buffer.byteLength(value) > MAX_VALUE_BYTES) {
     throw invalid(`A secret may have at most ${MAX_VALUE_BYTES / 1024} KiB.`);
   }

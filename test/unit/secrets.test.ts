@@ -134,6 +134,7 @@ describe('`aenv secret set`', () => {
   test.each([
     ['as it is', 'sk-é 1'],
     ['with a newline', 'sk-é 1\n'],
+    ['with spaces around it', ' sk-é 1 \n  \n'],
     ['with a byte-order mark and CRLF', '\uFEFFsk-é 1\r\n\r\n'],
     ["in PowerShell's UTF-16", Buffer.from('\uFEFFsk-é 1\r\n', 'utf16le')],
   ])('takes a value %s', async (_how, bytes) => {
