@@ -3,12 +3,15 @@ import { randomBytes } from 'node:crypto';
 import { closeSync, openSync, readFileSync, readSync } from 'node:fs';
 import { execa } from 'execa';
 
-/** Random, so that a compressed layer still has it letter for letter. */
+/** Random, so that a compressed layer still has its middle letter for letter. */
 export const marker = () => randomBytes(18).toString('base64url').replace(/\W/g, 'x');
+
+/** LZ4 takes a text's first or last letter into a match of the zeros beside it, about once in thirty. */
+const middleOf = (text) => (text.length < 24 ? text : text.slice(3, -3));
 
 /** The files below a folder that hold any of the texts. It stays out of the block daemon's exports. */
 export async function filesWith(folder, ...texts) {
-  const grep = ['grep', '-lF', ...texts.flatMap((text) => ['-e', text]), '{}', '+'];
+  const grep = ['grep', '-lF', ...texts.flatMap((text) => ['-e', middleOf(text)]), '{}', '+'];
   const found = await execa('find', [folder, '-xdev', '-type', 'f', '-exec', ...grep], {
     env: { LC_ALL: 'C' },
     reject: false,
