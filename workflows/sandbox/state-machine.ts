@@ -49,9 +49,9 @@ export class StateMachine {
     this.#publish(status, { certain: false, occasion });
   }
 
-  /** Tells of what no change of status shows. Histories of 0.1.0 have no such write. */
+  /** Tells of an activity's outcome that no change of status shows. Histories of 0.1.0 have no such write. */
   note(occasion: Occasion): void {
-    if (patched('events')) this.set(this.status, occasion);
+    if (patched('events')) this.#publish(this.status, { certain: true, occasion });
   }
 
   /** The outcome of the intent that the sandbox is in. */

@@ -1,6 +1,7 @@
 import { Sandbox } from 'e2b';
 import * as fc from 'fast-check';
 import { expect, test } from 'vitest';
+import { randomId } from '../../../domain/ids.ts';
 import { SEED } from '../../support/hostile.ts';
 import { sized } from '../../support/size.ts';
 import { requestsFor } from './requests.ts';
@@ -35,13 +36,20 @@ export function fuzzTests(world) {
     return [subject.id, subject.id, 'saved', 'saved:default', templateID, buildID, teamID, '0'.repeat(64)];
   }
 
+  /** With the id of `default`, those routes would rightly kill the bystander, or limit every later request. */
+  async function spareTeam() {
+    const { teamID, name } = (await world.server.api('POST', '/admin/teams', { name: randomId() })).body;
+    return [teamID, name];
+  }
+
   test(
     'no request that is made from the OpenAPI document gets a 5xx or hangs',
     { tags: ['full'], timeout: sized(240_000, 1_800_000) },
     async () => {
       const [subject, failures, statuses] = [{ id: 'none' }, [], {}];
       for (const route of world.routes) {
-        const requests = requestsFor(route, world.components, await furnish(subject));
+        const known = route.path.startsWith('/admin/teams/') ? await spareTeam() : await furnish(subject);
+        const requests = requestsFor(route, world.components, known);
         for (const request of await fc.sample(requests, { seed: SEED, numRuns: REQUESTS_PER_ROUTE })) {
           const { status, text } = await ask(route.method, request).catch((error) => ({
             status: 599,
