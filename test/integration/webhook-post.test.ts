@@ -183,11 +183,11 @@ test('receivers that hang hold only so many attempts, of one webhook and of one 
   const fill = (webhook) => Array.from({ length: AT_ONCE.webhook }, () => attempt(webhook));
 
   const waiting = fill(webhooks[0]);
-  await expect(attempt(webhooks[0])).rejects.toThrow('Too many');
+  expect(await attempt(webhooks[0])).toBe('put-off');
   expect(reads).toHaveBeenCalledTimes(1);
   expect(await attempt(sibling)).toBe('delivered');
   waiting.push(...webhooks.slice(1).flatMap(fill));
-  await expect(attempt(sibling)).rejects.toThrow('Too many');
+  expect(await attempt(sibling)).toBe('put-off');
   expect(await attempt(foreign)).toBe('delivered');
   await expect.poll(() => held.length).toBe(AT_ONCE.team);
   for (const res of held) res.end();
