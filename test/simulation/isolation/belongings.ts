@@ -69,6 +69,8 @@ export const KINDS = {
 
   async import(team) {
     const { importID: id } = await ok(team, 'POST', '/imports', { images: [`${RECEIVER}:1/${freshName()}`] });
+    // Its pull fails, which must not pass for another team's doing.
+    await eventually(async () => (await ok(team, 'GET', `/imports/${id}`)).state === 'finished');
     return { id };
   },
 
