@@ -47,7 +47,10 @@ const TlsBody = z
 
 export const ProxyBody = z
   .strictObject({
-    address: z.string().max(259, { abort: true }).refine(isAddress, 'must be host:port, with a name or an IPv4 address'),
+    address: z
+      .string()
+      .max(259, { abort: true })
+      .refine(isAddress, 'must be host:port, with a name or an IPv4 address'),
     username: textOf(MAX_LOGIN_BYTES).nullish(),
     password: textOf(MAX_LOGIN_BYTES).nullish(),
     tls: TlsBody.nullish(),

@@ -57,7 +57,9 @@ export async function installTrust(
   }
 
   const named = Object.keys(TRUST_VARIABLES).flatMap((name) => (env[name]?.startsWith('/') ? env[name] : []));
-  const paths = [...new Set([CERTIFICATE, BUNDLE, ...OTHER_BUNDLES, ...named, ...(await certifiBundles(agent, signal))])];
+  const paths = [
+    ...new Set([CERTIFICATE, BUNDLE, ...OTHER_BUNDLES, ...named, ...(await certifiBundles(agent, signal))]),
+  ];
   // All are read before any is written, since several may be links to one file.
   const bundles = new Map(await Promise.all(paths.map(async (path) => [path, await read(path)] as const)));
   // The variables name this bundle, so it must hold the public authorities too.

@@ -113,7 +113,9 @@ export class Authority {
     };
     const extensions = Object.entries(EXTENSIONS).flatMap(([name, id]) => {
       const value = values[name];
-      return value ? [der.sequence(der.oid(id), ...(CRITICAL.includes(name) ? [der.TRUE] : []), der.octets(value))] : [];
+      return value
+        ? [der.sequence(der.oid(id), ...(CRITICAL.includes(name) ? [der.TRUE] : []), der.octets(value))]
+        : [];
     });
     const signed = der.sequence(
       VERSION_3,

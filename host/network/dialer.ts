@@ -88,7 +88,8 @@ export class Dialer {
     for (const address of await this.#addresses.of(host)) {
       signal.throwIfAborted();
       // The host's table refuses these too, but it may have been flushed since the guest asked.
-      if (this.#options.isClosed(address) || isOwnAddress(this.#probe, address) || admits?.(address) === false) continue;
+      if (this.#options.isClosed(address) || isOwnAddress(this.#probe, address) || admits?.(address) === false)
+        continue;
       try {
         const target = { host: address, port };
         return await (proxy ? this.#tunnel(proxy, target, signal) : this.#connect(target, signal));
@@ -105,7 +106,12 @@ export class Dialer {
   }
 
   async #connect(target: Endpoint, signal: AbortSignal): Promise<Socket> {
-    const socket = connect({ ...target, localAddress: this.#options.sourceAddress, allowHalfOpen: true, noDelay: true });
+    const socket = connect({
+      ...target,
+      localAddress: this.#options.sourceAddress,
+      allowHalfOpen: true,
+      noDelay: true,
+    });
     socket.on('error', () => socket.destroy());
     await stage(socket, signal, (signal) => once(socket, 'connect', { signal }));
     return socket.setKeepAlive(true, PROBE_AFTER_MS);
