@@ -130,10 +130,10 @@ export class StoredObjects {
           .insertInto('stored_objects')
           .values(rows)
           .onConflict((conflict) =>
-            conflict.columns(['team_id', 'key']).doUpdateSet(({ ref }) => ({
-              template_id: ref('excluded.template_id'),
-              public_since: ref('excluded.public_since'),
-              written_at: ref('excluded.written_at'),
+            conflict.columns(['team_id', 'key']).doUpdateSet((eb) => ({
+              template_id: eb.ref('excluded.template_id'),
+              public_since: eb.ref('excluded.public_since'),
+              written_at: eb.ref('excluded.written_at'),
             })),
           )
           .execute(),

@@ -45,7 +45,9 @@ export class GarbageCollector {
   async mark(graceMs: number, signal: AbortSignal): Promise<MarkResult> {
     const { client, store, indexer, meter, retention, logger } = this.#options;
     // Garbage is collected while the database is down, too.
-    const unmeasured = (err: unknown): undefined => void logger.warn({ err }, 'could not measure the stored bytes');
+    const unmeasured = (err: unknown): undefined => {
+      logger.warn({ err }, 'could not measure the stored bytes');
+    };
     const times = { startedAt: Date.now(), graceMs, now: Date.now };
     const doubts = new Doubts();
     const { damaged } = doubts;
