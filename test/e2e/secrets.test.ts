@@ -123,8 +123,9 @@ test(
 
 test("a rule at create works, and cannot name another team's secret", async () => {
   await Secret.create('key', KEY);
+  const withoutSecrets = await addTeam(server, 'blue');
   const [own, others] = await Promise.all(
-    [{}, team.options].map((options) => Sandbox.create({ ...options, network: { rules } })),
+    [{}, withoutSecrets.options].map((options) => Sandbox.create({ ...options, network: { rules } })),
   );
   await expectCalls(own, CURL);
   expect(await output(others, CURL, SLOW)).toContain('does not exist');
