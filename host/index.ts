@@ -53,6 +53,7 @@ import { placeCgroups } from './vmm/cgroup-parents.ts';
 import { chooseDriver } from './vmm/choose.ts';
 import { readVmmRecord } from './vmm/folder.ts';
 import type { MachineDriver } from './vmm/machine.ts';
+import type { VolumeService } from './volumes/service.ts';
 
 const SPARE_SLOTS = 8;
 const POOL_SHARE = 0.05;
@@ -102,6 +103,8 @@ export interface Host {
   evictor: Evictor;
   recorder: Recorder;
   inspector: Inspector;
+  /** Undefined on a host that has no folder for them. */
+  volumes: VolumeService | undefined;
 }
 
 /** The name belongs to the home, because it stands for the snapshots that only this home holds. */
@@ -314,6 +317,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     network,
     evictor,
     recorder,
+    volumes: undefined,
     inspector: new Inspector({ ...space, vmm, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),
   };
 }

@@ -68,7 +68,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   cleanup.add(() => server.close().closeAllConnections());
   const lostAfterSeconds = settings.hostLostSeconds;
   const { maxSandboxes, memoryMiB } = admission.load();
-  const record = { name, url, vmm: host.vmm, maxSandboxes, memoryMiB };
+  const record = { name, url, vmm: host.vmm, maxSandboxes, memoryMiB, volumesId: host.volumes?.folderId };
   const membership = new Membership({ record, lostAfterSeconds, client, store, supervisor, admission, logger });
   const workflows = new WorkflowClient({ client, supervisor, logger });
   const drain = new Drain({ host, workflows, durable, logger });

@@ -5,6 +5,7 @@ import { requireHostCertificate } from '../config/tls.ts';
 import { connectCluster } from '../fleet/cluster.ts';
 import type { Platform } from '../host/index.ts';
 import type { Toolchain } from '../host/setup/toolchain.ts';
+import { joinSharedFolder } from '../host/volumes/folder.ts';
 import { lockHome } from '../store/home.ts';
 import { installRuntime } from '../temporal/workers.ts';
 import { shieldFromOomKiller } from '../util/oom.ts';
@@ -18,6 +19,7 @@ export async function runWorker(settings: Settings, toolchain: Toolchain, platfo
   await lockHome(settings.home);
   const cluster = await connectCluster(settings);
   const { logger } = cluster;
+  if (settings.volumesDir) await joinSharedFolder(cluster.store, settings.volumesDir);
   installRuntime(logger);
   const address = settings.workerAddress ?? (await addressTowards(cluster.endpoint.address));
   return runServer(logger, async ({ cleanup, stop, isRestart }) => {

@@ -30,7 +30,7 @@ export async function serve(given: Settings, toolchain: Toolchain, platform?: Pl
   shieldFromOomKiller();
   await lockHome(home);
   const { authority = given.tlsCa, ...local } = given.localTls ? await ensureLocalTls(given) : {};
-  const settings = { ...given, ...local };
+  const settings = { ...given, ...local, volumesDir: given.volumesDir ?? join(home, 'volumes') };
   const apiKey = settings.apiKey ?? (await ensureSecret(home, 'api-key'));
   const secretText = settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret'));
   const secret = new ClusterSecret(secretText);

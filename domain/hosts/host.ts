@@ -11,6 +11,8 @@ export const HostRecord = z.object({
   maxSandboxes: z.int().optional(),
   /** The memory that it may promise to guests. */
   memoryMiB: z.int().optional(),
+  /** Present if it serves volumes: the id of their folder, which is the same on every host of a fleet. */
+  volumesId: z.string().optional(),
   /** It takes no sandboxes, and hands its own to other hosts. */
   draining: z.boolean().optional(),
   /** Since then its machines have counted as dead. */
@@ -32,6 +34,8 @@ export const FleetRecord = z.object({
   secretCheck: z.string(),
   /** Where the sandboxes' workflows are. A process that used another would take them all for ended. */
   namespace: z.object({ id: z.string(), name: z.string() }).optional(),
+  /** The id of the volumes' folder. A host that used another would serve a second copy of each volume. */
+  volumesId: z.string().optional(),
   /** Only release 0.1.0 adds any. */
   hosts: z.array(HostRecord),
 });

@@ -43,6 +43,8 @@ export interface VolumeExports {
 }
 
 export interface VolumeService {
+  /** Of the folder that holds the volumes. */
+  readonly folderId: string;
   folders: VolumeFolders;
   files: VolumeFiles;
   exports: VolumeExports;
