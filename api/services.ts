@@ -17,10 +17,12 @@ import { Fleet } from '../fleet/index.ts';
 import { Indexer } from '../fleet/indexer.ts';
 import { Placement } from '../fleet/placement.ts';
 import { HostRegistry } from '../fleet/registry.ts';
+import { VolumeHosts } from '../fleet/volume-hosts.ts';
 import { Catalog } from '../store/catalog.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { SandboxRecords } from '../store/sandbox-records.ts';
 import { TeamSecrets } from '../store/team-secrets.ts';
+import { VolumeRecords } from '../store/volumes.ts';
 import { Webhooks } from '../store/webhooks.ts';
 import { AuditLog } from './http/audit.ts';
 import { Keyring } from './http/keyring.ts';
@@ -37,6 +39,7 @@ import { BuildService } from './templates/builds.ts';
 import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
 import { TeamCatalog } from './templates/team-catalog.ts';
+import { Volumes } from './volumes/index.ts';
 import { AddressPolicy, servicesOf } from './webhooks/addresses.ts';
 
 export interface ServiceOptions {
@@ -73,6 +76,7 @@ export interface Services extends ServiceOptions {
   load: LoadHistory;
   starts: TemplateStarts;
   storage: TeamStorage;
+  volumes: Volumes;
   views: SandboxViews;
   audit: AuditLog;
   webhooks: Webhooks;
@@ -133,6 +137,7 @@ export function createServices(options: ServiceOptions): Services {
     load: new LoadHistory(database, index),
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
     storage,
+    volumes: new Volumes({ records: new VolumeRecords(store), hosts: new VolumeHosts(fleet) }),
     timeline: new Timeline({
       sandboxes,
       index,

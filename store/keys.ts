@@ -17,6 +17,8 @@ export const keys = {
   host: (name: string): string => `hosts/${name}.json`,
   apiKeys: 'api-keys.json',
   secrets: (teamId: string): string => `secrets/${teamId}.json`,
+  allVolumes: 'volumes/',
+  volumes: (teamId: string): string => `volumes/${teamId}.json`,
   /** Empty objects that list the templates of one kind. An entry may outlive its template. */
   indexEntry: (index: string, templateId: string): string => `${index}${sharded(templateId)}`,
   builtIndex: (teamId?: string): string => `index/${teamFolder(teamId)}built/`,
