@@ -23,7 +23,7 @@ export const LifecycleEvent = SandboxStatus.pick({
   /** Present if a run ends with it: always for `paused`, and for `killed` unless it was paused or never ran. */
   endsRun: z.boolean().optional(),
   /** Of `updated`. Only a change of `egress` has that field. */
-  changed: z.enum(['timeout', 'egress', 'retention', 'rollback']).optional(),
+  changed: z.enum(['timeout', 'egress', 'retention', 'rollback', 'extension']).optional(),
   /** Of a change of `timeout`. */
   endAt: z.iso.datetime().optional(),
 });

@@ -16,6 +16,9 @@ export const GUEST_NETWORK = {
 /** Where the guest agent listens. */
 export const AGENT_PORT = 49982;
 
+/** The gateway's port for volumes. */
+export const VOLUME_PORT = 2049;
+
 /** The port that E2B clients name for commands and files. The host serves it; nothing in the guest listens there. */
 export const ENVD_PORT = 49983;
 

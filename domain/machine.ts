@@ -31,3 +31,8 @@ export type Vmm = z.infer<typeof Vmm>;
 
 /** The start of a range of users that neither distributions nor systemd give out. */
 export const FIRST_VMM_UID = 0x7000_0000;
+
+export const KernelArguments = z
+  .string()
+  .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
+  .transform((line) => line.split(' ').filter(Boolean));

@@ -3,6 +3,7 @@ import { Layer } from './layer.ts';
 import { Resources, Vmm } from './machine.ts';
 import { HostName, SnapshotId } from './names.ts';
 import { Format } from './record.ts';
+import { VolumeMount } from './volumes.ts';
 
 export const MIB = 1024 * 1024;
 
@@ -43,6 +44,8 @@ export const Manifest = z.object({
       vmm: Vmm,
       stateSha256: z.hex().length(64),
       modules: ModulesDisk.optional(),
+      /** What its kernel has mounted. Empty if it once had some, whose files may still be open. */
+      volumes: z.array(VolumeMount).optional(),
       /** The guest's agent did not answer just before, so it may never. */
       unresponsive: z.literal(true).optional(),
     })

@@ -5,6 +5,7 @@ import { SnapshotRef } from './manifest.ts';
 import { HostName, Id } from './names.ts';
 import { Egress, Ingress } from './network.ts';
 import { TeamId } from './teams.ts';
+import { VolumeMount } from './volumes.ts';
 
 export const DEFAULT_TIMEOUT_SECONDS = 300;
 export const MAX_TIMEOUT_SECONDS = 365 * 24 * 3600;
@@ -106,6 +107,11 @@ export const SandboxFacts = z.object({
   origin: SnapshotRef.optional(),
   /** Present if traffic resumes it from a pause: the TTL that it then gets. */
   autoResumeSeconds: z.int().optional(),
+  volumeMounts: z.array(VolumeMount).optional(),
+  /** The fleet had hooks at its create, so its workflow calls them. */
+  hasHooks: z.boolean().optional(),
+  /** For each of its boots. */
+  kernelArguments: z.array(z.string()).optional(),
   /** Identifies the body of a request that had an idempotency key. */
   requestDigest: z.string().optional(),
 });
@@ -134,6 +140,8 @@ export const SandboxStatus = z.object({
   /** Present once a resume has booted it at another size. */
   size: Size.optional(),
   egress: Egress.optional(),
+  /** Its `customExtensionParams`, encrypted. */
+  sealedParams: z.string().optional(),
   end: SandboxEnd.optional(),
 });
 export type SandboxStatus = z.infer<typeof SandboxStatus>;

@@ -45,6 +45,8 @@ export const Build = z.object({
   digest: z.string().optional(),
   /** The sandbox that it is a snapshot of. */
   sandboxId: Id.optional(),
+  /** That sandbox's `customExtensionParams`, encrypted. */
+  sealedParams: z.string().optional(),
   /** Its start and ready commands, encrypted, which builds on it inherit. */
   sealedStart: z.string().optional(),
 });

@@ -22,6 +22,8 @@ import { TeamSecrets } from '../store/team-secrets.ts';
 import type { Cleanup } from '../util/cleanup.ts';
 import { isAlive } from '../util/process.ts';
 import { type Timed, untimed } from '../util/timed.ts';
+import { ExtensionClient } from './extension/client.ts';
+import { LifecycleHooks } from './extension/hooks.ts';
 import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
@@ -103,6 +105,8 @@ export interface Host {
   evictor: Evictor;
   recorder: Recorder;
   inspector: Inspector;
+  /** Undefined on a host that has no extension. */
+  hooks: LifecycleHooks | undefined;
   /** Undefined on a host that has no folder for them. */
   volumes: VolumeService | undefined;
 }
@@ -225,6 +229,9 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
   });
 
   const { vmm } = driver;
+  const { customExtensionUrl: url } = settings;
+  const hooks = url ? new LifecycleHooks({ client: new ExtensionClient(url), network, snapshots, secret, logger }) : undefined;
+  cleanup.add(() => hooks?.close());
   const launcher = launcherOf(driver, settings.spareVmms);
   cleanup.add(() => launcher.close());
   const merger = new Merger({ blocks, snapshots, logger });
@@ -238,6 +245,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     blocks,
     readAhead,
     budgetBytes: settings.poolMemory ?? totalmem() * POOL_SHARE,
+    isOff: hooks !== undefined,
     logger,
   });
   pool.open(admission);
@@ -279,6 +287,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     reboot: hasRebooted ? { host: name, at: Date.now() } : undefined,
     secret,
     authority,
+    hooks,
     timed,
     logger,
   });
@@ -316,6 +325,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     launcher,
     network,
     evictor,
+    hooks,
     recorder,
     volumes: undefined,
     inspector: new Inspector({ ...space, vmm, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),

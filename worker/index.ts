@@ -4,6 +4,7 @@ import type { Client } from '@temporalio/client';
 import type { Registry } from 'prom-client';
 import { createBaseActivities } from '../activities/base.ts';
 import { guarded } from '../activities/define.ts';
+import { createHookActivities } from '../activities/hooks.ts';
 import { createMachineActivities } from '../activities/machines.ts';
 import { createPersistActivities } from '../activities/persist.ts';
 import { createPresenceActivities } from '../activities/presence.ts';
@@ -68,7 +69,15 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   cleanup.add(() => server.close().closeAllConnections());
   const lostAfterSeconds = settings.hostLostSeconds;
   const { maxSandboxes, memoryMiB } = admission.load();
-  const record = { name, url, vmm: host.vmm, maxSandboxes, memoryMiB, volumesId: host.volumes?.folderId };
+  const record = {
+    name,
+    url,
+    vmm: host.vmm,
+    maxSandboxes,
+    memoryMiB,
+    volumesId: host.volumes?.folderId,
+    hasHooks: host.hooks && true,
+  };
   const membership = new Membership({ record, lostAfterSeconds, client, store, supervisor, admission, logger });
   const workflows = new WorkflowClient({ client, supervisor, logger });
   const drain = new Drain({ host, workflows, durable, logger });
@@ -95,6 +104,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const builds = buildActivities(options, host, cleanup);
   const hostActivities = {
     ...createMachineActivities(supervisor),
+    ...createHookActivities(host.hooks),
     ...builds.host,
     ...createPersistActivities(host, settings.persistAttempts),
     ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),

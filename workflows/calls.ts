@@ -11,6 +11,7 @@ import type { BaseActivities } from '../activities/base.ts';
 import type { BuildStepActivities } from '../activities/build-steps.ts';
 import type { CatalogActivities } from '../activities/catalog.ts';
 import type { FleetActivities } from '../activities/fleet.ts';
+import type { HookActivities } from '../activities/hooks.ts';
 import type { ImageActivities } from '../activities/images.ts';
 import type { MachineActivities } from '../activities/machines.ts';
 import type { PersistActivities } from '../activities/persist.ts';
@@ -21,7 +22,7 @@ import { hostQueue } from '../domain/names.ts';
 import { messageOf } from '../util/errors.ts';
 
 type SharedActivities = FleetActivities & CatalogActivities & RecoveryActivities;
-type HostActivities = MachineActivities & PersistActivities & BaseActivities & ImageActivities & BuildStepActivities;
+type HostActivities = MachineActivities & HookActivities & PersistActivities & BaseActivities & ImageActivities & BuildStepActivities;
 
 export const HEARTBEAT_TIMEOUT = '10s';
 

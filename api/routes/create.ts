@@ -5,7 +5,7 @@ import type { SnapshotRef } from '../../domain/manifest.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
 import { metadataHashes } from '../../domain/metadata.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
-import { ownerOf, type Team } from '../../domain/teams.ts';
+import { ownerOf, scopeOf, type Team } from '../../domain/teams.ts';
 import type { Reserve } from '../../fleet/placement.ts';
 import { CodedError, parse, unsupported } from '../http/errors.ts';
 import { type Call, type Route, route } from '../http/route.ts';
@@ -13,15 +13,16 @@ import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { tellFallback } from '../templates/find.ts';
 import { sizeOf } from '../templates/schemas.ts';
+import { type ExtensionFields, extensionOf } from './extension.ts';
 import { isSet, networkOf } from './network.ts';
 import { ColdBody, CreateBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
+import { mountsOf } from './volume-mounts.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
 
-function refuseUnsupported({ volumeMounts, iam, mcp }: CreateBody): void {
-  if (isSet(volumeMounts)) throw unsupported('volumeMounts: Mounting a volume');
+function refuseUnsupported({ iam, mcp }: CreateBody): void {
   if (isSet(iam)) throw unsupported('iam: Workload identity');
   // It begins with the words that the SDKs use for a template without a gateway, which their callers look for.
   if (mcp !== undefined && mcp !== null) throw unsupported('Failed to start MCP gateway: the option mcp');
@@ -45,7 +46,10 @@ async function idOfKey(
   key: string,
 ): Promise<{ id: string; exists: boolean }> {
   for (let attempt = 0; ; attempt++) {
-    const id = derivedId(secret.token('create', [ownerOf(team) ?? [], key].flat().join(' ')), String(attempt));
+    const id = derivedId(
+      secret.token('create', [...scopeOf({ teamId: ownerOf(team) }), key].join(' ')),
+      String(attempt),
+    );
     const standing = await sandboxes.standing(id);
     if (standing !== 'refused') return { id, exists: standing === 'made' };
   }
@@ -66,7 +70,12 @@ export function createRoutes(services: Services): Route[] {
 
   const create =
     (defaultTimeout: number, cold = false) =>
-    async ({ body, headers, caller, res }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody>) => {
+    async ({
+      body,
+      headers,
+      caller,
+      res,
+    }: Call<never, unknown, z.infer<typeof IdempotencyHeaders>, CreateBody & ExtensionFields>) => {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
@@ -78,6 +87,7 @@ export function createRoutes(services: Services): Route[] {
       const answered = new AbortController();
       res.once('close', () => answered.abort());
       const { ingress, egress } = await networkOf(services, body.network, body.allow_internet_access);
+      const volumeMounts = await mountsOf(services, team, body.volumeMounts);
       const visible = services.catalogOf(caller);
       const [{ template, build }] = await Promise.all([
         cold
@@ -95,11 +105,14 @@ export function createRoutes(services: Services): Route[] {
         throw unsupported("A diskSizeMB that is not the template's");
       }
       const { id, exists } = key === undefined ? { id: randomId(), exists: false } : await idOfKey(services, team, key);
-      const pooled = build.sandboxId === undefined || undefined;
+      const { sealedParams, ...extension } = await extensionOf(services, team, body, { template, build });
+      // Only a boot takes arguments, and an image's template has started nothing that one would lose.
+      const boot = (cold && (extension.hasHooks ?? extension.kernelArguments !== undefined)) || undefined;
+      const pooled = (build.sandboxId === undefined && !boot) || undefined;
       const reserveFor =
         ({ id: snapshotId }: SnapshotRef): Reserve =>
         (host) =>
-          sandboxes.reserve(host, { id, snapshotId, resources, pooled }, answered.signal);
+          sandboxes.reserve(host, { id, snapshotId, resources, pooled, boot }, answered.signal);
       const asked: Omit<SandboxFacts, 'startedAt'> = {
         id,
         teamId: ownerOf(team),
@@ -115,6 +128,8 @@ export function createRoutes(services: Services): Route[] {
         checkpoints: (options['aenv.checkpoints'] ?? settings.checkpoints) || undefined,
         recordOutput: options['aenv.recordOutput'] || undefined,
         ingress,
+        volumeMounts,
+        ...extension,
         autoResumeSeconds: body.autoResume?.enabled
           ? Math.max(timeoutSeconds, ttlFor(team, undefined, DEFAULT_TIMEOUT_SECONDS))
           : undefined,
@@ -127,7 +142,7 @@ export function createRoutes(services: Services): Route[] {
       const reply = await quotas.reserving(team, exists ? [] : [{ id, ...resources }], async () => {
         const { host, snapshot } = exists
           ? { host: build.snapshot.host, snapshot: build.snapshot }
-          : await starts.place({ template, build }, resources, reserveFor);
+          : await starts.place({ template, build }, { resources, volumes: volumeMounts && true }, reserveFor);
         // A pull or a boot can outlast the client, and nobody would learn this sandbox's id.
         if (answered.signal.aborted && key === undefined) throw new AenvError('unavailable', 'The client has gone.');
         // The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox.
@@ -142,6 +157,7 @@ export function createRoutes(services: Services): Route[] {
             host,
             snapshot,
             egress,
+            sealedParams,
             retentionSeconds: body.pausedRetentionSeconds ?? undefined,
           },
           metadataHashes: metadataHashes(asked.metadata),
@@ -149,6 +165,7 @@ export function createRoutes(services: Services): Route[] {
             timeoutSeconds,
             sealedEnv: isSet(body.envVars) ? secret.encrypt(body.envVars) : undefined,
             pooled,
+            boot,
           },
         });
       });

@@ -9,6 +9,7 @@ import { uploadRoutes } from '../templates/uploads.ts';
 import { webhookRoutes } from '../webhooks/routes.ts';
 import { adminTeamRoutes } from './admin-teams.ts';
 import { createRoutes } from './create.ts';
+import { extensionRoutes } from './extension.ts';
 import { feedRoutes } from './feed.ts';
 import { forkRoutes } from './fork.ts';
 import { healthRoutes } from './health.ts';
@@ -32,6 +33,7 @@ const GROUPS = [
   queryRoutes,
   lifecycleRoutes,
   networkRoutes,
+  extensionRoutes,
   secretRoutes,
   metricRoutes,
   logRoutes,

@@ -1,12 +1,15 @@
 import { z } from 'zod';
+import { ExtensionParams } from '../../domain/extension.ts';
 import type { Size } from '../../domain/machine.ts';
 import { EndReason, ListedState, MAX_FORKS, RetentionSeconds, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { MAX_METADATA_PAIRS } from '../../domain/search-attributes.ts';
 import { lettersOf } from '../http/near-misses.ts';
 import { SizeFields } from '../templates/schemas.ts';
+import { ExtraBootArgs } from './extension.ts';
 import { withEveryKey } from './maps.ts';
 import { NetworkBody } from './network.ts';
 import { CommaList, Paging, Time } from './paging.ts';
+import { MountsBody } from './volume-mounts.ts';
 
 const MAX_METADATA_BYTES = 32 * 1024;
 const MAX_ENV_BYTES = 256 * 1024;
@@ -76,7 +79,8 @@ export const CreateBody = SizeFields.extend({
   autoResume: AutoResume.nullish().describe('Traffic resumes the sandbox from a pause'),
   allow_internet_access: z.boolean().nullish(),
   network: NetworkBody.nullish(),
-  volumeMounts: unsupported(z.array(z.unknown())),
+  volumeMounts: MountsBody.nullish().describe('Volumes by their names'),
+  customExtensionParams: ExtensionParams.nullish().describe("For the operator's extension, in place of the snapshot's"),
   iam: unsupported(z.unknown()),
   mcp: unsupported(z.unknown()),
 }).meta({ id: 'NewSandbox' });
@@ -84,6 +88,7 @@ export type CreateBody = z.infer<typeof CreateBody>;
 
 export const ColdBody = CreateBody.omit({ templateID: true }).extend({
   image: z.string().min(1).max(512),
+  extraBootArgs: ExtraBootArgs.nullish().describe('Words that the operator does not allow are dropped'),
   autoResume: AutoResume.strict().nullish(),
   network: NetworkBody.strict().nullish(),
 });

@@ -10,6 +10,7 @@ import type { ClusterSecret } from '../../domain/secrets.ts';
 import { type Caller, teamIdOf } from '../../domain/teams.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
 import { ProxyView, proxyView } from './egress-proxy.ts';
+import { MountView } from './volume-mounts.ts';
 
 type Described = Pick<Reply, 'facts' | 'status'>;
 
@@ -37,6 +38,7 @@ export const Listed = Identity.extend({
   memoryMB: z.int(),
   diskSizeMB: z.int(),
   metadata: z.record(z.string(), z.string()),
+  volumeMounts: z.array(MountView),
   pausedRetentionSeconds: z.int().nullable(),
   expiresAt: z.iso.datetime().nullable().describe('When a paused sandbox is deleted'),
   envdUnresponsiveAtPause: z.boolean().optional(),
@@ -120,6 +122,7 @@ export class SandboxViews {
       memoryMB: resources.memoryMiB,
       diskSizeMB: resources.diskMiB,
       metadata: facts.metadata,
+      volumeMounts: (facts.volumeMounts ?? []).map(({ name, path, readOnly }) => ({ name, path, readOnly })),
       // Python's SDK needs both fields.
       pausedRetentionSeconds: status.retentionSeconds ?? null,
       expiresAt: isPaused ? (status.expiresAt ?? null) : null,

@@ -81,7 +81,7 @@ export class Sandboxes extends SandboxReads {
   async create(input: SandboxInput): Promise<Reply> {
     const { client, headStart, index, routes } = this.#options;
     const { facts, status: intent } = input;
-    const { host, egress, snapshot } = intent;
+    const { host, snapshot } = intent;
     try {
       await within(client, START_TIMEOUT_MS, () => client.workflow.start(SANDBOX_WORKFLOW, startOptions(input)));
     } catch (error) {
@@ -89,8 +89,9 @@ export class Sandboxes extends SandboxReads {
       throw error;
     }
     this.owners.set(facts.id, teamIdOf(facts));
-    const request = startRequestOf(facts, egress, { ...firstStart(input), epoch: 1, snapshotId: snapshot.id, intent });
-    const done = await headStart.start(host, request);
+    const request = startRequestOf(facts, intent, { ...firstStart(input), epoch: 1, snapshotId: snapshot.id, intent });
+    // A start hook comes first, and is the workflow's to call.
+    const done = facts.hasHooks ? undefined : await headStart.start(host, request);
     if (!done) return this.started(facts.id);
     const status = afterStart(intent, { host, at: done.at }, input.start?.timeoutSeconds);
     routes.set(facts.id, host);

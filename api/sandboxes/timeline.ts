@@ -120,7 +120,7 @@ export class Timeline {
         updatedAt: createdAt,
         tags: [],
       },
-      build: { id: derivedUuid(snapshot.id), snapshot, resources, sandboxId, createdAt },
+      build: { id: derivedUuid(snapshot.id), snapshot, resources, sandboxId, sealedParams: sandbox.status.sealedParams, createdAt },
     };
   }
 }

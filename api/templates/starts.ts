@@ -4,6 +4,7 @@ import { StartPlan } from '../../domain/builds/plan.ts';
 import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type HostRecord, isLargeEnough } from '../../domain/hosts/host.ts';
+import { type Need, serves } from '../../domain/hosts/placement.ts';
 import { isSameSize, type Size, type Vmm } from '../../domain/machine.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
@@ -59,14 +60,14 @@ export class TemplateStarts {
 
   async place(
     found: ResolvedTemplate,
-    resources: Size,
+    need: Pick<Need, 'resources' | 'volumes'>,
     reserveFor: (snapshot: SnapshotRef) => Reserve,
   ): Promise<Start> {
     const { fleet, placement } = this.#options;
-    const { build } = found;
+    const [{ build }, { resources }] = [found, need];
     const startFrom = async (snapshot: SnapshotRef): Promise<Start> => ({
       snapshot,
-      host: await placement.require({ snapshot, resources }, reserveFor(snapshot)),
+      host: await placement.require({ snapshot, ...need }, reserveFor(snapshot)),
     });
     // A user's snapshot never becomes a boot, since its memory is their data.
     if (build.sandboxId !== undefined) return startFrom(build.snapshot);
@@ -76,7 +77,9 @@ export class TemplateStarts {
     const live = await fleet.live();
     // So each class comes first as often as its share of the hosts.
     const hosts = shuffled(
-      live.filter((host) => !host.draining && !fleet.isSilent(host.name) && isLargeEnough(host, resources)),
+      live.filter(
+        (host) => !host.draining && !fleet.isSilent(host.name) && isLargeEnough(host, resources) && serves(host, need),
+      ),
     );
     const ready = [...new Set(hosts.flatMap((host) => savedFor(host) ?? []))];
     // Hosts of a class differ a little. All go by the first, so that they share one boot.
@@ -91,7 +94,7 @@ export class TemplateStarts {
     const [[first], [drawn]] = [ready, hosts];
     if (first && drawn && cold.includes(classOf(drawn))) bootIfRoom(classOf(drawn)).catch(() => undefined);
     for (const { snapshot } of cold.length + ready.length > 1 ? ready : []) {
-      const placed = await placement.choose({ snapshot, resources });
+      const placed = await placement.choose({ snapshot, ...need });
       if ('host' in placed && !(await reserveFor(snapshot)(placed.host))) return { snapshot, host: placed.host };
     }
     for (const vmm of cold) {

@@ -3,7 +3,7 @@
 // variable: the server's commands put the user's own spelling in its place.
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import { FIRST_VMM_UID, VmmName } from '../../domain/machine.ts';
+import { FIRST_VMM_UID, KernelArguments, VmmName } from '../../domain/machine.ts';
 import { describeIssues } from '../../domain/record.ts';
 import {
   Address,
@@ -29,10 +29,6 @@ const DatabaseUrl = z.url({
   error: 'must be a URL such as postgres://aenv:password@db.internal/aenv, with the password percent-encoded',
 });
 const Domain = z.string().regex(/^[a-z0-9.-]+(:\d+)?$/, 'must be a lower-case host name, with a port if needed');
-const KernelArguments = z
-  .string()
-  .regex(/^[\x20-\x7e]{0,1024}$/, 'must be one line of at most 1,024 characters')
-  .transform((line) => line.split(' ').filter(Boolean));
 const CgroupPath = z
   .string()
   .regex(/^(\/\w[\w.@:-]*)+$/, 'must be a path from the top of the cgroup hierarchy, such as /aenv');
@@ -69,6 +65,7 @@ const API_SERVER = {
   databaseUrl: DatabaseUrl.optional().describe("The fleet's PostgreSQL database, as `postgres://user:password@host/database`. By default `aenv serve` uses SQLite in the home"),
   domain: Domain.optional().describe("The [domain](domain.md) of `api.<domain>` and `<port>-<id>.<domain>`, with a port unless that is 443. By default `localhost:<port>`"),
   webhookAllowedRanges: commaSeparated(AnyRange).default([]).describe('A list of normally blocked IPv4 or IPv6 ranges, such as private networks, that [webhooks](webhooks.md#where-a-webhook-may-point) may reach'),
+  allowedBootArguments: commaSeparated(z.string().min(1)).default([]).describe("A list of prefixes. Words of a create's [`extraBootArgs`](hooks.md#boot-arguments) that have none of them are dropped"),
   usageKeepSeconds: Count.default(400 * 86_400).describe('How long [usage and the audit log](usage.md) are kept'),
   temporalUiUrl: webUrl('https://temporal.example.com').optional().describe("The URL of Temporal UI, for the link in a sandbox's events. By default the embedded UI"),
 };
@@ -88,6 +85,7 @@ const MACHINES = {
   jailer: Path.optional().describe("The path of Firecracker's jailer, from the same release. By default the one next to Firecracker"),
   kernel: Path.optional().describe("The path of the guest kernel, an uncompressed `vmlinux`. By default Debian's cloud kernel"),
   kernelArguments: KernelArguments.default([]).describe('Extra guest kernel arguments. They apply to new boots, not to existing snapshots'),
+  customExtensionUrl: webUrl('http://127.0.0.1:9000').optional().describe('The service whose [hooks](hooks.md) are called at each start and stop of a machine. Give all hosts the same'),
   diskExport: z.enum(['auto', 'ublk', 'fuse']).default('auto').describe('`auto`, `ublk` or `fuse`; see [disk exports](layers.md#disk-exports)'),
   cgroupParent: CgroupPath.optional().describe("The parent of [machines' cgroups](machines.md#cgroups). By default `/aenv` for Firecracker, and no cgroups for QEMU"),
   firstVmmUid: Count.max(2 ** 31 - 2 ** 22 - 1, 'must leave room for every pid below 2^31').default(FIRST_VMM_UID).describe('Each VMM runs with this number plus its pid as its uid and gid'),

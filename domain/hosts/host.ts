@@ -13,6 +13,8 @@ export const HostRecord = z.object({
   memoryMiB: z.int().optional(),
   /** Present if it serves volumes: the id of their folder, which is the same on every host of a fleet. */
   volumesId: z.string().optional(),
+  /** It calls an extension's hooks. */
+  hasHooks: z.boolean().optional(),
   /** It takes no sandboxes, and hands its own to other hosts. */
   draining: z.boolean().optional(),
   /** Since then its machines have counted as dead. */

@@ -1,7 +1,7 @@
 import type { ErrorKind } from '../errors.ts';
 import type { Vmm } from '../machine.ts';
 import type { SnapshotRef } from '../manifest.ts';
-import type { OfferRequest } from './host.ts';
+import type { HostRecord, OfferRequest } from './host.ts';
 
 /** What a machine needs of a host. */
 export interface Need {
@@ -10,6 +10,8 @@ export interface Need {
   snapshot?: SnapshotRef;
   /** The machine boots, so any VMM will do. */
   boot?: boolean;
+  /** The host must serve volumes. */
+  volumes?: boolean;
   /** This VMM must be able to restore what the host saves. */
   vmm?: Vmm;
   /** Chosen whenever it has room, because the machine's pages are there. */
@@ -19,6 +21,9 @@ export interface Need {
   /** The sandbox, if it has run before. One that is `waking` is listed as running, and so waits longer for room. */
   sandbox?: OfferRequest['sandbox'];
 }
+
+export const serves = (host: HostRecord, { volumes }: Pick<Need, 'volumes'>): boolean =>
+  !volumes || host.volumesId !== undefined;
 
 /** `hope` says what waiting might bring. */
 export interface NoHost {

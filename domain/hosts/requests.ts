@@ -5,6 +5,7 @@ import { Id, SnapshotId } from '../names.ts';
 import { Egress, Ingress } from '../network.ts';
 import { type SandboxEnd, SandboxStatus } from '../sandbox.ts';
 import { TeamId } from '../teams.ts';
+import { VolumeMount } from '../volumes.ts';
 
 /** Names one machine: a sandbox has a new epoch each time that it starts. */
 export interface MachineRef {
@@ -29,6 +30,10 @@ export const StartRequest = z.object({
   unsecured: z.boolean().optional(),
   ingress: Ingress.optional(),
   egress: Egress.optional(),
+  volumeMounts: z.array(VolumeMount).optional(),
+  sealedParams: z.string().optional(),
+  /** For a boot, after the host's own. */
+  kernelArguments: z.array(z.string()).optional(),
   /** Boot from the snapshot's disk, and ignore its memory. */
   boot: z.boolean().optional(),
   /** For a boot, in place of the snapshot's. */
@@ -55,7 +60,7 @@ export const StartRequest = z.object({
 export type StartRequest = z.infer<typeof StartRequest>;
 
 /** A create that is about to be asked for. */
-export const ReserveRequest = StartRequest.pick({ id: true, snapshotId: true, pooled: true }).extend({
+export const ReserveRequest = StartRequest.pick({ id: true, snapshotId: true, pooled: true, boot: true }).extend({
   resources: Size,
 });
 export type ReserveRequest = z.infer<typeof ReserveRequest>;

@@ -11,6 +11,7 @@ import { Files } from './files.ts';
 import { Link } from './link.ts';
 import { connectPort } from './port.ts';
 import { type OutputHandler, Processes, type ProcessExit, type StartOptions } from './processes.ts';
+import { Volumes } from './volumes.ts';
 import { Watches } from './watches.ts';
 
 const CONNECT_TIMEOUT_MS = 30_000;
@@ -108,6 +109,7 @@ export class AgentClient {
   readonly processes: Processes;
   readonly files: Files;
   readonly watches: Watches;
+  readonly volumes: Volumes;
   /** These hold their output, and close, together with this client. */
   readonly peers = new Set<PeerClient>();
   /** After `close`, resolves once no peer can dial the guest's address any more. */
@@ -123,6 +125,7 @@ export class AgentClient {
     this.processes = new Processes(this.#open);
     this.files = new Files(this.#open);
     this.watches = new Watches(this.#open);
+    this.volumes = new Volumes(this.#open);
   }
 
   /**

@@ -34,6 +34,11 @@ export class Firewall {
     this.#run = (program, args, input = '') => options.spawner.run({ program, args, input });
   }
 
+  /** The next `ensure` sends guests' connections for volumes there. */
+  setVolumePort(port: number): void {
+    this.#options.ports.volumes = port;
+  }
+
   /** Puts in place whatever is missing or has been changed. One call at a time. */
   async ensure(): Promise<void> {
     const { plan, ports, logger } = this.#options;

@@ -139,6 +139,13 @@ export class HostNetwork {
     return this.#spare.length;
   }
 
+  /** Lets guests reach the server of volumes, at that port of the host's address. */
+  async routeVolumes(port: number): Promise<void> {
+    while (this.#repairing) await this.#repairing;
+    this.#firewall?.setVolumePort(port);
+    await this.#repairOnce();
+  }
+
   /** A slot that no machine has used. */
   async acquire(): Promise<Slot> {
     const spare = this.#spare.shift();
@@ -230,9 +237,11 @@ export class HostNetwork {
     const firewall = new Firewall({ ...this.#tools, ports: { dns: dns.ports, names: names.ports }, logger });
     this.#firewall = firewall;
     await firewall.ensure();
-    this.#repairTimer = setInterval(() => {
-      this.#repairing ??= this.#repair(firewall).finally(() => (this.#repairing = undefined));
-    }, REPAIR_INTERVAL_MS).unref();
+    this.#repairTimer = setInterval(() => void this.#repairOnce(), REPAIR_INTERVAL_MS).unref();
+  }
+
+  #repairOnce(): Promise<void> {
+    return (this.#repairing ??= this.#repair().finally(() => (this.#repairing = undefined)));
   }
 
   async #update(slot: Slot): Promise<void> {
@@ -240,9 +249,9 @@ export class HostNetwork {
     this.#outdated.delete(slot);
   }
 
-  async #repair(firewall: Firewall): Promise<void> {
+  async #repair(): Promise<void> {
     try {
-      await firewall.ensure();
+      await this.#firewall?.ensure();
       for (const slot of this.#outdated) await this.#update(slot);
       this.#problem = undefined;
     } catch (error) {

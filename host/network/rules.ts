@@ -1,5 +1,5 @@
 import { CLOSED_RANGES, isInClosedRange } from '../../domain/closed-ranges.ts';
-import { AGENT_PORT, GUEST_NETWORK } from '../../domain/guest.ts';
+import { AGENT_PORT, GUEST_NETWORK, VOLUME_PORT } from '../../domain/guest.ts';
 import { addressAt, formatRange, overlaps, parseRange } from '../../util/address-range.ts';
 import { hostAddress, LINK_STEM, type NetworkPlan, relayAddress } from './plan.ts';
 import type { Policy } from './policy.ts';
@@ -26,6 +26,8 @@ export const NAME_RELAY_PORTS = { http: 80, https: 443, other: 1080 };
 export interface RelayPorts {
   dns: { udp: number; tcp: number };
   names: Record<keyof typeof NAME_RELAY_PORTS, number>;
+  /** Absent on a host that serves none. */
+  volumes?: number;
 }
 
 /** What `outboundChains` decides, for the connections that the host makes on a guest's behalf. */
@@ -50,7 +52,7 @@ const outboundChains = ({ range, allowedRanges }: NetworkPlan): string => `
  * restores a source also refuses the host's addresses, so that no flush can fall between the two. `uplinks` are the
  * interfaces that forward for guests alone.
  */
-export function hostRules(plan: NetworkPlan, { dns, names }: RelayPorts, uplinks: string[]): string {
+export function hostRules(plan: NetworkPlan, { dns, names, volumes }: RelayPorts, uplinks: string[]): string {
   const guests = `"${plan.linkPrefix}*"`;
   const host = hostAddress(plan);
   const relay = relayAddress(plan);
@@ -72,6 +74,7 @@ export function hostRules(plan: NetworkPlan, { dns, names }: RelayPorts, uplinks
         iifname ${guests} ip daddr ${host} tcp dport 80 dnat ip to ${host}:${names.http}
         iifname ${guests} ip daddr ${host} tcp dport 443 dnat ip to ${host}:${names.https}
         iifname ${guests} ip daddr ${host} tcp dport ${NAME_RELAY_PORTS.other} dnat ip to ${host}:${names.other}
+        ${volumes ? `iifname ${guests} ip daddr ${host} tcp dport ${VOLUME_PORT} dnat ip to ${host}:${volumes}` : ''}
       }
       chain input {
         type filter hook input priority filter;
@@ -134,7 +137,7 @@ export function slotRules(plan: NetworkPlan, index: number): string {
       chain forward {
         type filter hook forward priority filter + 1;
         iifname "${tap}" ip daddr ${host} tcp flags & (syn | ack) != syn accept
-        iifname "${tap}" ip daddr ${host} tcp dport { 53, 80, 443, ${NAME_RELAY_PORTS.other} } accept
+        iifname "${tap}" ip daddr ${host} tcp dport { 53, 80, 443, ${NAME_RELAY_PORTS.other}, ${VOLUME_PORT} } accept
         iifname "${tap}" ip daddr ${host} udp dport 53 accept
         iifname "${tap}" goto outbound
       }

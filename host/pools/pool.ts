@@ -5,7 +5,7 @@ import type { Blocks } from '../layers/blocks.ts';
 import { StartQueue } from '../sandboxes/start-queue.ts';
 import type { ReadAhead } from '../snapshots/read-ahead.ts';
 import { Demand } from './demand.ts';
-import { PreparedMachine, type PreparedMachineTools } from './prepared-machine.ts';
+import { PreparedMachine, type PreparedMachineOptions, type PreparedMachineTools } from './prepared-machine.ts';
 
 /** What a warm machine holds beyond the pages that it shares with its template. */
 const MACHINE_BYTES = 48 * MIB;
@@ -16,12 +16,14 @@ const WARM_UP_TIMEOUT_MS = 60_000;
 
 export type MachineRequest = Pick<StartRequest, 'id' | 'snapshotId' | 'boot' | 'size' | 'pooled'> & {
   waking?: boolean;
-};
+} & Pick<PreparedMachineOptions, 'launchOptions'>;
 
 export interface PoolOptions extends PreparedMachineTools {
   blocks: Blocks;
   readAhead: ReadAhead;
   budgetBytes: number;
+  /** Makes nothing ahead of time, for a host whose hooks must see each network before its machine. */
+  isOff?: boolean;
 }
 
 /** What the pool must know of the rest of the host. */
@@ -61,7 +63,7 @@ export class Pool {
 
   /** Makes the machine now, for a start that is about to be asked for. The result gives it up, unless it was taken. */
   expect(request: MachineRequest): () => void {
-    if (request.boot || this.#expected.has(request.id)) return () => undefined;
+    if (request.boot || this.#options.isOff || this.#expected.has(request.id)) return () => undefined;
     const prepared = this.take(request);
     this.#expected.set(request.id, prepared);
     // Whoever takes it hears of a failure.
@@ -84,7 +86,7 @@ export class Pool {
 
   /** For a start that was admitted. One that was refused must not make the pool grow. */
   noteDemand({ snapshotId, pooled }: MachineRequest): void {
-    if (!pooled) return;
+    if (!pooled || this.#options.isOff) return;
     this.#demand.note(snapshotId);
     this.#takenAt = Date.now();
     this.#schedule(REFILL_DELAY_MS);
@@ -111,9 +113,9 @@ export class Pool {
     await this.#discard([...expected, ...this.#warm]);
   }
 
-  #make({ snapshotId, boot, size, pooled, waking }: MachineRequest): PreparedMachine {
+  #make({ snapshotId, boot, size, pooled, waking, launchOptions }: MachineRequest): PreparedMachine {
     const enterQueue = (signal: AbortSignal): Promise<() => void> => this.#starts.enter(signal, waking);
-    const prepared = new PreparedMachine(this.#options, snapshotId, { boot, size, enterQueue });
+    const prepared = new PreparedMachine(this.#options, snapshotId, { boot, size, enterQueue, launchOptions });
     if (pooled) this.#options.readAhead.begin(snapshotId, prepared.manifest, this.#options.blocks);
     return prepared;
   }

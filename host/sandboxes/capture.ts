@@ -51,12 +51,13 @@ export interface CaptureSubject {
 }
 
 /** The guest is not trusted to answer. */
-async function freeze({ agent }: Guest): Promise<void> {
+async function freeze({ agent, volumes }: Guest): Promise<void> {
   const answered = new AbortController();
   const timeout = sleep(FREEZE_TIMEOUT_MS, undefined, { signal: answered.signal }).then(() => {
     throw new AenvError('failed', 'The guest did not flush its file system in time.');
   });
-  await Promise.race([agent.freeze(), timeout]).finally(() => answered.abort());
+  const flushed = Promise.resolve(volumes?.flush(answered.signal));
+  await Promise.race([flushed.then(() => agent.freeze()), timeout]).finally(() => answered.abort());
 }
 
 const answers = ({ agent }: Guest): Promise<boolean> =>
@@ -64,6 +65,13 @@ const answers = ({ agent }: Guest): Promise<boolean> =>
     () => true,
     () => false,
   );
+
+/** What a guest has not sent in time is in its memory, and is sent when that runs again. */
+async function flushVolumes({ logger }: CaptureTools, { name, volumes }: Guest): Promise<void> {
+  await volumes
+    ?.flush(AbortSignal.timeout(ANSWER_TIMEOUT_MS))
+    .catch((err: unknown) => logger.warn({ err, machine: name }, 'a guest did not flush its volumes'));
+}
 
 /** Firecracker's disk cannot discard, so deleted files would stay in its layers. Without an answer they do. */
 async function dropDeletedFiles({ blocks, logger }: CaptureTools, { name, agent }: Guest): Promise<void> {
@@ -114,6 +122,7 @@ async function captureMemory(
     layers: [...below, { id: layerId, owner }],
     vmm: guest.machine.vmm,
     modules: record.modules,
+    volumes: record.volumes,
     stateSha256: await snapshots.stateDigest(snapshotId),
   };
 }
@@ -172,6 +181,7 @@ async function takeSnapshot(
   if ((request.strict ?? !request.memory) && !(await answered)) {
     throw new AenvError('unavailable', 'the guest does not answer, so the sandbox runs on; try again, or kill it.');
   }
+  if (request.memory && guest.volumes) await phase('volumes', flushVolumes(tools, guest));
   const unsure = record.capturing && record.disk.at(-1);
   if (unsure) await blocks.sealDisk(guest.name, unsure.id);
 

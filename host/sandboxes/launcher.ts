@@ -6,6 +6,7 @@ import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
 import { type Manifest, MIB, type ModulesDisk } from '../../domain/manifest.ts';
+import type { VolumeMount } from '../../domain/volumes.ts';
 import { privateFolder } from '../../store/files.ts';
 import type { Timed } from '../../util/timed.ts';
 import { AgentClient } from '../agent/client.ts';
@@ -14,8 +15,10 @@ import type { HostNetwork, Slot } from '../network/index.ts';
 import { Spares } from '../pools/spares.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { Machine, MachineDriver, MachineSize, SpareVmm } from '../vmm/machine.ts';
+import type { VolumeExports } from '../volumes/service.ts';
 import type { MachineRecord } from './ledger.ts';
 import { MemoryImages } from './memory-images.ts';
+import { MountedVolumes } from './mounted-volumes.ts';
 
 const KILL_TIMEOUT_MS = 1_000;
 
@@ -30,14 +33,31 @@ export interface LauncherOptions {
   kernelArguments: string[];
   /** Those of the kernel that this host boots. */
   modules?: ModulesDisk;
+  volumes?: VolumeExports;
   timed: Timed;
   logger: Logger;
+}
+
+/** A network that was made ready before its machine, and that stays for a while after it. */
+export interface LentSlot {
+  slot: Slot;
+  giveBack: () => void;
+}
+
+export interface LaunchOptions {
+  /** For a boot, which sends at once. */
+  egress?: UnsealedEgress;
+  /** For a boot, after the host's own. */
+  kernelArguments?: string[];
+  lent?: LentSlot;
 }
 
 /** What a machine holds on the host. `name` is that of its folder and of its disk export. */
 interface MachineResources {
   name: string;
   slot?: Slot;
+  /** Called in place of the slot's release. */
+  giveBack?: LentSlot['giveBack'];
   memoryImage?: string;
   modules?: ModulesDisk;
 }
@@ -50,6 +70,7 @@ export interface Guest extends MachineResources {
   isStalled?: boolean;
   /** Resolves once it has the authority of its header rules, if it has any. Traffic and captures wait for that. */
   trusted?: Promise<void>;
+  volumes?: MountedVolumes;
 }
 
 interface Spare extends MachineResources {
@@ -94,19 +115,23 @@ export class Launcher {
   }
 
   /** Restores `manifest` with its CPUs stopped, or boots it if it has no memory. A failure leaves nothing behind. */
-  async launch(manifest: Manifest, signal: AbortSignal, egressAtBoot?: UnsealedEgress): Promise<Guest> {
-    const { driver, blocks, network, snapshots, kernelArguments, timed } = this.#options;
+  async launch(manifest: Manifest, signal: AbortSignal, { lent, ...atBoot }: LaunchOptions = {}): Promise<Guest> {
+    const { driver, blocks, network, snapshots, timed } = this.#options;
     const { resources, memory } = manifest;
     const problem = memory && driver.incompatibility(memory.vmm);
-    if (problem) throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
+    if (problem) {
+      lent?.giveBack();
+      throw new AenvError('failed', `Snapshot ${manifest.id} cannot be restored on this host: ${problem}`);
+    }
 
-    const spare = memory && this.#spares.take(resources);
+    const kernelArguments = [...this.#options.kernelArguments, ...(atBoot.kernelArguments ?? [])];
+    const spare = memory && !lent ? this.#spares.take(resources) : undefined;
     const { modules } = memory ?? this.#options;
-    const held: MachineResources = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id, modules };
+    const held: MachineResources = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id, modules, ...lent };
     for (const image of imagesOf(held)) this.#memory.retain(image);
     const parts = [
       privateFolder(this.#directoryOf(held.name)),
-      Promise.resolve(spare?.slot ?? network.acquire()).then((slot) => (held.slot = slot)),
+      Promise.resolve((lent ?? spare)?.slot ?? network.acquire()).then((slot) => (held.slot = slot)),
       blocks.openDisk(held.name, { layers: manifest.disk, bytes: resources.diskMiB * MIB }),
       Promise.resolve(
         memory && this.#memory.open(manifest.id, { layers: memory.layers, bytes: resources.memoryMiB * MIB }),
@@ -117,7 +142,7 @@ export class Launcher {
     ] as const;
     try {
       const [directory, slot, diskPath, memoryPath, modulesPath] = await timed('start', 'prepare', Promise.all(parts));
-      if (!memory) await slot.enforce(egressAtBoot);
+      if (!memory) await slot.enforce(atBoot.egress);
       const options = { ...resources, directory, diskPath, modulesPath, namespacePath: slot.namespacePath, signal };
       const starting = memoryPath
         ? (spare?.vmm ?? driver).restore({
@@ -134,6 +159,13 @@ export class Launcher {
       await this.#release(held);
       throw error;
     }
+  }
+
+  /** Lets the guest reach these volumes until it is destroyed. */
+  async grantVolumes(guest: Guest, mounts: VolumeMount[]): Promise<void> {
+    const { slot, agent } = guest;
+    guest.volumes = new MountedVolumes({ exports: this.#options.volumes, address: slot.address, agent, mounts });
+    await guest.volumes.grant();
   }
 
   /** Starts the CPUs, and waits until the guest has its clock, its entropy and that name. */
@@ -170,6 +202,7 @@ export class Launcher {
     await this.kill(guest);
     // The address goes to another sandbox next.
     await guest.agent.peersClosed;
+    await guest.volumes?.revoke().catch((err: unknown) => this.#options.logger.warn({ err }, 'clean-up failed'));
     await this.#release(guest);
   }
 
@@ -214,9 +247,10 @@ export class Launcher {
   }
 
   /** Never fails: what is left here, the next start reclaims. */
-  async #release({ name, slot, memoryImage, modules }: MachineResources): Promise<void> {
+  async #release({ name, slot, giveBack, memoryImage, modules }: MachineResources): Promise<void> {
     const { blocks, network, logger } = this.#options;
-    if (slot) network.release(slot);
+    if (giveBack) giveBack();
+    else if (slot) network.release(slot);
     const results = await Promise.allSettled([
       blocks.closeDisk(name),
       rm(this.#directoryOf(name), { recursive: true, force: true }),

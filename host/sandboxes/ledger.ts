@@ -12,6 +12,7 @@ import { Egress, Ingress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
 import { SandboxEnd } from '../../domain/sandbox.ts';
 import { TeamId } from '../../domain/teams.ts';
+import { VolumeMount } from '../../domain/volumes.ts';
 import { isDraft, privateFolder, readRecord, replaceFile } from '../../store/files.ts';
 import { rest } from '../../util/timers.ts';
 
@@ -41,6 +42,8 @@ export const MachineRecord = z.object({
   egress: Egress.optional(),
   /** The operation that last changed `egress`. */
   egressOperation: z.int().optional(),
+  /** As in a manifest's memory. */
+  volumes: z.array(VolumeMount).optional(),
   slot: z.int(),
   resources: Resources,
   guest: GuestConfig,

@@ -4,6 +4,7 @@ import { AenvError } from '../../domain/errors.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { KeyedMutex } from '../../util/keyed-mutex.ts';
 import { installTrust } from '../agent/trust.ts';
+import type { LifecycleHooks } from '../extension/hooks.ts';
 import type { Authority } from '../network/authority.ts';
 import type { Timelines } from '../timeline/index.ts';
 import type { StepLog } from '../timeline/steps.ts';
@@ -24,6 +25,7 @@ export interface RunningMachinesTools extends CaptureTools {
   timelines: Timelines;
   secret: ClusterSecret;
   authority: Authority;
+  hooks?: LifecycleHooks;
 }
 
 export interface RunningMachine {
@@ -142,13 +144,19 @@ export class RunningMachines {
   async adopt(entry: Entry): Promise<void> {
     const { id, machine: record } = entry;
     if (!record) return;
-    const { launcher, snapshots, secret, logger } = this.#tools;
+    const { launcher, hooks, snapshots, secret, logger } = this.#tools;
     const { capturing } = record;
     const saved = capturing?.stop ? await snapshots.find(capturing.snapshotId) : undefined;
     if (saved) return this.retire(id, { pausedAs: saved.memory && saved.id });
     let guest: Guest | undefined;
     try {
       guest = await launcher.adopt(record, unsealEgress(secret, record));
+      if (guest && !isBuild(entry)) guest.giveBack = hooks?.adopt({ id, epoch: record.epoch }, guest.slot);
+      if (guest && record.volumes) {
+        await launcher
+          .grantVolumes(guest, record.volumes)
+          .catch((err: unknown) => logger.error({ err, sandbox: id }, "a sandbox's volumes are out of its reach"));
+      }
       if (guest && capturing) await continueAfterCapture(guest, logger);
     } catch (error) {
       logger.warn({ err: error, sandbox: id }, 'could not adopt a machine');

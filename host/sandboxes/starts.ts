@@ -5,6 +5,7 @@ import { StoreOutage } from '../../store/outage.ts';
 import type { Pool } from '../pools/pool.ts';
 import type { PreparedMachine } from '../pools/prepared-machine.ts';
 import { stale } from './failures.ts';
+import type { LaunchOptions } from './launcher.ts';
 import { type Entry, isBuild, type MachineRecord } from './ledger.ts';
 import { withEnv } from './running.ts';
 import type { RunningMachines, RunningMachinesTools } from './running-machines.ts';
@@ -54,7 +55,7 @@ export class Starts {
       throw new AenvError('host-lost', `Host ${reboot.host} went down while the sandbox was starting.`);
     }
     const wanted = { ...request, waking: request.purpose === 'wake' };
-    const prepared = pool.take(wanted);
+    const prepared = pool.take({ ...wanted, launchOptions: () => this.#launchOptions(entry, request) });
     let timer = setTimeout(
       () => prepared.abort(new AenvError('failed', 'The guest did not answer in time.')),
       START_TIMEOUT_MS,
@@ -75,7 +76,8 @@ export class Starts {
       pool.noteDemand(request);
       const guestConfig = withEnv(secret, config, request.sealedEnv);
       const egress = unsealEgress(secret, request);
-      const starting = prepared.run(id, egress, { init: !memory && config.init && !isBuild(entry) });
+      const volumes = request.volumeMounts ?? (memory?.volumes && []);
+      const starting = prepared.run(id, { egress, volumes, init: !memory && config.init && !isBuild(entry) });
       // A build has no client that would give up, so it waits for the store.
       const guest = await (isBuild(entry) ? starting : snapshots.unlessOutage(manifest, starting));
       const continues = memory !== undefined && request.purpose !== 'start' && request.purpose !== 'rollback';
@@ -92,6 +94,7 @@ export class Starts {
         unsecured: request.unsecured,
         ingress: request.ingress,
         egress: request.egress,
+        volumes,
         slot: guest.slot.index,
         resources,
         guest: guestConfig,
@@ -128,6 +131,11 @@ export class Starts {
     if (!live || !entry?.machine?.opening) return;
     await ledger.put({ ...entry, machine: { ...entry.machine, opening: undefined } });
     live.isClosed = false;
+  }
+
+  async #launchOptions(entry: Entry, request: StartRequest): Promise<LaunchOptions> {
+    const { kernelArguments: added = [], ...options } = (!isBuild(entry) && (await this.#options.hooks?.lend(request))) || {};
+    return { ...options, kernelArguments: [...(request.kernelArguments ?? []), ...added] };
   }
 
   #hasMachineOf(owner: string): boolean {

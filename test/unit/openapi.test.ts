@@ -128,7 +128,8 @@ test("each route that is not E2B's refuses an unknown field, as its description 
   for (const { name, description, requestBody } of operations()) {
     const isOurs = !theirs.includes(name);
     const answers = [await send(name, undefined, '?novelty=1')];
-    if (!/^GET|uploads/.test(name)) answers.push(await send(name, { novelty: 1 }));
+    // Those two hand their bodies on.
+    if (!/^GET|uploads|extension-params/.test(name)) answers.push(await send(name, { novelty: 1 }));
     for (const answer of answers)
       expect(/^400 .*novelty/.test(answer), `${name}: ${answer}`).toBe(
         isOurs || (name.endsWith('/network') && answer === answers[1]),
@@ -190,7 +191,6 @@ test('a near miss in the query is refused too, and what only a newer SDK knows i
 test.each([
   ['Volumes are', () => Volume.create('v')],
   ['Volumes are', () => Volume.destroy('v')],
-  ['Mounting a volume is', () => Sandbox.create({ volumeMounts: { '/v': 'v' } })],
   ['Workload identity is', () => Sandbox.create({ iam: { tokens: { t: { audience: 'a', tokenType: 'JWT-SVID' } } } })],
   ['MCP gateway: the option mcp is', () => Sandbox.create({ mcp: {} })],
 ])('the SDK is told "%s not supported", and asks only once', async (subject, call) => {

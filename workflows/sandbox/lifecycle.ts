@@ -1,8 +1,6 @@
-import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
-import { CancellationScope, isCancellation, log, ParentClosePolicy, startChild } from '@temporalio/workflow';
+import { isCancellation, log } from '@temporalio/workflow';
 import { isSameSize, type Size } from '../../domain/machine.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
-import { SANDBOX_WORKFLOW } from '../../domain/names.ts';
 import type { Egress } from '../../domain/network.ts';
 import { resourcesOf, type SandboxEnd, type SandboxFacts, type SandboxStatus } from '../../domain/sandbox.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
@@ -11,6 +9,8 @@ import { reasonFor, refusal, shared, UNTIL_ANSWERED } from '../calls.ts';
 import { startPersist } from '../persist.ts';
 import { findHost } from '../placing.ts';
 import type { Occasion } from './events.ts';
+import { startForks } from './forks.ts';
+import { callPatchHook } from './hooks.ts';
 import { type Captured, type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
 import {
   firstStart,
@@ -20,14 +20,10 @@ import {
   type RollbackRequest,
   type SandboxInput,
   type SnapshotRequest,
-  startOptions,
   type SuspendRequest,
 } from './messages.ts';
 import { Recovery } from './recovery.ts';
 import { StateMachine } from './state-machine.ts';
-
-/** Each child's start carries the metadata twice, and one workflow task must stay within a gRPC message. */
-const FORKS_PER_TASK = 20;
 
 const REMEMBERED_PAUSES = 100;
 
@@ -69,6 +65,7 @@ export class SandboxLifecycle {
       status.state === 'running' || status.state === 'starting' ? status.host : undefined,
     );
     this.#machines.egress = status.egress;
+    this.#machines.sealedParams = status.sealedParams;
     this.#machines.resources = resourcesOf(input);
     this.#metadataHashes = metadataHashes;
     const parts = { states: this.states, machines: this.#machines, wake: () => this.wake(), end };
@@ -149,7 +146,7 @@ export class SandboxLifecycle {
   async move(from: string): Promise<boolean> {
     if (this.status.state !== 'running' || this.status.host !== from) return false;
     // Asked first, so that a machine with nowhere to go is not even stopped.
-    await findHost({ resources: resourcesOf(this), leaving: from });
+    await findHost({ resources: resourcesOf(this), volumes: this.#machines.hasVolumes, leaving: from });
     await this.suspend({ reason: 'its host is draining' });
     const { snapshot } = this.status;
     await this.#startOrCarryOn(snapshot, () =>
@@ -212,6 +209,16 @@ export class SandboxLifecycle {
     return true;
   }
 
+  async patchParams(sealedPatch: string): Promise<boolean> {
+    const { id, teamId } = this.facts;
+    if (this.status.state === 'paused') throw refusal('conflict', `Sandbox ${id} is paused; resume it first.`);
+    await this.wake();
+    const sealedParams = await callPatchHook(this.status.host, { id, teamId, sealedPatch });
+    this.#machines.sealedParams = sealedParams;
+    this.states.set({ ...this.status, sealedParams }, { type: 'updated', changed: 'extension' });
+    return true;
+  }
+
   /** For a sandbox that is paused, the count starts now. */
   setRetention(retentionSeconds: number | undefined): boolean {
     const expiry = expiryAfter(this.status.state === 'paused' ? retentionSeconds : undefined);
@@ -238,28 +245,27 @@ export class SandboxLifecycle {
   async snapshot({ templateId, name, tag, buildId, memory = true }: SnapshotRequest): Promise<boolean> {
     if (!memory && this.status.state !== 'running') await this.#requireDiskOnlySource();
     const snapshot = await this.#snapshotOfNow('Snapshot', { purpose: 'snapshot', memory, stop: false });
-    const [sandboxId, resources] = [this.facts.id, resourcesOf(this)];
+    const [sandboxId, resources, { sealedParams }] = [this.facts.id, resourcesOf(this), this.status];
     await shared(`Name the snapshot ${name ?? templateId}`).publishTemplate({
       teamId: this.facts.teamId,
       templateId,
       name,
       tags: [tag],
-      build: { id: buildId, snapshot, resources, sandboxId, createdAt: new Date().toISOString() },
+      build: { id: buildId, snapshot, resources, sandboxId, sealedParams, createdAt: new Date().toISOString() },
     });
     this.states.note({ type: 'checkpointed' });
     return true;
   }
 
-  async fork({ children, timeoutSeconds }: ForkRequest): Promise<boolean> {
-    const snapshot = await this.#snapshotOfNow(`Snapshot for a fork into ${children.length}`, {
+  async fork(request: ForkRequest): Promise<boolean> {
+    const count = request.children.length;
+    const snapshot = await this.#snapshotOfNow(`Snapshot for a fork into ${count}`, {
       purpose: 'fork',
       memory: true,
       stop: false,
     });
-    for (let first = 0; first < children.length; first += FORKS_PER_TASK) {
-      const batch = children.slice(first, first + FORKS_PER_TASK);
-      await Promise.all(batch.map((id) => this.#startFork(id, snapshot, timeoutSeconds)));
-    }
+    this.children += count;
+    await startForks({ facts: this.facts, status: this.status, metadataHashes: this.#metadataHashes }, snapshot, request);
     return true;
   }
 
@@ -271,13 +277,13 @@ export class SandboxLifecycle {
   }
 
   /** Saves the machine and stops it. */
-  #stop(
+  async #stop(
     purpose: 'pause' | 'suspend',
     summary: string,
     options: Pick<CaptureOptions, 'memory' | 'strict' | 'requestId' | 'idleAt'>,
     expiry?: Pick<SandboxStatus, 'expiresAt'>,
   ): Promise<void> {
-    return this.states.carryOut(
+    await this.states.carryOut(
       purpose,
       async (intent) => {
         const { snapshot, unresponsive } = await this.#capture(summary, { ...options, purpose, stop: true, intent });
@@ -286,6 +292,7 @@ export class SandboxLifecycle {
       },
       expiry,
     );
+    if (this.#machines.hooks) await this.#machines.hooks.stop();
   }
 
   /** Starts the sandbox's own snapshot, on its last host if that has room. */
@@ -341,46 +348,6 @@ export class SandboxLifecycle {
     this.persistsStarting++;
     void startPersist(captured.snapshot).finally(() => this.persistsStarting--);
     return captured;
-  }
-
-  async #startFork(id: string, snapshot: SnapshotRef, timeoutSeconds: number): Promise<void> {
-    const startedAt = new Date().toISOString();
-    const { egress, retentionSeconds } = this.status;
-    const input: SandboxInput = {
-      facts: {
-        ...this.facts,
-        id,
-        key: this.states.key,
-        parent: this.facts.id,
-        origin: snapshot,
-        startedAt,
-        resources: resourcesOf(this),
-        requestDigest: undefined,
-      },
-      status: {
-        revision: 0,
-        state: 'starting',
-        endAt: fromNow(timeoutSeconds),
-        host: snapshot.host,
-        snapshot,
-        egress,
-        retentionSeconds,
-      },
-      metadataHashes: this.#metadataHashes,
-      start: { timeoutSeconds, unplaced: this.status.state !== 'running' || undefined },
-    };
-    const scope = CancellationScope.current();
-    if (scope.consideredCancelled) await scope.cancelRequested;
-    this.children++;
-    try {
-      // Temporal's SDK never settles a start that is cancelled on its way, and a kill would wait for it for ever.
-      await CancellationScope.nonCancellable(() =>
-        startChild(SANDBOX_WORKFLOW, { ...startOptions(input), parentClosePolicy: ParentClosePolicy.ABANDON }),
-      );
-    } catch (error) {
-      // A repeated request names the same children.
-      if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
-    }
   }
 
   #otherSize(wanted: Partial<Size>): Size | undefined {

@@ -8,6 +8,7 @@ import type { SandboxFacts } from '../../domain/sandbox.ts';
 import type { Started } from '../../domain/transitions.ts';
 import { askHost, reasonFor } from '../calls.ts';
 import { startSomewhere } from '../placing.ts';
+import { MachineHooks } from './hooks.ts';
 import { type StartOptions, startRequestOf } from './messages.ts';
 
 export interface Counters {
@@ -36,8 +37,10 @@ export class Machines implements Counters {
   lost = false;
   /** The network policy of the current machine, and of the next. */
   egress: Egress | undefined;
+  sealedParams: string | undefined;
   /** Of the current machine, and of the next unless its start gives a size. */
   resources: Resources;
+  readonly hooks: MachineHooks | undefined;
   readonly #facts: SandboxFacts;
 
   constructor(facts: SandboxFacts, counters: Counters | undefined, host: string | undefined) {
@@ -46,6 +49,12 @@ export class Machines implements Counters {
     this.epoch = counters?.epoch ?? 0;
     this.operation = counters?.operation ?? 0;
     this.host = host;
+    const running = host !== undefined && counters ? { host, machine: { id: facts.id, epoch: counters.epoch } } : undefined;
+    this.hooks = facts.hasHooks ? new MachineHooks(running) : undefined;
+  }
+
+  get hasVolumes(): true | undefined {
+    return this.#facts.volumeMounts && true;
   }
 
   /** `firstChoice` is tried without asking for offers. */
@@ -60,7 +69,7 @@ export class Machines implements Counters {
     const earliest = this.epoch === 0 ? workflowInfo().startTime.getTime() : Date.now();
     let startedAt: number | undefined;
     const startOn = async (host: string): Promise<void> => {
-      const request = startRequestOf(this.#facts, this.egress, {
+      const request = startRequestOf(this.#facts, this, {
         ...options,
         epoch: ++this.epoch,
         snapshotId: snapshot.id,
@@ -69,6 +78,7 @@ export class Machines implements Counters {
       let calls = 0;
       this.host = host;
       try {
+        if (this.hooks) await this.hooks.start(host, request);
         // A create may have reached the host through the API server, whatever became of the activity.
         startedAt = await askHost(
           host,
@@ -80,12 +90,14 @@ export class Machines implements Counters {
         );
       } catch (error) {
         this.lost = reasonFor(error).type === 'host-lost';
-        if (!isCancellation(error)) this.host = undefined;
+        if (isCancellation(error)) throw error;
+        this.host = undefined;
+        if (this.hooks) await this.hooks.stop();
         throw error;
       }
     };
     const sandbox = this.epoch > 0 ? { id, waking: options.purpose === 'wake' || undefined } : undefined;
-    const need = { resources, snapshot, boot: options.boot, sandbox, ...where };
+    const need = { resources, snapshot, boot: options.boot, volumes: this.hasVolumes, sandbox, ...where };
     const host = await startSomewhere(need, startOn, firstChoice);
     this.resources = resources;
     // An API server may have answered with the host's time, which counts unless that clock is clearly wrong.
@@ -131,9 +143,11 @@ export class Machines implements Counters {
 
   /** A sandbox with no machine needs no host for its end. A host that is lost ends its machines if it comes back. */
   async end(summary: string): Promise<void> {
-    if (this.host === undefined) return;
-    await askHost(this.host, summary, (h) => h.endSandbox({ id: this.#facts.id })).catch((error: unknown) => {
-      if (reasonFor(error).type !== 'host-lost') throw error;
-    });
+    if (this.host !== undefined) {
+      await askHost(this.host, summary, (h) => h.endSandbox({ id: this.#facts.id })).catch((error: unknown) => {
+        if (reasonFor(error).type !== 'host-lost') throw error;
+      });
+    }
+    if (this.hooks) await this.hooks.stop();
   }
 }

@@ -34,7 +34,7 @@ export interface SandboxInput extends Sandbox {
   /** Absent in a run that 0.1.0 began. */
   indexed?: boolean;
   /** For a new sandbox. Its TTL counts from when it runs. `unplaced` says that `status.host` may be long gone. */
-  start?: { timeoutSeconds: number; unplaced?: boolean } & Pick<StartRequest, 'sealedEnv' | 'pooled'>;
+  start?: { timeoutSeconds: number; unplaced?: boolean } & Pick<StartRequest, 'sealedEnv' | 'pooled' | 'boot'>;
   progress?: Progress;
 }
 
@@ -100,6 +100,7 @@ export const setTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('setTimeou
 export const extendTimeoutUpdate = defineUpdate<Reply, [TimeoutRequest]>('extendTimeout');
 /** Replaces the whole policy. */
 export const setEgressUpdate = defineUpdate<Reply, [Keyed & { egress?: Egress }]>('setEgress');
+export const patchParamsUpdate = defineUpdate<Reply, [Keyed & { sealedPatch: string }]>('patchParams');
 /** Without `seconds` a paused sandbox is kept for ever. */
 export const setRetentionUpdate = defineUpdate<Reply, [Keyed & { seconds?: number }]>('setRetention');
 export const snapshotUpdate = defineUpdate<Reply, [SnapshotRequest]>('snapshot');
@@ -120,16 +121,14 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
-type FromFacts =
-  'id' | 'teamId' | 'templateId' | 'unsecured' | 'idleSeconds' | 'ingress' | 'checkpoints' | 'recordOutput';
-export type StartOptions = Omit<StartRequest, FromFacts | 'egress'>;
+type FromFacts = keyof SandboxFacts & keyof StartRequest;
+type FromStatus = Pick<SandboxStatus, 'egress' | 'sealedParams'>;
+export type StartOptions = Omit<StartRequest, FromFacts | keyof FromStatus>;
 
-export function startRequestOf(
-  { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput }: SandboxFacts,
-  egress: Egress | undefined,
-  options: StartOptions,
-): StartRequest {
-  return { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, egress, ...options };
+export function startRequestOf(facts: SandboxFacts, { egress, sealedParams }: FromStatus, options: StartOptions): StartRequest {
+  const { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, volumeMounts, kernelArguments } = facts;
+  const fixed = { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, volumeMounts, kernelArguments };
+  return { ...fixed, egress, sealedParams, ...options };
 }
 
 /** What a new sandbox asks of its first host. Its API server asks the same, without waiting for the workflow. */
@@ -137,6 +136,7 @@ export const firstStart = ({ start }: SandboxInput): Omit<StartOptions, 'epoch' 
   purpose: 'start',
   sealedEnv: start?.sealedEnv,
   pooled: start?.pooled,
+  boot: start?.boot,
 });
 
 /** What Temporal shows of a sandbox without a worker. */

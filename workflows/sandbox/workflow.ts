@@ -123,6 +123,9 @@ function handleMessages(
   setHandlerUnlessFull(messages.setEgressUpdate, (request) =>
     update(request, () => lifecycle.setEgress(request.egress)),
   );
+  setHandlerUnlessFull(messages.patchParamsUpdate, (request) =>
+    update(request, () => lifecycle.patchParams(request.sealedPatch)),
+  );
   setHandlerUnlessFull(messages.snapshotUpdate, (request) => update(request, () => lifecycle.snapshot(request)));
   setHandlerUnlessFull(messages.forkUpdate, (request) => update(request, () => lifecycle.fork(request)));
   setHandlerUnlessFull(messages.suspendUpdate, (request) => update({}, () => lifecycle.suspend(request)));

@@ -67,6 +67,11 @@ const OPERATIONS = {
   freeze() {},
   thaw() {},
   sync() {},
+  prepareVolumes() {},
+  /** A mount is only a note in memory, which holds the volume's id. */
+  mountVolume: (guest, { volumeId, path }) => guest.write(`/dev/shm/.mounts${path}`, volumeId),
+  unmountVolumes: (guest, { paths }) => paths.forEach((path) => guest.write(`/dev/shm/.mounts${path}`, null)),
+  flushVolumes() {},
   /** A guest has no folders. */
   list() {},
   lookUpUser: (_guest, { user: name }) => ({ name, uid: 1000, gid: 1000, groups: [], home: '/home/user' }),

@@ -49,6 +49,7 @@ function simulatedNetwork(call, folders) {
     acquire: async () => open(next++),
     adopt: open,
     release: ({ server }) => void server.close(),
+    routeVolumes: nothing,
     refill: nothing,
     detach: nothing,
     stop: nothing,

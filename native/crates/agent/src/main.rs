@@ -18,6 +18,7 @@ mod server;
 mod system;
 mod tasks;
 mod users;
+mod volumes;
 mod watch;
 mod wire;
 

@@ -150,6 +150,10 @@ fn follow(index: &Index, arguments: &Arguments, name: &str) -> Result<()> {
     modules.iter().map(act).reduce(Result::or).unwrap_or(Ok(()))
 }
 
+pub fn load(module: &str) -> Result<()> {
+    follow(&Index::read()?, &Arguments::default(), module)
+}
+
 pub fn main() -> ExitCode {
     let arguments = parse(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
     let errors = match arguments.as_ref().map_err(Clone::clone).and_then(|arguments| Ok((arguments, Index::read()?))) {

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::call::{Call, Reply};
 use crate::error::{Code, Result};
-use crate::{Agent, files, free_space, init, metrics, port, process, system, users, watch};
+use crate::{Agent, files, free_space, init, metrics, port, process, system, users, volumes, watch};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -22,6 +22,11 @@ pub enum Request {
     ConnectPort(port::Connect),
     LookUpUser(users::LookUp),
     StartInit(init::StartInit),
+
+    PrepareVolumes(Nothing),
+    MountVolume(volumes::Mount),
+    UnmountVolumes(volumes::Paths),
+    FlushVolumes(volumes::Paths),
 
     Start(process::Start),
     Attach(process::Target),
@@ -80,6 +85,11 @@ impl Request {
             Self::ConnectPort(request) => request.run(call).await,
             Self::LookUpUser(request) => request.run().await,
             Self::StartInit(request) => request.run(),
+
+            Self::PrepareVolumes(_) => volumes::prepare().await,
+            Self::MountVolume(request) => request.run().await,
+            Self::UnmountVolumes(paths) => paths.unmount().await,
+            Self::FlushVolumes(paths) => paths.flush().await,
 
             Self::Start(request) => processes.run(request, call).await,
             Self::Attach(target) => processes.attach(target, call).await,

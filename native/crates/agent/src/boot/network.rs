@@ -19,6 +19,7 @@ const NETMASK: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 252);
 const MAC: [u8; 6] = [2, 0xae, 0, 0, 0, 1];
 const GATEWAY_MAC: [u8; 6] = [2, 0xae, 0, 0, 0, 2];
 pub const AGENT_PORT: u16 = 49982;
+pub const VOLUME_PORT: u16 = 2049;
 
 const DEVICE: &CStr = c"eth0";
 const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
@@ -52,14 +53,20 @@ pub fn bring_up() -> Result<()> {
 /// The socket on which the host finds the agent.
 pub fn listen() -> Result<TcpListener> {
     on_another_thread(|| {
-        if let Ok(namespace) = File::open(AGENT_NAMESPACE) {
-            // SAFETY: the descriptor is open.
-            check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }).doing("enter", AGENT_NAMESPACE)?;
-        }
+        enter_agent_namespace()?;
         let listener = TcpListener::bind((ADDRESS, AGENT_PORT))?;
         listener.set_nonblocking(true)?;
         Ok(listener)
     })
+}
+
+/// For the rest of this thread's life. It does nothing where the agent shares the guest's network.
+pub fn enter_agent_namespace() -> Result<()> {
+    if let Ok(namespace) = File::open(AGENT_NAMESPACE) {
+        // SAFETY: the descriptor is open.
+        check(unsafe { libc::setns(namespace.as_raw_fd(), libc::CLONE_NEWNET) }).doing("enter", AGENT_NAMESPACE)?;
+    }
+    Ok(())
 }
 
 /// For work that changes its thread's namespace.

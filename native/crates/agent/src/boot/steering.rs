@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::network::{AGENT_PORT, GATEWAY};
+use super::network::{AGENT_PORT, GATEWAY, VOLUME_PORT};
 use crate::error::check;
 
 const PROG_LOAD: i32 = 5;
@@ -28,13 +28,14 @@ const REDIRECT_PEER: u32 = 155;
 #[derive(Clone, Copy)]
 struct Instruction(u8, u8, i16, u32);
 
-/// Where a frame for the agent has which value. The host sends no IP options.
-const FOR_THE_AGENT: [(u8, u32, u32); 4] = [
+/// Where a frame from the gateway has which value. The host sends no IP options.
+const TCP_FROM_GATEWAY: [(u8, u32, u32); 3] = [
     (LOAD_HALF, 12, libc::ETH_P_IP as u32),
     (LOAD_BYTE, 23, libc::IPPROTO_TCP as u32),
     (LOAD_WORD, 26, GATEWAY.to_bits()),
-    (LOAD_HALF, 36, AGENT_PORT as u32),
 ];
+/// Of those the agent gets the ones to its port, and the ones from the volumes' port.
+const AGENT_PORTS: [(u8, u32, u32); 2] = [(LOAD_HALF, 36, AGENT_PORT as u32), (LOAD_HALF, 34, VOLUME_PORT as u32)];
 
 fn hand_to(helper: u32, device: u32) -> [Instruction; 4] {
     [
@@ -54,11 +55,14 @@ pub fn steer_outbound(veth: u32, uplink: u32) -> io::Result<()> {
 pub fn steer_inbound(uplink: u32, veth: u32) -> io::Result<()> {
     // The loads find the frame in register 6.
     let mut program = vec![Instruction(COPY, 0x16, 0, 0)];
-    for (done, (load, offset, value)) in FOR_THE_AGENT.into_iter().enumerate() {
-        let to_hand_over = 2 * (FOR_THE_AGENT.len() - done) as i16;
-        program.extend([Instruction(load, 0, 0, offset), Instruction(JUMP_UNLESS_EQUAL, 0, to_hand_over, value)]);
+    for port in AGENT_PORTS {
+        let checks = [&TCP_FROM_GATEWAY[..], &[port]].concat();
+        for (done, &(load, offset, value)) in checks.iter().enumerate() {
+            let to_next = 2 * (checks.len() - done) as i16;
+            program.extend([Instruction(load, 0, 0, offset), Instruction(JUMP_UNLESS_EQUAL, 0, to_next, value)]);
+        }
+        program.extend([Instruction(SET, 0, 0, 0), Instruction(EXIT, 0, 0, 0)]);
     }
-    program.extend([Instruction(SET, 0, 0, 0), Instruction(EXIT, 0, 0, 0)]);
     program.extend(hand_to(REDIRECT_PEER, veth));
     attach(uplink, &program)
 }

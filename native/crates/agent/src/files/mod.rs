@@ -9,6 +9,7 @@ mod unpack;
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Read as _};
+use std::os::fd::IntoRawFd;
 use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Component, Path, PathBuf};
 
@@ -21,7 +22,7 @@ pub use transfer::{Read, Write};
 pub use unpack::Unpack;
 
 use crate::call::{Reply, empty_reply, reply};
-use crate::error::{Code, Context, Result};
+use crate::error::{Code, Context, Result, check};
 use crate::tasks::blocking;
 use crate::users::{Accounts, User};
 
@@ -98,6 +99,12 @@ pub fn read_settings(path: &str) -> String {
         let _ = file.take(MAX_SETTINGS_BYTES).read_to_end(&mut bytes);
     }
     String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+}
+
+/// A volume reports a failed write only when a descriptor is closed, and dropping a `File` would ignore that.
+fn confirm_written(file: &fs::File) -> io::Result<()> {
+    // SAFETY: the descriptor is a new one, which nothing else owns.
+    check(unsafe { libc::close(file.try_clone()?.into_raw_fd()) }).map(drop)
 }
 
 fn is_missing(error: &io::Error) -> bool {

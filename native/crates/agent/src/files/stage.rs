@@ -24,6 +24,19 @@ fn free_bytes(path: &Path) -> u64 {
     rustix::fs::statvfs(path).map_or(0, |found| found.f_bavail.saturating_mul(found.f_frsize))
 }
 
+/// Only an allocation gives a sure answer. A volume can only be asked, and /proc, which has no size, gets the benefit of doubt.
+fn require_room(path: &Path, bytes: u64) -> io::Result<()> {
+    let trial = match unnamed_file(path) {
+        Ok(trial) => fallocate(&trial, FallocateFlags::empty(), 0, bytes),
+        Err(_) => rustix::fs::statvfs(path)
+            .and_then(|found| if found.f_blocks > 0 && free_bytes(path) < bytes { Err(Errno::NOSPC) } else { Ok(()) }),
+    };
+    match trial {
+        Err(errno @ (Errno::NOSPC | Errno::DQUOT)) => Err(errno.into()),
+        _ => Ok(()),
+    }
+}
+
 pub struct Stage {
     target: PathBuf,
     length: u64,
@@ -53,13 +66,8 @@ impl Stage {
         let shares_disk = device.is_some() && old.as_ref().is_none_or(|old| Some(old.dev()) == device);
         let data_bytes = |old: Metadata| (old.blocks() * 512).min(old.len().next_multiple_of(old.blksize().max(1)));
         let missing = self.length.saturating_sub(old.filter(|_| frees_old).map_or(0, data_bytes));
-        // Only an allocation gives a sure answer. A file system that has none, such as /proc, gets the benefit of doubt.
-        if !shares_disk
-            && missing > 0
-            && let Ok(trial) = unnamed_file(&self.target)
-            && let Err(errno @ (Errno::NOSPC | Errno::DQUOT)) = fallocate(&trial, FallocateFlags::empty(), 0, missing)
-        {
-            return Err(errno.into());
+        if !shares_disk && missing > 0 {
+            require_room(&self.target, missing)?;
         }
         let Some(mut file) = self.file else { return Ok(Box::new(Cursor::new(self.memory))) };
         file.rewind()?;

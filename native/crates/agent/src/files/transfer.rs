@@ -11,13 +11,15 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::stage::{Stage, unnamed_file};
-use super::{Located, Place, create_parents, entry, found};
+use super::{Located, Place, confirm_written, create_parents, entry, found};
 use crate::call::{Call, Reply, empty_reply, reply};
 use crate::error::{Code, Context, Result};
 use crate::tasks::blocking;
 use crate::wire::WINDOW;
 
 const PIECE_BYTES: u64 = WINDOW / 2;
+/// To a volume.
+const LARGEST_WRITE_BYTES: u64 = 1 << 20;
 
 /// A pipe or a device could block a thread for ever, or never end.
 fn expect_regular(metadata: &fs::Metadata, path: &Path) -> Result<()> {
@@ -106,15 +108,19 @@ struct Unfinished {
     keep: bool,
 }
 
+fn is_full(file: &File) -> bool {
+    rustix::fs::fstatvfs(file).is_ok_and(|found| found.f_bavail * found.f_frsize < LARGEST_WRITE_BYTES)
+}
+
 impl Drop for Unfinished {
     fn drop(&mut self) {
         let (false, Ok(ours), Ok(written)) = (self.keep, self.file.metadata(), self.file.stream_position()) else {
             return;
         };
-        // A retry may have written or replaced the file meanwhile.
+        // A retry may have written or replaced the file meanwhile. A volume that is full has kept less than was written.
         let is_ours = |path| fs::metadata(path).is_ok_and(|now| (now.dev(), now.ino()) == (ours.dev(), ours.ino()));
         match &self.created {
-            _ if ours.len() != written => {}
+            _ if ours.len() != written && !(ours.len() < written && is_full(&self.file)) => {}
             Some(path) if is_ours(path) => drop(fs::remove_file(path)),
             None if written > 0 => drop(self.file.set_len(0)),
             _ => {}
@@ -197,7 +203,10 @@ impl Upload {
         }
         // Either way the file is closed before the answer: a program that is open for writing cannot be run.
         match sink {
-            Sink::Direct(mut unfinished) => unfinished.keep = true,
+            Sink::Direct(mut unfinished) => {
+                confirm_written(&unfinished.file).doing("write", path)?;
+                unfinished.keep = true;
+            }
             Sink::Staged(stage) => self.replace_with(stage)?,
         }
         Ok(Progress::Complete(reply(&json!({ "path": path.to_string_lossy() }))?))
@@ -215,7 +224,7 @@ impl Upload {
             file.write_all(piece).doing("write", path)?;
             content.consume(length);
         }
-        Ok(())
+        confirm_written(&file).doing("write", path)
     }
 
     fn existing(&self) -> Result<Option<fs::Metadata>> {

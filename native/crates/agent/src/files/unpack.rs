@@ -212,7 +212,9 @@ impl Target {
 /// Leaves no stump.
 fn write_content(content: &mut impl Read, size: u64, path: &Path) -> Result<()> {
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).doing("create", path)?;
-    copy_exactly(content, size, file, path).inspect_err(|_| drop(fs::remove_file(path)))
+    copy_exactly(content, size, &file, path)
+        .and_then(|()| super::confirm_written(&file).doing("write", path))
+        .inspect_err(|_| drop(fs::remove_file(path)))
 }
 
 fn copy_exactly(content: &mut impl Read, size: u64, sink: impl Write, path: &Path) -> Result<()> {
