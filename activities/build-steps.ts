@@ -7,10 +7,11 @@ import type {
   StepAnswer,
   StepRequest,
 } from '../host/builds/builder.ts';
+import type { Attachment } from '../host/builds/drives.ts';
 import type { LongWork } from './build-work.ts';
 import { activity, workflowIdOf } from './define.ts';
 
-export type { Advance, NeedsBoot, StageState };
+export type { Advance, Attachment, NeedsBoot, StageState };
 
 interface Derivation {
   buildId: string;
@@ -22,6 +23,7 @@ export interface BuildStepActivities {
   bootBuildMachine(request: { id: string; snapshotId: string; templateId: string }): Promise<void>;
   inheritDisk(request: Derivation): Promise<void>;
   growDisk(request: Derivation): Promise<void>;
+  attachDrives(request: Attachment): Promise<void>;
   runBuildStep(request: StepRequest): Promise<StepAnswer>;
   startTemplate(request: Advance): Promise<FinishAnswer>;
   cacheBuildStep(request: { snapshotId: string; cacheKey: string }): Promise<void>;
@@ -33,6 +35,7 @@ export const createBuildStepActivities = (builder: Builder, long: LongWork): Bui
   bootBuildMachine: activity((request, context) => builder.boot(workflowIdOf(context), request)),
   inheritDisk: long(({ buildId, snapshotId, parentId }) => builder.inherit(buildId, snapshotId, parentId)),
   growDisk: long(({ buildId, snapshotId, parentId }) => builder.grow(buildId, snapshotId, parentId)),
+  attachDrives: long((request) => builder.attachDrives(request)),
   runBuildStep: long((request) => builder.step(request)),
   startTemplate: long((request) => builder.finish(request)),
   cacheBuildStep: long(({ snapshotId, cacheKey }) => builder.cacheStep(snapshotId, cacheKey)),

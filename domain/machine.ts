@@ -1,9 +1,12 @@
 import { z } from 'zod';
+import { Drive } from './drives.ts';
 
 export const Resources = z.object({
   cpuCount: z.int().min(1).max(32),
   memoryMiB: z.int().min(128).max(262_144),
   diskMiB: z.int().min(64).max(4_194_304),
+  /** Never empty. */
+  drives: z.array(Drive).optional(),
 });
 export type Resources = z.infer<typeof Resources>;
 

@@ -1,8 +1,9 @@
 import { z } from 'zod';
+import type { Drive } from './drives.ts';
 import { Layer } from './layer.ts';
 import { Resources, Vmm } from './machine.ts';
 import { HostName, SnapshotId } from './names.ts';
-import { Format } from './record.ts';
+import { DRIVES_FORMAT, FORMAT, Format } from './record.ts';
 import { VolumeMount } from './volumes.ts';
 
 export const MIB = 1024 * 1024;
@@ -37,6 +38,8 @@ export const Manifest = z.object({
   resources: Resources,
   guest: GuestConfig,
   disk: z.array(Layer),
+  /** The layers of each of `resources.drives`. */
+  drives: z.array(z.array(Layer)).optional(),
   /** Without it, starting is a boot. With it, the VMM's state is stored beside the manifest. */
   memory: z
     .object({
@@ -53,18 +56,42 @@ export const Manifest = z.object({
 });
 export type Manifest = z.infer<typeof Manifest>;
 
-export const layersOf = ({ disk, memory }: Manifest): Layer[] => [
+/** What a manifest and a running machine's record both have. */
+export type Disks = Pick<Manifest, 'resources' | 'disk' | 'drives'>;
+
+export const formatOf = ({ drives }: Pick<Disks, 'drives'>): Format => (drives ? DRIVES_FORMAT : FORMAT);
+
+export interface LayeredDrive extends Drive {
+  /** Its place among the machine's drives. */
+  index: number;
+  layers: Layer[];
+}
+
+export const drivesOf = ({ resources, drives }: Disks): LayeredDrive[] =>
+  (resources.drives ?? []).map((drive, index) => ({ ...drive, index, layers: drives?.[index] ?? [] }));
+
+export const writableDrivesOf = (disks: Disks): LayeredDrive[] => drivesOf(disks).filter(({ readOnly }) => !readOnly);
+
+/** The chains that a guest writes, with `change` applied to each. */
+export const mapWritable = (disks: Disks, change: (chain: Layer[]) => Layer[]): Pick<Disks, 'disk' | 'drives'> => ({
+  disk: change(disks.disk),
+  drives: disks.drives && drivesOf(disks).map(({ readOnly, layers }) => (readOnly ? layers : change(layers))),
+});
+
+export const layersOf = ({ disk, drives = [], memory }: Manifest): Layer[] => [
   ...disk,
+  ...drives.flat(),
   ...(memory?.layers ?? []),
   ...(memory?.modules?.layers ?? []),
 ];
 
 /** The manifest with `change` applied to each of its chains. */
 export async function mapChains(manifest: Manifest, change: (chain: Layer[]) => Promise<Layer[]>): Promise<Manifest> {
-  const { disk, memory } = manifest;
+  const { disk, drives, memory } = manifest;
   return {
     ...manifest,
     disk: await change(disk),
+    drives: drives && (await Promise.all(drives.map(change))),
     memory: memory && {
       ...memory,
       layers: await change(memory.layers),

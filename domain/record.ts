@@ -1,9 +1,13 @@
 import { z } from 'zod';
 import { AenvError } from './errors.ts';
 
-/** The version of every stored record. A release reads its own and all older ones. */
+/** The version of a stored record. A release reads its own and all older ones. */
 export const FORMAT = 1 as const;
-export const Format = z.literal(FORMAT);
+/** That of a record with attached drives, which an older release would drop from it. */
+export const DRIVES_FORMAT = 2 as const;
+export const NEWEST_FORMAT = DRIVES_FORMAT;
+export const Format = z.literal([FORMAT, DRIVES_FORMAT]);
+export type Format = z.infer<typeof Format>;
 
 const Versioned = z.object({ format: z.int() });
 
@@ -14,7 +18,7 @@ export const describeIssues = (error: z.ZodError): string =>
     .map(({ path, message }) => (path.length > 0 ? `${path.map(String).join('.')}: ${message}` : message))
     .join('; ');
 
-const isNewer = (json: unknown): boolean => (Versioned.safeParse(json).data?.format ?? FORMAT) > FORMAT;
+const isNewer = (json: unknown): boolean => (Versioned.safeParse(json).data?.format ?? FORMAT) > NEWEST_FORMAT;
 
 /** Whether a newer release wrote this record. Damage is left for `parseRecord` to report. */
 export function hasNewerFormat(text: string): boolean {

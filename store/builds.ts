@@ -3,7 +3,7 @@ import { BuildSecrets } from '../domain/builds/mounts.ts';
 import { BuildPlan } from '../domain/builds/plan.ts';
 import { BuildRecord, hasEnded } from '../domain/builds/record.ts';
 import { AenvError } from '../domain/errors.ts';
-import { FORMAT, Format } from '../domain/record.ts';
+import { DRIVES_FORMAT, FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
@@ -80,7 +80,7 @@ export class Builds {
 
   /** The first plan stands. Returns whether this is that plan. */
   async savePlan(id: string, { uploads, ...plan }: OpenPlan): Promise<boolean> {
-    const stored = { format: FORMAT, sealedPlan: this.#secret.encrypt(plan), uploads };
+    const stored = { format: plan.drives ? DRIVES_FORMAT : FORMAT, sealedPlan: this.#secret.encrypt(plan), uploads };
     if (await putRecord(this.#store, keys.buildPlan(id), stored, null)) return true;
     const { uploads: _first, ...first } = await this.plan(id);
     return JSON.stringify(first) === JSON.stringify(BuildPlan.parse(plan));

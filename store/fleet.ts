@@ -1,6 +1,6 @@
 import { AenvError } from '../domain/errors.ts';
 import { FleetRecord } from '../domain/hosts/host.ts';
-import { FORMAT } from '../domain/record.ts';
+import { FORMAT, type Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { keys } from './keys.ts';
 import type { ObjectStore } from './object-store.ts';
@@ -30,6 +30,13 @@ export async function bindNamespace(store: ObjectStore, namespace: { id: string;
       `This store belongs to another Temporal namespace or cluster (${fleet.namespace.name}); ${remedy}.`,
     );
   });
+}
+
+/** Call it before a record of that format is stored. From then on, a release that cannot read one refuses to start. */
+export async function raiseFormat(store: ObjectStore, format: Format): Promise<void> {
+  await updateRecord(store, keys.fleet, FleetRecord, (fleet) =>
+    fleet && fleet.format < format ? { ...fleet, format } : undefined,
+  );
 }
 
 export async function fleetRecord(store: ObjectStore): Promise<FleetRecord> {

@@ -1,7 +1,7 @@
 // E2B's routes ignore a field that they do not know, unless it looks like an option that its sender relies on.
 import { AenvError } from '../../domain/errors.ts';
 
-/** The options that close a sandbox or keep its state, each with its other names in the SDKs and in our answers. */
+/** The options that close a sandbox, keep its state or give it data, each with its other names in the SDKs and in our answers. */
 const SAFETY_OPTIONS: Record<string, string[]> = {
   allow_internet_access: ['internetAccess', 'allowInternet', 'internet', 'blockInternet', 'disableInternet'],
   network: ['networking', 'networkConfig', 'networkPolicy', 'blockNetwork', 'disableNetwork', 'egress', 'ingress'],
@@ -15,6 +15,7 @@ const SAFETY_OPTIONS: Record<string, string[]> = {
   autoPause: ['lifecycle', 'onTimeout'],
   autoPauseMemory: [],
   autoResume: [],
+  attachedDrives: ['drives'],
 };
 
 /** These are common words, so their other names count only beside a route's own field. */

@@ -12,6 +12,7 @@ import { type Call, type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { tellFallback } from '../templates/find.ts';
+import { asItIs } from '../templates/images.ts';
 import { sizeOf } from '../templates/schemas.ts';
 import { type ExtensionFields, extensionOf } from './extension.ts';
 import { isSet, networkOf } from './network.ts';
@@ -81,6 +82,7 @@ export function createRoutes(services: Services): Route[] {
       const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
       const key = headers['idempotency-key'];
       const size = sizeOf(body);
+      const drives = body.attachedDrives ?? [];
       const { team } = caller;
       const timeoutSeconds = ttlFor(team, body.timeout, defaultTimeout);
       // Before the first wait, because a client may hang up during a pull and its room must not stay reserved.
@@ -91,10 +93,10 @@ export function createRoutes(services: Services): Route[] {
       const visible = services.catalogOf(caller);
       const [{ template, build }] = await Promise.all([
         cold
-          ? images.ofImage(visible, body.templateID, size)
+          ? images.ofImage(visible, body.templateID, size, drives)
           : timeline
               .resolve(caller.team, body.templateID)
-              .then((checkpoint) => checkpoint ?? images.find(visible, body.templateID, size)),
+              .then((checkpoint) => asItIs(checkpoint, drives) ?? images.find(visible, body.templateID, size, drives)),
         requireChance(services, team, key),
       ]);
       tellFallback(res, { template, build });

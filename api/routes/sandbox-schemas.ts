@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { CreateDrives } from '../../domain/drives.ts';
 import { ExtensionParams } from '../../domain/extension.ts';
 import type { Size } from '../../domain/machine.ts';
 import { EndReason, ListedState, MAX_FORKS, RetentionSeconds, TimeoutSeconds } from '../../domain/sandbox.ts';
@@ -79,6 +80,7 @@ export const CreateBody = SizeFields.extend({
   autoResume: AutoResume.nullish().describe('Traffic resumes the sandbox from a pause'),
   allow_internet_access: z.boolean().nullish(),
   network: NetworkBody.nullish(),
+  attachedDrives: CreateDrives.nullish().describe('Only with an image. A template has those that it was built with'),
   volumeMounts: MountsBody.nullish().describe('Volumes by their names'),
   customExtensionParams: ExtensionParams.nullish().describe("For the operator's extension, in place of the snapshot's"),
   iam: unsupported(z.unknown()),

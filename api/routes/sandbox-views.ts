@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import type { IndexedSandbox } from '../../db/sandboxes.ts';
+import { DriveView, driveViews } from '../../domain/drives.ts';
 import { unsealEgress } from '../../domain/egress.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
@@ -60,6 +61,7 @@ export const Detail = Listed.extend({
   lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']), autoResume: z.boolean() }),
   maxCpuCount: z.int().optional(),
   maxMemoryMB: z.int().optional(),
+  attachedDrives: z.array(DriveView).optional(),
   pauseMode: z.enum(['full', 'filesystem']).optional(),
 }).meta({ id: 'SandboxDetail' });
 export type Detail = z.infer<typeof Detail>;
@@ -158,6 +160,7 @@ export class SandboxViews {
       ...this.connection(sandbox),
       maxCpuCount: facts.maxSize?.cpuCount,
       maxMemoryMB: facts.maxSize?.memoryMiB,
+      attachedDrives: driveViews(facts.resources.drives),
       allowInternetAccess,
       network: {
         allowPublicTraffic: true,

@@ -180,7 +180,7 @@ export function snapshotRoutes(services: Services): Route[] {
         if (!isDeepStrictEqual(resources, resourcesOf(sandbox))) {
           throw new AenvError(
             'invalid',
-            'snapshotID: is of a machine of another size; create a sandbox from it instead',
+            'snapshotID: is of a machine of another size or with other drives; create a sandbox from it instead',
           );
         }
         const request = {

@@ -3,7 +3,14 @@ import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundErro
 import { LRUCache } from 'lru-cache';
 import type { Admission } from '../../domain/builds/admissions.ts';
 import type { BuildSecrets } from '../../domain/builds/mounts.ts';
-import { type BuildPlan, filesHashesOf, needOf, outlineOf, type StageOutline } from '../../domain/builds/plan.ts';
+import {
+  type BuildPlan,
+  filesHashesOf,
+  needOf,
+  outlineDrives,
+  outlineOf,
+  type StageOutline,
+} from '../../domain/builds/plan.ts';
 import {
   type BuildFailure,
   type BuildProduct,
@@ -142,7 +149,7 @@ export class BuildService {
           workflowIdReusePolicy: 'REJECT_DUPLICATE',
           taskQueue: SHARED_QUEUE,
           ...buildLabels(record, stages),
-          args: [{ buildId, templateId, host, stages, size, vmm }],
+          args: [{ buildId, templateId, host, stages, drives: outlineDrives(plan), size, vmm }],
         }),
       );
     } catch (error) {

@@ -3,6 +3,7 @@ import { LRUCache } from 'lru-cache';
 import type { SealedImage } from '../../activities/images.ts';
 import type { InspectedImage } from '../../domain/builds/docker.ts';
 import type { BuildSize } from '../../domain/builds/record.ts';
+import { type CreateDrives, EMPTY_IMAGE } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedId } from '../../domain/ids.ts';
 import type { RegistryCredentials } from '../../domain/images/credentials.ts';
@@ -21,6 +22,7 @@ import { failureOf } from '../../temporal/failures.ts';
 import { SingleFlight } from '../../util/single-flight.ts';
 import type { inspectImage } from '../../workflows/build/images.ts';
 import type { BuildService } from './builds.ts';
+import { drivesFor } from './plans.ts';
 import type { TeamCatalog } from './team-catalog.ts';
 
 const INSPECT_TIMEOUT_MS = 180_000;
@@ -58,6 +60,13 @@ function imageRemedy(text: string): string {
   }
 }
 
+/** A machine gets its drives at its boot, and a template has booted already. */
+export function asItIs<Found>(found: Found | undefined, drives: CreateDrives): Found | undefined {
+  if (!found || drives.length === 0) return found;
+  const remedy = 'give an image, or build a template with fromTemplate and attachedDrives';
+  throw new AenvError('invalid', `attachedDrives: cannot be added to a template, snapshot or checkpoint; ${remedy}`);
+}
+
 /** Templates that are made of an image when a sandbox first asks for it. Each team has its own, and its own look-ups. */
 export class ImageTemplates {
   readonly #options: ImageTemplatesOptions;
@@ -76,12 +85,12 @@ export class ImageTemplates {
     this.#cache = new BuildCache(options.store);
   }
 
-  /** What a create's `templateID` stands for: a template, or else an image at `size`. */
-  async find(visible: TeamCatalog, text: string, size: BuildSize): Promise<FoundTemplate> {
+  /** What a create's `templateID` stands for: a template, or else an image at `size` and with `drives`. */
+  async find(visible: TeamCatalog, text: string, size: BuildSize, drives: CreateDrives): Promise<FoundTemplate> {
     const notFound = (more = ''): AenvError => new AenvError('not-found', `Template '${text}' was not found.${more}`);
     const reference = parseTemplateReference(text);
     const template = reference && (await visible.find(reference.name));
-    const found = reference && versionOf(template, reference.tag);
+    const found = asItIs(reference && versionOf(template, reference.tag), drives);
     if (found) return found;
     if (!looksLikeImage(text) || (reference && looksLikeOurs(text))) throw notFound();
     if (reference && (template ?? visible.localName(reference.name) !== reference.name))
@@ -95,12 +104,13 @@ export class ImageTemplates {
       if (!reference || !(error instanceof AenvError) || error.kind === 'unavailable') throw error;
       throw notFound(` Nor can it be pulled: ${error.message}`);
     }
-    return this.#templateOf(visible, image, digest, size);
+    return this.#templateOf(visible, image, digest, size, await this.#pinDrives(visible, drives));
   }
 
-  async ofImage(visible: TeamCatalog, text: string, size: BuildSize): Promise<FoundTemplate> {
+  async ofImage(visible: TeamCatalog, text: string, size: BuildSize, drives: CreateDrives): Promise<FoundTemplate> {
     const image = parseImageReference(text);
-    return this.#templateOf(visible, image, await this.#digestOf(visible, image), size);
+    const [digest, withDigests] = await Promise.all([this.#digestOf(visible, image), this.#pinDrives(visible, drives)]);
+    return this.#templateOf(visible, image, digest, size, withDigests);
   }
 
   async inspect({ teamId }: Owned, text: string, credentials?: RegistryCredentials): Promise<InspectedImage> {
@@ -108,6 +118,16 @@ export class ImageTemplates {
     const { digest, sealedConfig } = await this.#ask(formatImageReference(reference), { teamId, credentials });
     const { env, entrypoint, cmd, shell, onBuild } = this.#options.secret.decrypt(sealedConfig, ImageConfig);
     return { image: pinned(reference, digest), env, entrypoint, cmd, shell, onBuild };
+  }
+
+  #pinDrives(owner: Owned, drives: CreateDrives): Promise<CreateDrives> {
+    return Promise.all(
+      drives.map(async (drive) => {
+        if (drive.source.image === EMPTY_IMAGE) return drive;
+        const reference = parseImageReference(drive.source.image);
+        return { ...drive, source: { image: pinned(reference, await this.#digestOf(owner, reference)) } };
+      }),
+    );
   }
 
   /** Creates bring no credentials, so a team's may share one answer. A look-up that has them must not come here. */
@@ -170,11 +190,19 @@ export class ImageTemplates {
     reference: ImageReference,
     digest: Digest,
     size: BuildSize,
+    attachedDrives: CreateDrives,
   ): Promise<FoundTemplate> {
     const { builds } = this.#options;
     const { teamId } = visible;
     const sizeName = `${size.cpuCount} ${size.memoryMiB} ${size.diskMiB ?? 'default'}`;
-    const templateId = derivedId('image', digest, sizeName, ...scopeOf(visible));
+    const drives = drivesFor(attachedDrives);
+    const templateId = derivedId(
+      'image',
+      digest,
+      sizeName,
+      ...scopeOf(visible),
+      ...(drives ? [JSON.stringify(drives)] : []),
+    );
     const find = async (): Promise<FoundTemplate | undefined> =>
       versionOf(await visible.findOwn(templateId), DEFAULT_TAG);
     return this.#builds.run(templateId, async () => {
@@ -185,7 +213,7 @@ export class ImageTemplates {
       const stages = [{ from: { image: pinned(reference, digest) }, steps: [] }];
       // Creates through other API servers ask for the same build, and share its run.
       await builds
-        .start(record, { stages, start: {}, force: false }, templateId)
+        .start(record, { stages, drives, start: {}, force: false }, templateId)
         .catch((error: unknown) => builds.giveUp(record, error));
       await builds.finished(record.id);
       const built = await find();

@@ -1,8 +1,9 @@
 // Turns the bodies that start a build, E2B's and the CLI's, into a plan.
 import { z } from 'zod';
-import { DockerBuild, type StageStep, FilesHash, type LoadedImage } from '../../domain/builds/docker.ts';
+import { BuildDrives, DockerBuild, type StageStep, FilesHash, type LoadedImage } from '../../domain/builds/docker.ts';
 import {
   type Command,
+  type DiskOrigin,
   type E2bStep,
   type PlannedSource,
   type PlannedStep,
@@ -11,12 +12,13 @@ import {
   StartPlan,
 } from '../../domain/builds/plan.ts';
 import { BASE_STEP } from '../../domain/builds/record.ts';
+import { EMPTY_IMAGE, wantedDrive } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { RegistryCredentials } from '../../domain/images/credentials.ts';
 import { parseImageReference, quoted } from '../../domain/images/reference.ts';
 import { describeIssues } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
-import { parseTemplateReference } from '../../domain/template.ts';
+import { type Build, parseTemplateReference } from '../../domain/template.ts';
 import { parse } from '../http/errors.ts';
 import type { Work } from './builds.ts';
 import type { TeamCatalog } from './team-catalog.ts';
@@ -45,6 +47,7 @@ const SdkBuild = z.object({
   startCmd: z.string().nullish(),
   readyCmd: z.string().nullish(),
   force: z.boolean().nullish(),
+  attachedDrives: BuildDrives.nullish(),
   stages: z.never().optional(),
 });
 
@@ -65,8 +68,8 @@ function checkVariables(variables: Record<string, string>, where: string): void 
   throw invalid(`${where}: a variable's name must not be empty or hold "=", and nothing may hold NUL.`);
 }
 
-function imageSource(image: string, credentials?: RegistryCredentials | null): PlannedSource {
-  if (image === 'scratch') return { scratch: true };
+function imageSource(image: string, credentials?: RegistryCredentials | null): DiskOrigin {
+  if (image === EMPTY_IMAGE) return { scratch: true };
   parseImageReference(image);
   return { image, credentials: credentials ?? undefined };
 }
@@ -120,15 +123,30 @@ const startOf = (command?: Command | null, readyCommand?: Command | null, readyP
 /** As on E2B. */
 const WITH_SERVICES: StartPlan = { init: 'if-installed' };
 
-async function findParent(
-  template: string,
-  visible: TeamCatalog,
-): Promise<{ from: PlannedSource; sealedStart?: string }> {
+async function findParent(template: string, visible: TeamCatalog): Promise<Build> {
   const reference = parseTemplateReference(template);
   const parent = (reference && (await visible.resolve(reference)))?.build;
   if (!parent) throw new AenvError('not-found', `The base template ${quoted(template)} was not found.`);
-  const { snapshot, sandboxId, sealedStart } = parent;
-  return { from: { template, snapshot, unflushed: sandboxId !== undefined }, sealedStart };
+  return parent;
+}
+
+const parentSource = (template: string, { snapshot, sandboxId }: Build): PlannedSource => ({
+  template,
+  snapshot,
+  unflushed: sandboxId !== undefined,
+});
+
+const credentialsOf = (login: LoadedImage['login']): RegistryCredentials | undefined =>
+  login && parse(RegistryCredentials, { type: 'registry', ...login });
+
+/** A list that is given, even an empty one, replaces the parent's. */
+export function drivesFor(given: BuildDrives | null | undefined, parent?: Build): Work['drives'] {
+  if (!given) return parent?.resources.drives && 'inherited';
+  const drives = given.map(({ source, ...fields }) => ({
+    ...wantedDrive(fields),
+    from: 'image' in source ? imageSource(source.image, credentialsOf(source.login)) : source,
+  }));
+  return drives.length > 0 ? drives : undefined;
 }
 
 async function sdkWork(body: z.infer<typeof SdkBuild>, visible: TeamCatalog, secret: ClusterSecret): Promise<Work> {
@@ -142,6 +160,7 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, visible: TeamCatalog, sec
     const from = imageSource(fromImage || DEFAULT_IMAGE, fromImageRegistry);
     return {
       stages: [{ from, steps: [account, ...steps] }],
+      drives: drivesFor(body.attachedDrives),
       start: { ...WITH_SERVICES, ...startOf(startCmd, readyCmd) },
       force,
     };
@@ -149,12 +168,14 @@ async function sdkWork(body: z.infer<typeof SdkBuild>, visible: TeamCatalog, sec
 
   if (fromImage || fromImageRegistry)
     throw invalid('fromTemplate: cannot be given with fromImage or fromImageRegistry');
-  const { from, sealedStart } = await findParent(fromTemplate, visible);
+  const parent = await findParent(fromTemplate, visible);
+  const { sealedStart } = parent;
   const inherited = sealedStart === undefined ? {} : secret.decrypt(sealedStart, StartPlan);
   const start = startCmd
     ? startOf(startCmd, readyCmd)
     : { ...inherited, ...(readyCmd && { readyCommand: readyCmd, mayFail: undefined }) };
-  return { stages: [{ from, steps }], start: { ...start, ...WITH_SERVICES }, force };
+  const stages = [{ from: parentSource(fromTemplate, parent), steps }];
+  return { stages, drives: drivesFor(body.attachedDrives, parent), start: { ...start, ...WITH_SERVICES }, force };
 }
 
 function dockerTitle(step: StageStep): string {
@@ -162,9 +183,6 @@ function dockerTitle(step: StageStep): string {
   // The label may quote the values.
   return `${/^\S+:\d+ /.exec(step.label)?.[0] ?? ''}ENV ${Object.keys(step.variables).join(' ')}`;
 }
-
-const credentialsOf = (login: LoadedImage['login']): RegistryCredentials | undefined =>
-  login && parse(RegistryCredentials, { type: 'registry', ...login });
 
 function checkStep(step: StageStep, title: string): void {
   for (const { image, login } of step.type === 'LOAD' ? step.images : []) imageSource(image, credentialsOf(login));
@@ -175,26 +193,33 @@ function checkStep(step: StageStep, title: string): void {
   }
 }
 
+/** With the template that the stage descends from, if any. `parents` has those of the stages before it. */
 async function stageSource(
   { from, login }: DockerBuild['stages'][number],
   visible: TeamCatalog,
-): Promise<PlannedSource> {
-  if ('template' in from) return (await findParent(from.template, visible)).from;
-  return 'image' in from ? imageSource(from.image, credentialsOf(login)) : from;
+  parents: (Build | undefined)[],
+): Promise<{ source: PlannedSource; parent?: Build }> {
+  if ('stage' in from) return { source: from, parent: parents[from.stage] };
+  if (!('template' in from)) return { source: 'image' in from ? imageSource(from.image, credentialsOf(login)) : from };
+  const parent = await findParent(from.template, visible);
+  return { source: parentSource(from.template, parent), parent };
 }
 
 async function dockerWork(build: DockerBuild, visible: TeamCatalog): Promise<Work> {
   const { stages, init, startCmd, startMayFail, readyCmd, readyPort, secrets, force = false } = build;
   let count = 0;
   const planned: Work['stages'] = [];
+  const parents: (Build | undefined)[] = [];
   for (const [index, stage] of stages.entries()) {
     const { from, steps } = stage;
     const used = ['stage' in from ? from.stage : undefined, ...steps.map(sourceStageOf)];
     if (used.some((stage = -1) => stage >= index)) throw invalid(`stages.${index}: can use only the stages before it`);
     // A build's host is chosen for one parent.
     if ('template' in from && index > 0) throw invalid(`stages.${index}: only the first can start from a template`);
+    const { source, parent } = await stageSource(stage, visible, parents);
+    parents.push(parent);
     planned.push({
-      from: await stageSource(stage, visible),
+      from: source,
       steps: steps.map((action) => {
         const title = shortened(dockerTitle(action)) || action.type;
         checkStep(action, title);
@@ -207,7 +232,7 @@ async function dockerWork(build: DockerBuild, visible: TeamCatalog): Promise<Wor
     mayFail: startMayFail || undefined,
     init: init ? ('always' as const) : undefined,
   };
-  return { stages: planned, start, force, secrets };
+  return { stages: planned, drives: drivesFor(build.attachedDrives, parents.at(-1)), start, force, secrets };
 }
 
 export async function workOf(

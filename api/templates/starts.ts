@@ -145,7 +145,7 @@ export class TemplateStarts {
       const stages = [{ from: { template: name, snapshot: build.snapshot, unflushed: false }, steps: [] }];
       const start = build.sealedStart === undefined ? {} : secret.decrypt(build.sealedStart, StartPlan);
       await builds
-        .start(record, { stages, start, force: false, boot: { vmm } })
+        .start(record, { stages, drives: build.resources.drives && 'inherited', start, force: false, boot: { vmm } })
         .catch((error: unknown) => builds.giveUp(record, error));
       try {
         return (await builds.finished(record.id)).snapshot;

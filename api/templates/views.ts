@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { type BuildRecord, BuildStatus, hasEnded, LogEntry } from '../../domain/builds/record.ts';
+import { DriveView, driveViews } from '../../domain/drives.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { Owned } from '../../domain/teams.ts';
@@ -14,6 +15,7 @@ const SizeView = z.object({
   maxCpuCount: z.int().optional(),
   maxMemoryMB: z.int().optional(),
   diskSizeMB: z.int(),
+  attachedDrives: z.array(DriveView).optional(),
   envdVersion: z.string(),
 });
 const Times = z.object({ createdAt: z.iso.datetime(), updatedAt: z.iso.datetime() });
@@ -76,6 +78,7 @@ function sizeView({ size, product }: BuildRecord): z.infer<typeof SizeView> {
     maxCpuCount: size.max?.cpuCount,
     maxMemoryMB: size.max?.memoryMiB,
     diskSizeMB: diskMiB,
+    attachedDrives: driveViews(product?.resources.drives),
     envdVersion: ENVD_VERSION,
   };
 }

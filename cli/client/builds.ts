@@ -6,12 +6,16 @@ import { pipeline } from 'node:stream/promises';
 import { stripVTControlCharacters } from 'node:util';
 import { createGzip } from 'node:zlib';
 import { z } from 'zod';
-import { DockerBuild } from '../../domain/builds/docker.ts';
+import { BuildDrives, DockerBuild } from '../../domain/builds/docker.ts';
+import { EMPTY_IMAGE } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { describeIssues } from '../../domain/record.ts';
 import { DEFAULT_TAG, parseTemplateReference } from '../../domain/template.ts';
 import { type Api, poll, route } from './api.ts';
+import { addArchive, localPath } from './archives.ts';
+import type { DriveOptions } from './drives.ts';
 import { send } from './http.ts';
+import { loginFor } from './logins.ts';
 import { note, print } from './output.ts';
 import { counting, withProgress } from './progress.ts';
 import { resourceFields, type ResourceOptions } from './resources.ts';
@@ -28,7 +32,7 @@ const Status = z.object({
   reason: z.object({ message: z.string() }).nullish(),
 });
 
-export interface SubmitOptions extends ResourceOptions {
+export interface SubmitOptions extends ResourceOptions, DriveOptions {
   name: string;
   init?: boolean;
   startCmd?: string;
@@ -56,14 +60,14 @@ async function gzipped(path: string, uploads: Uploads): Promise<string> {
   return packed;
 }
 
-async function sendUploads(api: Api, templateID: string, uploads: Uploads, compress: boolean): Promise<void> {
+async function sendUploads(api: Api, templateID: string, uploads: Uploads, images: string[]): Promise<void> {
   for (const [index, [hash, plain]] of [...uploads.paths].entries()) {
     const { present, url } = await api.get(route`/templates/${templateID}/files/${hash}`, Slot);
     if (present) continue;
     if (!url) throw new AenvError('failed', 'The server gave no place to upload to; check its version.');
     const title = `Uploading archive ${index + 1} of ${uploads.paths.size}`;
     await withProgress(title, async (progress) => {
-      const path = compress ? await gzipped(plain, uploads) : plain;
+      const path = images.includes(hash) ? plain : await gzipped(plain, uploads);
       const { size } = await stat(path);
       // The URL that reached the server is known to work, which its own idea of its address is not.
       const { pathname, search } = new URL(url);
@@ -73,6 +77,22 @@ async function sendUploads(api: Api, templateID: string, uploads: Uploads, compr
       progress.log(`${title}: ${progress.detail}`);
     });
   }
+}
+
+async function drivesOf({ drive: given }: DriveOptions, uploads: Uploads): Promise<BuildDrives | undefined> {
+  if (!given) return undefined;
+  const drives: BuildDrives = [];
+  for (const drive of given) {
+    const { image } = drive.source;
+    const path = await localPath(image);
+    const source = path
+      ? { archive: await withProgress(`Reading ${path}`, () => addArchive(path, uploads)) }
+      : { image, login: image === EMPTY_IMAGE ? undefined : await loginFor(image, process.env) };
+    drives.push({ ...drive, source });
+  }
+  const { error } = BuildDrives.safeParse(drives);
+  if (error) throw new AenvError('invalid', `--drive ${describeIssues(error)}.`);
+  return drives;
 }
 
 /** Shows a build's log until it ends. Leaving early does not stop the build. */
@@ -124,6 +144,7 @@ export async function submit(
     // Whoever names a command, or says what ready means, wants it to run.
     startMayFail: (keepsReadyCmd && !readyCmd && plan.startMayFail) || undefined,
     readyCmd: (readyCmd ?? (keepsReadyCmd ? plan.readyCmd : undefined)) || undefined,
+    attachedDrives: await drivesOf(options, uploads),
     init: options.init,
     readyPort: probe,
   });
@@ -135,7 +156,16 @@ export async function submit(
   const tag = pull?.otherNames && !ids.tags.includes(DEFAULT_TAG) ? `:${ids.tags.join()}` : '';
   const name = pull?.otherNames ? ids.aliases.join() + tag : options.name;
   // The server reads an image's layers by position, which gzip would make slow.
-  await sendUploads(api, ids.templateID, uploads, !build.stages.some(({ from }) => 'archive' in from));
+  const sources = [
+    ...build.stages.map(({ from }) => from),
+    ...(build.attachedDrives ?? []).map(({ source }) => source),
+  ];
+  await sendUploads(
+    api,
+    ids.templateID,
+    uploads,
+    sources.flatMap((from) => ('archive' in from ? from.archive : [])),
+  );
   await api.send('POST', route`/v2/templates/${ids.templateID}/builds/${ids.buildID}`, build);
   if (detach) note(`The build has begun; \`aenv template watch ${name}\` follows it.`);
   else await follow(api, ids, name, timeout);

@@ -2,6 +2,7 @@
 import { Argument, type Command, InvalidArgumentError, Option } from 'commander';
 import type { Api } from './api.ts';
 import { COMPLETION_SCRIPTS, completions } from './completion.ts';
+import { driveOption } from './drives.ts';
 import { addTeamOptions } from './quotas.ts';
 import { addResourceOptions, wholeNumber } from './resources.ts';
 
@@ -59,6 +60,7 @@ const addBuildOptions = (command: Command): Command =>
   addResourceOptions(command)
     .option('--max-cpu <n>', 'the most CPUs that a sandbox may ask for', wholeNumber(1))
     .option('--max-mem <MiB>', 'the most memory that a sandbox may ask for', wholeNumber(1))
+    .addOption(driveOption())
     .option('--init', "run the image's systemd as PID 1, and with it the enabled services")
     .option('--start-cmd <command>', 'a shell command to leave running in the template')
     .option('--ready-cmd <command>', 'a shell command to retry until it succeeds, before the template is saved')
@@ -79,7 +81,7 @@ function addTemplateCommands(program: Command): void {
       new Option(
         '--from-file <path>',
         'pull the images in a file, one on each line, that have no template yet',
-      ).conflicts(['name', 'init', 'startCmd', 'readyCmd', 'probe']),
+      ).conflicts(['name', 'drive', 'init', 'startCmd', 'readyCmd', 'probe']),
     )
     .option('--concurrency <n>', 'how many of those to pull at once (default: 4)', wholeNumber(1, 64));
   addBuildOptions(pull).action(calling(() => import('./pull.ts'), 'pull'));
@@ -155,6 +157,7 @@ function addUseCommands(program: Command): void {
     .addOption(metadata('label it'))
     .option('--secure', 'commands and files need its access token (the default)')
     .option('--no-secure', 'commands and files need only its id')
+    .addOption(driveOption())
     .option('--cold', 'start from an image, not a template');
   addResourceOptions(start).action(calling(shell, 'start'));
 

@@ -3,6 +3,7 @@ import { DOCKER_HELPER } from '../../domain/docker-template.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type Api, route } from './api.ts';
 import { runInTerminal, runPiped } from './attach.ts';
+import type { DriveOptions } from './drives.ts';
 import { Connection, Guest } from './guest.ts';
 import { isKind } from './http.ts';
 import { withTemplate } from './ids.ts';
@@ -16,7 +17,7 @@ const SHELL = '/bin/bash';
 const KEEP_ALIVE_SECONDS = 60;
 const COMMAND_NOT_FOUND = 127;
 
-export interface StartOptions extends ResourceOptions, MetadataOptions {
+export interface StartOptions extends ResourceOptions, MetadataOptions, DriveOptions {
   detach?: boolean;
   timeout?: number;
   secure?: boolean;
@@ -52,7 +53,14 @@ async function shell(api: Api, guest: Guest, { keepAlive }: { keepAlive: boolean
 
 export async function start(api: Api, target: string, options: StartOptions): Promise<void> {
   const { cold, detach, timeout, secure = true, metadata = [] } = options;
-  const body = { timeout, secure, autoPause: true, metadata: Object.fromEntries(metadata), ...resourceFields(options) };
+  const body = {
+    timeout,
+    secure,
+    autoPause: true,
+    metadata: Object.fromEntries(metadata),
+    attachedDrives: options.drive,
+    ...resourceFields(options),
+  };
   const sandbox = await withProgress(`Starting ${target}`, () =>
     cold
       ? api.post('/sandboxes-cold', { ...body, image: target }, Connection)

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { attachedDrives, DriveImage } from '../drives.ts';
 import { BuildSecrets, FilesHash, FilesOrigin, MAX_MOUNTS, Mount } from './mounts.ts';
 
 export { FilesHash };
@@ -93,12 +94,18 @@ export const StageSource = z.union([
 ]);
 export type StageSource = z.infer<typeof StageSource>;
 
+export const BuildDrives = attachedDrives(
+  z.union([DriveImage.extend({ login: RegistryLogin.optional() }), z.strictObject({ archive: FilesHash })]),
+).describe("In place of the base template's drives, which it otherwise inherits");
+export type BuildDrives = z.infer<typeof BuildDrives>;
+
 /** The body of `POST /v2/templates/{id}/builds/{buildID}` when it has `stages`. The last stage is the template. */
 export const DockerBuild = z.strictObject({
   stages: z
     .array(z.strictObject({ from: StageSource, login: RegistryLogin.optional(), steps: z.array(StageStep).max(500) }))
     .min(1)
     .max(64),
+  attachedDrives: BuildDrives.optional(),
   /** Runs the image's systemd as PID 1, and with it the enabled services. */
   init: z.boolean().optional(),
   /** Left running in the template. */

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { WantedDrive } from '../drives.ts';
 import type { Need } from '../hosts/placement.ts';
 import { RegistryCredentials } from '../images/credentials.ts';
 import { Vmm } from '../machine.ts';
@@ -46,9 +47,14 @@ export const ImageOrigin = z.union([
 ]);
 export type ImageOrigin = z.infer<typeof ImageOrigin>;
 
+export const DiskOrigin = z.union([ImageOrigin, z.object({ scratch: z.literal(true) })]);
+export type DiskOrigin = z.infer<typeof DiskOrigin>;
+
+export const PlannedDrive = WantedDrive.extend({ from: DiskOrigin });
+export type PlannedDrive = z.infer<typeof PlannedDrive>;
+
 export const PlannedSource = z.union([
-  ImageOrigin,
-  z.object({ scratch: z.literal(true) }),
+  DiskOrigin,
   /** `unflushed` says that some of the snapshot's files may be only in its memory. */
   z.object({ template: z.string(), snapshot: SnapshotRef, unflushed: z.boolean() }),
   z.object({ stage: z.int() }),
@@ -76,6 +82,8 @@ export const BuildPlan = z.object({
   teamId: TeamId.optional(),
   size: BuildSize,
   stages: z.array(z.object({ from: PlannedSource, steps: z.array(PlannedStep) })),
+  /** They are attached after the last step. `inherited` stands for those of the template that it is built on. */
+  drives: z.union([z.array(PlannedDrive).min(1), z.literal('inherited')]).optional(),
   start: StartPlan,
   /** Whether the start command runs again even if no step has changed. */
   force: z.boolean(),
@@ -98,15 +106,15 @@ export const sourceStagesOf = (action: PlannedAction): number[] => [
 
 export const sourceStageOf = (action: PlannedAction): number | undefined => sourceStagesOf(action)[0];
 
-export const filesHashesOf = ({ stages }: BuildPlan): string[] => [
-  ...new Set(
-    stages.flatMap(({ from, steps }) => [
-      ...('archive' in from ? [from.archive] : []),
-      ...steps
-        .flatMap(({ action }) => originsOf(action))
-        .flatMap((from) => ('filesHash' in from ? from.filesHash : [])),
-    ]),
-  ),
+export const ownDrivesOf = ({ drives }: BuildPlan): PlannedDrive[] => (Array.isArray(drives) ? drives : []);
+
+export const filesHashesOf = (plan: BuildPlan): string[] => [
+  ...new Set([
+    ...[...plan.stages, ...ownDrivesOf(plan)].flatMap(({ from }) => ('archive' in from ? from.archive : [])),
+    ...plan.stages
+      .flatMap(({ steps }) => steps.flatMap(({ action }) => originsOf(action)))
+      .flatMap((from) => ('filesHash' in from ? from.filesHash : [])),
+  ]),
 ];
 
 /** What a build needs of its host. A parent's memory counts only where it holds files that are not on its disk. */
@@ -145,3 +153,8 @@ export function outlineOf({ stages }: BuildPlan): StageOutline[] {
   }
   return outline;
 }
+
+export type DrivesOutline = 'inherited' | { id: string; from: StageOutline['from'] }[];
+
+export const outlineDrives = ({ drives }: BuildPlan): DrivesOutline | undefined =>
+  Array.isArray(drives) ? drives.map(({ id, from }) => ({ id, from: outlineSource(from) })) : drives;

@@ -17,11 +17,13 @@ export const START_WITHIN_MS = 24 * 3600 * 1000;
 export const BASE_STEP = 'base';
 export const FINAL_STEP = 'finalize';
 
-export const BuildSize = Resources.partial({ diskMiB: true }).extend({
-  /** The disk grows after the last step until this much is free. */
-  minFreeMiB: z.int().min(0).optional(),
-  max: Size.optional(),
-});
+export const BuildSize = Resources.omit({ drives: true })
+  .partial({ diskMiB: true })
+  .extend({
+    /** The disk grows after the last step until this much is free. */
+    minFreeMiB: z.int().min(0).optional(),
+    max: Size.optional(),
+  });
 export type BuildSize = z.infer<typeof BuildSize>;
 
 export const LOG_LEVELS = ['debug', 'info', 'warn', 'error'] as const;

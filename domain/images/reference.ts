@@ -74,3 +74,5 @@ export function parseImageReference(text: string): ImageReference {
 /** The full form, which is the same for all spellings of one reference. */
 export const formatImageReference = ({ registry, repository, tag, digest }: ImageReference): string =>
   `${registry}/${repository}${tag === undefined ? '' : `:${tag}`}${digest === undefined ? '' : `@${digest}`}`;
+
+export const withoutDigest = (image: string): string => image.replace(/@.*/, '');

@@ -1,6 +1,7 @@
 // What the store's own records keep.
 import { z } from 'zod';
 import { BuildRecord, hasEnded, START_WITHIN_MS } from '../../domain/builds/record.ts';
+import { withoutDigest } from '../../domain/images/reference.ts';
 import { Layer } from '../../domain/layer.ts';
 import { SnapshotId } from '../../domain/names.ts';
 import { Template, versionsOf } from '../../domain/template.ts';
@@ -100,6 +101,10 @@ export async function markNames(marking: Marking): Promise<void> {
     for (const build of template.tags.flatMap(versionsOf)) {
       for (const { snapshot } of [build, ...(build.boots ?? [])]) marks.add(keys.manifest(snapshot.id));
       marks.add(keys.build(build.id));
+      // A create may have named a drive's image with its digest or without.
+      for (const { image } of build.resources.drives ?? []) {
+        for (const name of [image, withoutDigest(image)]) marks.add(knownImageKey(name, template.teamId));
+      }
       for (const index of indexesOf(build, template.teamId)) marks.add(keys.indexEntry(index, template.id));
     }
     const released = template.tags.some(({ previous }) => previous) ? await releaseVersions(store, key) : undefined;

@@ -176,7 +176,7 @@ export class AgentClient {
     }
   }
 
-  /** Makes the disk consistent, and holds every write until `thaw`. Safe to repeat. */
+  /** Makes the root disk and the drives consistent, and holds every write until `thaw`. Safe to repeat. */
   async freeze(signal?: AbortSignal): Promise<void> {
     await ask(this.#open, { freeze: {} }, Nothing, signal);
   }
@@ -200,9 +200,14 @@ export class AgentClient {
     await ask(this.#open, { growDisk: {} }, Nothing, signal);
   }
 
-  /** The largest ranges of the root disk that hold no file, each as its start and end in bytes. */
-  freeSpace(signal?: AbortSignal): Promise<[number, number][]> {
-    return ask(this.#open, { freeSpace: {} }, FreeRanges, signal);
+  /** Mounts a booted machine's drive, or one of its folders. `drive` is its place among the machine's drives. */
+  async mountDrive(mountDrive: { drive: number; path: string; subPath?: string }, signal?: AbortSignal): Promise<void> {
+    await ask(this.#open, { mountDrive }, Nothing, signal);
+  }
+
+  /** The largest ranges of the root disk, or of that drive, that hold no file, each as its start and end in bytes. */
+  freeSpace(signal?: AbortSignal, drive?: number): Promise<[number, number][]> {
+    return ask(this.#open, { freeSpace: { drive } }, FreeRanges, signal);
   }
 
   /** The free ranges from that byte on, in order. `next` is where to go on if there may be more. */

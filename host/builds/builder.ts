@@ -7,6 +7,7 @@ import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { AgentError, isAgentError } from '../agent/errors.ts';
 import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
+import { attachDrives, type Attachment } from './drives.ts';
 import { type GuestAccess, residueOf, type Settings, type StepContext } from './guest.ts';
 import { startInit } from './init.ts';
 import { stepInputs } from './inputs.ts';
@@ -111,6 +112,10 @@ export class Builder {
     await saveResized(this.#tools, { snapshotId, size }, from, { minFreeMiB: size.minFreeMiB, keepLarger: true });
   }
 
+  attachDrives(attachment: Attachment): Promise<void> {
+    return attachDrives(this.#tools, attachment);
+  }
+
   async step(request: StepRequest): Promise<StepAnswer> {
     const { builds, cache, snapshots, secret, logs } = this.#tools;
     const { buildId, snapshotId } = request;
@@ -179,7 +184,8 @@ export class Builder {
     const plan = await builds.plan(buildId);
     const from = await snapshots.load(request.from.snapshotId);
     const { resources } = from;
-    const work = [resources.cpuCount, resources.memoryMiB, plan.start, platform, ...scopeOf(plan)];
+    const drives = resources.drives ? [resources.drives, layerIdsOf(from)] : [];
+    const work = [resources.cpuCount, resources.memoryMiB, plan.start, platform, ...scopeOf(plan), ...drives];
     const key = cacheKey(secret, diskOf(from), work);
     if (await snapshots.find(snapshotId)) return { snapshotId, resources, cacheKey: key };
 

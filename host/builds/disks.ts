@@ -17,7 +17,8 @@ export const diskOf = ({ disk, resources, guest }: Manifest): CachedDisk => ({
   guest,
 });
 
-export const layerIdsOf = ({ disk }: Pick<CachedDisk, 'disk'>): string => disk.map(({ id }) => id).join();
+export const layerIdsOf = ({ disk, drives = [] }: Pick<Manifest, 'disk' | 'drives'>): string =>
+  [...disk, ...drives.flat()].map(({ id }) => id).join();
 
 export const addedVariables = (secret: ClusterSecret, { sealedEnv }: GuestConfig): Environment =>
   sealedEnv === undefined ? {} : secret.decrypt(sealedEnv, Environment);

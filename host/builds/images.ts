@@ -1,6 +1,6 @@
 import { Readable } from 'node:stream';
-import type { ImageOrigin } from '../../domain/builds/plan.ts';
-import { BASE_STEP, DEFAULT_FREE_DISK_MIB } from '../../domain/builds/record.ts';
+import { type ImageOrigin, ownDrivesOf } from '../../domain/builds/plan.ts';
+import { BASE_STEP, type BuildSize, DEFAULT_FREE_DISK_MIB } from '../../domain/builds/record.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { derivedId, derivedUuid } from '../../domain/ids.ts';
 import { RegistryCredentials } from '../../domain/images/credentials.ts';
@@ -16,6 +16,7 @@ import type { Layer, LayerId } from '../../domain/layer.ts';
 import { type GuestConfig, MIB } from '../../domain/manifest.ts';
 import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { holdLayer } from '../../fleet/gc/holds.ts';
+import type { CachedDisk } from '../../store/build-cache.ts';
 import { keys } from '../../store/keys.ts';
 import {
   ArchiveSource,
@@ -32,6 +33,8 @@ import type { StepLog } from './log.ts';
 import type { BuildTools } from './tools.ts';
 
 const DEFAULT_DISK = { diskMiB: 16 * 1024, minFreeMiB: DEFAULT_FREE_DISK_MIB };
+/** As small as holds its files. */
+const SNUG_DISK = { diskMiB: 64, minFreeMiB: 0 };
 const PROGRESS_MS = 2_000;
 const NO_CONFIG: ImageConfig = { env: {}, workdir: '', user: '', entrypoint: [], cmd: [] };
 
@@ -46,10 +49,13 @@ export type BlobOrigin = Owned & ({ image: string; sealedCredentials?: string } 
 /** With `knownRoot`, the `rootDigest` of an earlier answer, an image that has not changed is not read again. */
 export type ImageQuery = BlobOrigin & { knownRoot?: Digest };
 
-export interface StageRef {
+export interface DriveRef {
   buildId: string;
-  stage: number;
+  drive: number;
 }
+
+/** What in a build's plan has an image. */
+export type ImageRef = { buildId: string; stage: number } | DriveRef;
 
 export interface Conversion {
   /** Its key in the build cache, which is its team's own. */
@@ -109,13 +115,13 @@ export class Images {
     return isSame ? undefined : this.resolve(origin);
   }
 
-  async resolveStage(ref: StageRef): Promise<SealedImage> {
+  async resolvePlanned(ref: ImageRef): Promise<SealedImage> {
     return this.resolve(await this.#originOf(ref));
   }
 
   /** Adds to `done` each of the image's layers that needs no conversion, and says which must be converted next. */
   async findLayers(
-    ref: StageRef,
+    ref: ImageRef,
     sources: ImageLayer[],
     done: Layer[],
   ): Promise<{ layers: Layer[]; next?: Conversion }> {
@@ -176,11 +182,38 @@ export class Images {
       user: user || 'root',
       workdir: workdir.startsWith('/') ? workdir : `/${workdir}`,
     };
+    await this.#saveSized({ snapshotId, size }, { disk: layers, guest }, image, size.diskMiB ?? DEFAULT_DISK);
+  }
+
+  /** Saves an image's layers as a disk of a drive's size. */
+  async saveDrive(
+    { buildId, drive }: DriveRef,
+    snapshotId: string,
+    layers: Layer[],
+    image?: SealedImage,
+  ): Promise<void> {
+    const plan = await this.#tools.builds.plan(buildId);
+    const { diskMiB, readOnly } = ownDrivesOf(plan)[drive] ?? {};
+    const from = { disk: layers, guest: { user: 'root', env: {} } };
+    await this.#saveSized(
+      { snapshotId, size: plan.size },
+      from,
+      image,
+      diskMiB ?? (readOnly ? SNUG_DISK : DEFAULT_DISK),
+    );
+  }
+
+  /** `size` is exact, or the least that it must have. */
+  #saveSized(
+    target: { snapshotId: string; size: BuildSize },
+    from: Pick<CachedDisk, 'disk' | 'guest'>,
+    image: SealedImage | undefined,
+    size: number | typeof DEFAULT_DISK,
+  ): Promise<void> {
     // Shrinking would download the blocks that it has to move.
     const keepLarger = image?.layers[0]?.format === 'overlaybd';
-    const wanted = size.diskMiB === undefined ? { ...DEFAULT_DISK, keepLarger } : { diskMiB: size.diskMiB };
-    const from = { disk: layers, diskMiB: CONVERSION_DISK_BYTES / MIB, guest };
-    await saveResized(this.#tools, { snapshotId, size }, from, wanted);
+    const wanted = typeof size === 'number' ? { diskMiB: size } : { ...size, keepLarger };
+    return saveResized(this.#tools, target, { ...from, diskMiB: CONVERSION_DISK_BYTES / MIB }, wanted);
   }
 
   /** A manifest can name any digest, and a registry can claim to have it. So a team gets this only for the whole blob. */
@@ -210,12 +243,13 @@ export class Images {
     return { id, bytes: source.size };
   }
 
-  async #originOf({ buildId, stage }: StageRef): Promise<BlobOrigin> {
-    const { teamId, stages, uploads } = await this.#tools.builds.plan(buildId);
-    const from = stages[stage]?.from;
+  async #originOf(ref: ImageRef): Promise<BlobOrigin> {
+    const plan = await this.#tools.builds.plan(ref.buildId);
+    const { teamId, uploads } = plan;
+    const from = ('stage' in ref ? plan.stages[ref.stage] : ownDrivesOf(plan)[ref.drive])?.from;
     if (from && 'scratch' in from) return { image: 'scratch' };
     if (from && ('image' in from || 'archive' in from)) return { ...this.#sealed(from, uploads), teamId };
-    throw new AenvError('failed', `Stage ${stage} of build ${buildId} has no image.`);
+    throw new AenvError('failed', `The plan of build ${ref.buildId} has no such image.`);
   }
 
   #sealed(from: ImageOrigin, uploads: Record<string, string>): BlobOrigin {

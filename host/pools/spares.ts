@@ -4,7 +4,8 @@ import type { MachineSize } from '../vmm/machine.ts';
 /** Spawning waits after a start, so that it takes no core from that sandbox's restore and first command. */
 const REFILL_DELAY_MS = 600;
 
-const keyOf = ({ cpuCount, memoryMiB }: MachineSize): string => `${cpuCount} ${memoryMiB}`;
+const keyOf = ({ cpuCount, memoryMiB, drives = [] }: MachineSize): string =>
+  `${cpuCount} ${memoryMiB} ${drives.length}`;
 
 export interface SparesOptions<T> {
   count: number;

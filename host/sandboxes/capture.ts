@@ -4,14 +4,14 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import type { CaptureRequest } from '../../domain/hosts/requests.ts';
-import { type Manifest, MIB } from '../../domain/manifest.ts';
-import { FORMAT } from '../../domain/record.ts';
+import { type Disks, formatOf, type Manifest, mapWritable, MIB } from '../../domain/manifest.ts';
 import type { DiskSpace } from '../../store/disk-space.ts';
 import type { Timed } from '../../util/timed.ts';
 import type { Blocks } from '../layers/blocks.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { Merger } from '../snapshots/merger.ts';
 import { unlessCheckFails } from '../../util/timers.ts';
+import { writableDisksOf } from './drives.ts';
 import type { Guest } from './launcher.ts';
 import type { MachineRecord } from './ledger.ts';
 
@@ -74,10 +74,22 @@ async function flushVolumes({ logger }: CaptureTools, { name, volumes }: Guest):
 }
 
 /** Firecracker's disk cannot discard, so deleted files would stay in its layers. Without an answer they do. */
-async function dropDeletedFiles({ blocks, logger }: CaptureTools, { name, agent }: Guest): Promise<void> {
-  await blocks
-    .trimDisk(name, () => agent.freeSpace(AbortSignal.timeout(TRIM_TIMEOUT_MS)))
-    .catch((err: unknown) => logger.debug({ err, machine: name }, 'could not trim a disk'));
+async function dropDeletedFiles({ blocks, logger }: CaptureTools, { guest, record }: CaptureSubject): Promise<void> {
+  const trims = writableDisksOf(guest.name, record).map(({ name, drive }) =>
+    blocks
+      .trimDisk(name, () => guest.agent.freeSpace(AbortSignal.timeout(TRIM_TIMEOUT_MS), drive))
+      .catch((err: unknown) => logger.debug({ err, disk: name }, 'could not trim a disk')),
+  );
+  await Promise.all(trims);
+}
+
+/** Makes the top layer of each disk that the machine writes. If that fails, no seal is left under way. */
+export async function sealDisks(blocks: Blocks, machine: string, disks: Disks): Promise<void> {
+  const seals = writableDisksOf(machine, disks).flatMap(({ name, layers }) =>
+    layers.slice(-1).map(({ id }) => blocks.sealDisk(name, id)),
+  );
+  await Promise.allSettled(seals);
+  await Promise.all(seals);
 }
 
 /** A guest stops only once its writes are done. False if they wait for room, which may never come. */
@@ -134,7 +146,7 @@ async function captureMemory(
 export function capture(tools: CaptureTools, subject: CaptureSubject, request: SnapshotRequest): Promise<void> {
   // Only a sandbox gives a purpose. A build keeps its layers as they are, because its cache knows them by their ids.
   const owner = request.purpose && request.id;
-  const { disk, captured, restored, capturing } = subject.record;
+  const { captured, restored, capturing } = subject.record;
   if (owner === undefined || capturing) {
     return tools.snapshots.usage.during((use) => {
       // The record lets go of them while the capture is under way.
@@ -145,7 +157,7 @@ export function capture(tools: CaptureTools, subject: CaptureSubject, request: S
   return tools.merger.shortening((shorten) => {
     const record = {
       ...subject.record,
-      disk: shorten(disk),
+      ...mapWritable(subject.record, shorten),
       captured: captured && shorten(captured),
       restored: restored && { ...restored, layers: shorten(restored.layers) },
     };
@@ -182,16 +194,14 @@ async function takeSnapshot(
     throw new AenvError('unavailable', 'the guest does not answer, so the sandbox runs on; try again, or kill it.');
   }
   if (request.memory && guest.volumes) await phase('volumes', flushVolumes(tools, guest));
-  const unsure = record.capturing && record.disk.at(-1);
-  if (unsure) await blocks.sealDisk(guest.name, unsure.id);
+  if (record.capturing) await sealDisks(blocks, guest.name, record);
 
-  if (guest.machine.vmm.name === 'firecracker') await phase('trim', dropDeletedFiles(tools, guest));
+  if (guest.machine.vmm.name === 'firecracker') await phase('trim', dropDeletedFiles(tools, subject));
 
-  const diskLayer = { id: randomUUID(), owner };
-  const disk = [...record.disk, diskLayer];
+  const disks = mapWritable(record, (chain) => [...chain, { id: randomUUID(), owner }]);
   const captured = request.memory ? undefined : record.captured;
   const saveIntent = (snapshotId: string): Promise<void> =>
-    subject.saveRecord({ ...record, disk, captured, capturing: { snapshotId, stop } });
+    subject.saveRecord({ ...record, ...disks, captured, capturing: { snapshotId, stop } });
   try {
     await Promise.all([request.memory && stop && guest.agent.holdOutput(), saveIntent(request.snapshotId), answered]);
   } catch (error) {
@@ -213,7 +223,7 @@ async function takeSnapshot(
   let memory: Manifest['memory'];
   try {
     await stopping;
-    await phase('disk', blocks.sealDisk(guest.name, diskLayer.id));
+    await phase('disk', sealDisks(blocks, guest.name, { ...record, ...disks }));
     if (request.memory) memory = await phase('memory', captureMemory(tools, subject, request.snapshotId, owner));
     if (memory && !(await answered)) memory.unresponsive = true;
     const id = subject.confirm ? await subject.confirm() : request.snapshotId;
@@ -227,7 +237,7 @@ async function takeSnapshot(
       const createdAt = new Date().toISOString();
       await phase(
         'manifest',
-        snapshots.save({ format: FORMAT, id, createdAt, resources, guest: config, disk, memory }),
+        snapshots.save({ format: formatOf(disks), id, createdAt, resources, guest: config, ...disks, memory }),
       );
       if (stop) return;
     }
@@ -236,5 +246,5 @@ async function takeSnapshot(
     throw error;
   }
   await goOn();
-  await subject.saveRecord({ ...record, disk, captured: memory?.layers ?? captured, capturing: undefined });
+  await subject.saveRecord({ ...record, ...disks, captured: memory?.layers ?? captured, capturing: undefined });
 }

@@ -5,7 +5,7 @@ import type { UnsealedEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
 import { randomId } from '../../domain/ids.ts';
-import { type Manifest, MIB, type ModulesDisk } from '../../domain/manifest.ts';
+import { type Disks, drivesOf, type Manifest, MIB, type ModulesDisk } from '../../domain/manifest.ts';
 import type { VolumeMount } from '../../domain/volumes.ts';
 import { privateFolder } from '../../store/files.ts';
 import type { Timed } from '../../util/timed.ts';
@@ -14,8 +14,9 @@ import type { Blocks } from '../layers/blocks.ts';
 import type { HostNetwork, Slot } from '../network/index.ts';
 import { Spares } from '../pools/spares.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
-import type { Machine, MachineDriver, MachineSize, SpareVmm } from '../vmm/machine.ts';
+import type { DriveFile, Machine, MachineDriver, MachineSize, SpareVmm } from '../vmm/machine.ts';
 import type { VolumeExports } from '../volumes/service.ts';
+import { exportOf, isDriveOf, mountDrives, stackOf } from './drives.ts';
 import type { MachineRecord } from './ledger.ts';
 import { MemoryImages } from './memory-images.ts';
 import { MountedVolumes } from './mounted-volumes.ts';
@@ -60,12 +61,17 @@ interface MachineResources {
   giveBack?: LentSlot['giveBack'];
   memoryImage?: string;
   modules?: ModulesDisk;
+  /** The exports of its writable drives, and of its read-only ones. */
+  ownDrives?: string[];
+  sharedDrives?: string[];
 }
 
 export interface Guest extends MachineResources {
   slot: Slot;
   machine: Machine;
   agent: AgentClient;
+  /** What it has booted with. A restored guest has its mounts in its memory. */
+  booted?: Disks;
   /** A capture has given up on stopping it, and that stop is still under way. */
   isStalled?: boolean;
   /** Resolves once it has the authority of its header rules, if it has any. Traffic and captures wait for that. */
@@ -83,9 +89,18 @@ const agentAt = (slot: Slot): AgentClient => new AgentClient({ host: slot.addres
 
 const modulesExport = ({ layers }: ModulesDisk): string => `modules_${layers[0]?.id}`;
 
-/** The exports that a machine shares with others. */
-const imagesOf = ({ memoryImage, modules }: MachineResources): string[] =>
-  [memoryImage, modules && modulesExport(modules)].filter((name) => name !== undefined);
+/** The read-only disks that a machine shares with others. */
+const sharedDisksOf = ({ modules, sharedDrives = [] }: MachineResources): string[] =>
+  modules ? [modulesExport(modules), ...sharedDrives] : sharedDrives;
+
+const imagesOf = (held: MachineResources): string[] =>
+  [held.memoryImage, ...sharedDisksOf(held)].filter((name) => name !== undefined);
+
+function drivesHeldBy(name: string, disks: Disks): Pick<MachineResources, 'ownDrives' | 'sharedDrives'> {
+  const exports = (shared: boolean): string[] =>
+    drivesOf(disks).flatMap((drive) => (drive.readOnly === shared ? exportOf(name, drive) : []));
+  return { ownDrives: exports(false), sharedDrives: exports(true) };
+}
 
 /** Puts together the disk, memory, network and VMM of a machine, and takes them apart again. */
 export class Launcher {
@@ -127,8 +142,16 @@ export class Launcher {
     const kernelArguments = [...this.#options.kernelArguments, ...(atBoot.kernelArguments ?? [])];
     const spare = memory && !lent ? this.#spares.take(resources) : undefined;
     const { modules } = memory ?? this.#options;
-    const held: MachineResources = { name: spare?.name ?? randomId(), memoryImage: memory && manifest.id, modules, ...lent };
+    const name = spare?.name ?? randomId();
+    const held: MachineResources = {
+      name,
+      memoryImage: memory && manifest.id,
+      modules,
+      ...drivesHeldBy(name, manifest),
+      ...lent,
+    };
     for (const image of imagesOf(held)) this.#memory.retain(image);
+    const opening = this.#openDrives(name, manifest);
     const parts = [
       privateFolder(this.#directoryOf(held.name)),
       Promise.resolve((lent ?? spare)?.slot ?? network.acquire()).then((slot) => (held.slot = slot)),
@@ -139,11 +162,17 @@ export class Launcher {
       Promise.resolve(
         modules && this.#memory.open(modulesExport(modules), { layers: modules.layers, bytes: modules.diskMiB * MIB }),
       ),
+      Promise.all(opening),
     ] as const;
     try {
-      const [directory, slot, diskPath, memoryPath, modulesPath] = await timed('start', 'prepare', Promise.all(parts));
+      const [directory, slot, diskPath, memoryPath, modulesPath, drives] = await timed(
+        'start',
+        'prepare',
+        Promise.all(parts),
+      );
       if (!memory) await slot.enforce(atBoot.egress);
-      const options = { ...resources, directory, diskPath, modulesPath, namespacePath: slot.namespacePath, signal };
+      const { namespacePath } = slot;
+      const options = { ...resources, directory, diskPath, modulesPath, drives, namespacePath, signal };
       const starting = memoryPath
         ? (spare?.vmm ?? driver).restore({
             ...options,
@@ -153,9 +182,9 @@ export class Launcher {
           })
         : driver.boot({ ...options, kernelArguments });
       const machine = await timed('start', memoryPath ? 'restore' : 'boot', starting);
-      return { ...held, slot, machine, agent: agentAt(slot) };
+      return { ...held, slot, machine, agent: agentAt(slot), booted: memory ? undefined : manifest };
     } catch (error) {
-      await Promise.allSettled([...parts, Promise.resolve(spare?.vmm.machine.kill())]);
+      await Promise.allSettled([...parts, ...opening, Promise.resolve(spare?.vmm.machine.kill())]);
       await this.#release(held);
       throw error;
     }
@@ -168,8 +197,8 @@ export class Launcher {
     await guest.volumes.grant();
   }
 
-  /** Starts the CPUs, and waits until the guest has its clock, its entropy and that name. */
-  async run({ name, machine, agent }: Guest, hostname: string, signal: AbortSignal): Promise<void> {
+  /** Starts the CPUs, and waits until the guest has its clock, its entropy, that name and its drives. */
+  async run({ name, machine, agent, booted }: Guest, hostname: string, signal: AbortSignal): Promise<void> {
     const died = machine.exited.then(({ detail }) => {
       throw new AenvError('failed', `The machine ended while it was starting: ${detail}`);
     });
@@ -177,7 +206,8 @@ export class Launcher {
     const resumed = machine.resume().catch(() => machine.kill().then(() => died));
     // For people who look at a VMM and wonder whose it is.
     const labelled = writeFile(join(this.#directoryOf(name), 'sandbox'), hostname);
-    const answered = Promise.all([resumed, labelled, agent.initialize({ hostname }, signal)]);
+    const mount = (): unknown => booted && mountDrives(agent, booted, { signal, logger: this.#options.logger });
+    const answered = Promise.all([resumed, labelled, agent.initialize({ hostname }, signal).then(mount)]);
     await this.#options.timed('start', 'guest', Promise.race([answered, died]));
   }
 
@@ -187,15 +217,20 @@ export class Launcher {
     const machine = await this.#options.driver.adopt(this.#directoryOf(name));
     if (!machine) return undefined;
     const slot = this.#options.network.adopt(record.slot, machine.pid, egress);
-    const held = { name, memoryImage: record.restored?.snapshotId, modules: record.modules };
+    const held = {
+      name,
+      memoryImage: record.restored?.snapshotId,
+      modules: record.modules,
+      ...drivesHeldBy(name, record),
+    };
     for (const image of imagesOf(held)) this.#memory.retain(image);
     return { ...held, slot, machine, agent: agentAt(slot) };
   }
 
   /** Ends the VMM, and leaves the rest to `destroy`. */
-  kill({ name, agent, machine }: Guest): Promise<void> {
-    agent.close();
-    return this.#hasten(name, machine.kill());
+  kill(guest: Guest): Promise<void> {
+    guest.agent.close();
+    return this.#hasten(guest, guest.machine.kill());
   }
 
   async destroy(guest: Guest): Promise<void> {
@@ -214,22 +249,32 @@ export class Launcher {
   /** Removes what an earlier process left half made or half destroyed. */
   async reclaimAllBut(guests: Guest[]): Promise<void> {
     const { blocks, driver, directory } = this.#options;
-    const owned = new Set(guests.map(({ name }) => name));
+    const owned = new Set(guests.flatMap(({ name, ownDrives = [] }) => [name, ...ownDrives]));
     const { disks, memories } = await blocks.list();
     for (const name of new Set([...(await readdir(await privateFolder(directory))), ...disks])) {
       if (owned.has(name)) continue;
-      await this.#hasten(name, driver.reclaim(this.#directoryOf(name)));
-      await this.#release({ name });
+      const held = { name, ownDrives: disks.filter((disk) => isDriveOf(name, disk)) };
+      await this.#hasten(held, driver.reclaim(this.#directoryOf(name)));
+      await this.#release(held);
     }
     for (const name of memories) await this.#memory.closeIfUnused(name);
   }
 
-  async #spawnSpare({ cpuCount, memoryMiB }: MachineSize): Promise<Spare> {
+  #openDrives(machine: string, disks: Disks): Promise<DriveFile>[] {
+    return drivesOf(disks).map(async (drive) => {
+      const [name, stack, { readOnly }] = [exportOf(machine, drive), stackOf(drive), drive];
+      const path = await (readOnly ? this.#memory.open(name, stack) : this.#options.blocks.openDisk(name, stack));
+      return { path, readOnly };
+    });
+  }
+
+  async #spawnSpare({ cpuCount, memoryMiB, drives }: MachineSize): Promise<Spare> {
     const { driver, network } = this.#options;
     const held = { name: randomId(), slot: await network.acquire() };
     try {
       const directory = await privateFolder(this.#directoryOf(held.name));
-      const vmm = await driver.spawnSpare({ cpuCount, memoryMiB, directory, namespacePath: held.slot.namespacePath });
+      const { namespacePath } = held.slot;
+      const vmm = await driver.spawnSpare({ cpuCount, memoryMiB, drives, directory, namespacePath });
       const spare: Spare = { ...held, vmm };
       void vmm.machine.exited.then(() => (spare.ended = true));
       return spare;
@@ -240,23 +285,27 @@ export class Launcher {
   }
 
   /** On a block device, a VMM cannot end while a request waits for the store or for room. Closing the disk fails it. */
-  #hasten(name: string, ending: Promise<void>): Promise<void> {
-    const closeDisk = (): void => void this.#options.blocks.closeDisk(name).catch(() => undefined);
-    const timer = setTimeout(closeDisk, KILL_TIMEOUT_MS);
+  #hasten(held: MachineResources, ending: Promise<void>): Promise<void> {
+    const timer = setTimeout(() => void Promise.allSettled(this.#closeDisks(held)), KILL_TIMEOUT_MS);
     return ending.finally(() => clearTimeout(timer));
   }
 
+  #closeDisks({ name, ownDrives = [] }: MachineResources): Promise<void>[] {
+    return [name, ...ownDrives].map((disk) => this.#options.blocks.closeDisk(disk));
+  }
+
   /** Never fails: what is left here, the next start reclaims. */
-  async #release({ name, slot, giveBack, memoryImage, modules }: MachineResources): Promise<void> {
-    const { blocks, network, logger } = this.#options;
+  async #release(held: MachineResources): Promise<void> {
+    const { name, slot, giveBack, memoryImage } = held;
+    const { network, logger } = this.#options;
     if (giveBack) giveBack();
     else if (slot) network.release(slot);
     const results = await Promise.allSettled([
-      blocks.closeDisk(name),
+      ...this.#closeDisks(held),
       rm(this.#directoryOf(name), { recursive: true, force: true }),
       Promise.resolve(memoryImage && this.#memory.release(memoryImage)),
-      // Few of its pages are ever read, and an open export would keep another host's layer from being collected.
-      Promise.resolve(modules && this.#memory.release(modulesExport(modules), { keep: false })),
+      // An open export would keep another host's layers from being collected. Their chunks stay in the cache.
+      ...sharedDisksOf(held).map((disk) => this.#memory.release(disk, { keep: false })),
     ]);
     for (const result of results) {
       if (result.status === 'rejected') logger.warn({ err: result.reason, machine: name }, 'clean-up failed');

@@ -6,7 +6,7 @@ import { z } from 'zod';
 import { ERROR_KINDS } from '../../domain/errors.ts';
 import { Layer } from '../../domain/layer.ts';
 import { Resources } from '../../domain/machine.ts';
-import { GuestConfig, ModulesDisk } from '../../domain/manifest.ts';
+import { GuestConfig, Manifest, ModulesDisk } from '../../domain/manifest.ts';
 import { Id, sandboxWorkflowId, SnapshotId } from '../../domain/names.ts';
 import { Egress, Ingress } from '../../domain/network.ts';
 import { FORMAT, Format } from '../../domain/record.ts';
@@ -48,12 +48,13 @@ export const MachineRecord = z.object({
   resources: Resources,
   guest: GuestConfig,
   disk: z.array(Layer),
+  drives: Manifest.shape.drives,
   modules: ModulesDisk.optional(),
   /** The memory image that the VMM maps. A machine that booted has none. */
   restored: z.object({ snapshotId: SnapshotId, layers: z.array(Layer) }).optional(),
   /** The memory at the last capture. Absent from the start of a capture until it is known to have worked. */
   captured: z.array(Layer).optional(),
-  /** A capture that began and is not known to have finished. The top layer of `disk` may still need sealing. */
+  /** A capture that began and is not known to have finished. The top layer of each writable disk may still need sealing. */
   capturing: z.object({ snapshotId: SnapshotId, stop: z.boolean() }).optional(),
 });
 export type MachineRecord = z.infer<typeof MachineRecord>;

@@ -4,7 +4,7 @@ import type { Blocks, Stack } from '../layers/blocks.ts';
 /** An unused image stays open for a while, because closing it drops the pages that its next machine needs. */
 const MAX_IDLE = 32;
 
-/** Shares one export of a snapshot's memory, or of a kernel's modules, among the machines that read it. */
+/** Shares one export of a snapshot's memory, of a kernel's modules or of a read-only drive, among the machines that read it. */
 export class MemoryImages {
   readonly #blocks: Blocks;
   readonly #users = new Map<string, number>();

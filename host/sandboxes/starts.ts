@@ -99,6 +99,7 @@ export class Starts {
         resources,
         guest: guestConfig,
         disk,
+        drives: manifest.drives,
         modules: guest.modules,
         restored: memory && { snapshotId: prepared.snapshotId, layers: memory.layers },
         captured: memory?.layers ?? [],
@@ -134,7 +135,8 @@ export class Starts {
   }
 
   async #launchOptions(entry: Entry, request: StartRequest): Promise<LaunchOptions> {
-    const { kernelArguments: added = [], ...options } = (!isBuild(entry) && (await this.#options.hooks?.lend(request))) || {};
+    const { kernelArguments: added = [], ...options } =
+      (!isBuild(entry) && (await this.#options.hooks?.lend(request))) || {};
     return { ...options, kernelArguments: [...(request.kernelArguments ?? []), ...added] };
   }
 

@@ -99,6 +99,7 @@ export class HostInventory {
       .all()
       .flatMap(({ machine }) => [
         machine?.disk,
+        machine?.drives?.flat(),
         machine?.captured,
         machine?.restored?.layers,
         machine?.modules?.layers,

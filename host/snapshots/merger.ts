@@ -4,7 +4,7 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import pLimit from 'p-limit';
 import type { Logger } from 'pino';
 import type { Layer, LayerId } from '../../domain/layer.ts';
-import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
+import { layersOf, type Manifest, MIB, writableDrivesOf } from '../../domain/manifest.ts';
 import { unlessMissing } from '../../util/errors.ts';
 import { KeyedMutex } from '../../util/keyed-mutex.ts';
 import { SingleFlight } from '../../util/single-flight.ts';
@@ -123,6 +123,9 @@ export class Merger {
       const { disk, memory, resources, id } = job.manifest;
       try {
         await this.#mergeChain(disk, resources.diskMiB * MIB, job.width);
+        for (const { layers, diskMiB } of writableDrivesOf(job.manifest)) {
+          await this.#mergeChain(layers, diskMiB * MIB, job.width);
+        }
         await this.#mergeChain(memory?.layers ?? [], resources.memoryMiB * MIB, job.width);
       } catch (error) {
         this.#options.logger.warn({ err: error, snapshot: id }, 'a merge failed; the next snapshot tries again');

@@ -5,7 +5,7 @@ import { join } from 'node:path';
 import pLimit from 'p-limit';
 import { AenvError } from '../../domain/errors.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
-import { layersOf, type Manifest, mapChains } from '../../domain/manifest.ts';
+import { layersOf, type Manifest, mapChains, writableDrivesOf } from '../../domain/manifest.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { putRecord } from '../../store/records.ts';
@@ -109,7 +109,8 @@ export class Persister {
   publishAtOnce(snapshotId: string, known: ReadonlyMap<LayerId, number>): Promise<Map<LayerId, number>> {
     const { snapshots, store } = this.#options;
     return this.#withSnapshot(snapshotId, async (local) => {
-      const fresh = [local.disk.at(-1)?.id, local.memory?.layers.at(-1)?.id];
+      const written = [local.disk, local.memory?.layers, ...writableDrivesOf(local).map(({ layers }) => layers)];
+      const fresh = written.map((chain) => chain?.at(-1)?.id);
       const sizes = new Map<LayerId, number>();
       const storeLayer = async (layer: Layer): Promise<void> => {
         const { id } = layer;

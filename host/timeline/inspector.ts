@@ -2,29 +2,33 @@ import { randomUUID } from 'node:crypto';
 import { LRUCache } from 'lru-cache';
 import pLimit from 'p-limit';
 import type { Logger } from 'pino';
+import { z } from 'zod';
 import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { DiffRequest, FileRequest } from '../../domain/hosts/requests.ts';
 import { randomId } from '../../domain/ids.ts';
 import { quoted } from '../../domain/images/reference.ts';
-import type { LayerId } from '../../domain/layer.ts';
 import type { Vmm } from '../../domain/machine.ts';
-import { layersOf, type Manifest, MIB } from '../../domain/manifest.ts';
+import { type Disks, layersOf, type Manifest, mapWritable, MIB } from '../../domain/manifest.ts';
 import { Diff, FilePart } from '../../domain/timeline/changes.ts';
 import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
 import { Cleanup } from '../../util/cleanup.ts';
 import { runConverter } from '../images/converter.ts';
 import { hasLayer } from '../images/work-disk.ts';
 import type { Blocks, ByteRange, Stack } from '../layers/blocks.ts';
+import { sealDisks } from '../sandboxes/capture.ts';
 import type { Launcher } from '../sandboxes/launcher.ts';
 import type { Supervisor } from '../sandboxes/supervisor.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
+import { diffMounts, locate, mountsOf } from './mounts.ts';
 
 /** Each may run a machine for a moment, for which no room is reserved. */
 const PARALLEL = 2;
 const FLUSH_TIMEOUT_MS = 120_000;
 const REMEMBERED_FLUSHES = 1_000;
 const FILE_PART_BYTES = 4 * MIB;
+
+const Link = z.object({ link: z.object({ left: z.int().nonnegative(), target: z.string() }).optional() });
 
 export interface InspectorOptions {
   /** The path of `aenv-convert`. */
@@ -49,8 +53,8 @@ interface Job {
 export class Inspector {
   readonly #options: InspectorOptions;
   readonly #limit = pLimit(PARALLEL);
-  /** Nothing names these layers, so their files may go at any time. */
-  readonly #flushes = new LRUCache<string, LayerId>({ max: REMEMBERED_FLUSHES });
+  /** A layer for each writable disk. Nothing names them, so their files may go at any time. */
+  readonly #flushes = new LRUCache<string, string[]>({ max: REMEMBERED_FLUSHES });
 
   constructor(options: InspectorOptions) {
     this.#options = options;
@@ -58,19 +62,26 @@ export class Inspector {
 
   diff({ id, from, to, path, text }: DiffRequest, signal: AbortSignal): Promise<Diff> {
     return this.#run(id, signal, async (job) => {
-      const after = await this.#diskOf(job, to ?? (await this.#present(job)));
-      const before = await this.#diskOf(job, from);
-      const args = ['diff', await this.#open(job, before), await this.#open(job, after), text ? 'text' : 'paths'];
-      const input = JSON.stringify([path, await this.#rangesBetween(before, after)]);
-      return Diff.parse(await this.#convert(job, 'The disks cannot be compared', args, input));
+      const newer = mountsOf(await this.#disksOf(job, to ?? (await this.#present(job))));
+      const older = mountsOf(await this.#disksOf(job, from));
+      return diffMounts(newer, path, async (index, under) => {
+        const [before, after] = [older[index]?.stack, newer[index]?.stack];
+        if (!before || !after) throw new AenvError('conflict', 'The two snapshots have different drives.');
+        const args = ['diff', await this.#open(job, before), await this.#open(job, after), text ? 'text' : 'paths'];
+        const input = JSON.stringify([under, await this.#rangesBetween(before, after)]);
+        return Diff.parse(await this.#convert(job, 'The disks cannot be compared', args, input));
+      });
     });
   }
 
   read({ id, snapshotId, path, offset }: FileRequest, signal: AbortSignal): Promise<FilePart> {
     return this.#run(id, signal, async (job) => {
-      const disk = await this.#open(job, await this.#diskOf(job, snapshotId));
-      const args = ['read', disk, String(offset), String(FILE_PART_BYTES)];
-      return FilePart.parse(await this.#convert(job, `${quoted(path)} cannot be read`, args, path));
+      const failure = `${quoted(path)} cannot be read`;
+      const found = await locate(mountsOf(await this.#disksOf(job, snapshotId)), path, async (stack, inner) => {
+        return Link.parse(await this.#convert(job, failure, ['link', await this.#open(job, stack)], inner)).link;
+      });
+      const args = ['read', await this.#open(job, found.stack), String(offset), String(FILE_PART_BYTES)];
+      return FilePart.parse(await this.#convert(job, failure, args, found.path));
     });
   }
 
@@ -93,27 +104,35 @@ export class Inspector {
   }
 
   /** With the writes that were still in the snapshot's memory. */
-  async #diskOf(job: Job, snapshotId: string): Promise<Stack> {
+  async #disksOf(job: Job, snapshotId: string): Promise<Disks> {
     const { blocks, snapshots, vmm } = this.#options;
     const manifest = await snapshots.load(snapshotId);
     job.use(layersOf(manifest).map(({ id }) => id));
-    const bytes = manifest.resources.diskMiB * MIB;
-    if (!manifest.memory) return { layers: manifest.disk, bytes };
+    if (!manifest.memory) return manifest;
     const key = `${job.sandboxId} ${snapshotId}`;
-    let id = this.#flushes.get(key);
-    if (id) job.use([id]);
-    if (!id || !(await hasLayer(blocks, id))) {
-      job.use([(id = randomUUID())]);
-      // A build has synced its disk, so a boot will do where this host cannot restore its memory.
-      const mayBoot = manifest.disk.at(-1)?.owner === undefined && !restores(vmm, manifest.memory.vmm);
-      await this.#flush(job, mayBoot ? { ...manifest, memory: undefined } : manifest, id);
-      this.#flushes.set(key, id);
-    }
-    return { layers: [...manifest.disk, { id }], bytes };
+    const known = this.#flushes.get(key) ?? [];
+    job.use(known);
+    const isKept = known.length > 0 && (await Promise.all(known.map((id) => hasLayer(blocks, id)))).every(Boolean);
+    const ids: string[] = [];
+    const flushed = {
+      resources: manifest.resources,
+      ...mapWritable(manifest, (chain) => {
+        const id = (isKept && known[ids.length]) || randomUUID();
+        ids.push(id);
+        return [...chain, { id }];
+      }),
+    };
+    if (isKept) return flushed;
+    job.use(ids);
+    // A build has synced its disks, so a boot will do where this host cannot restore its memory.
+    const mayBoot = manifest.disk.at(-1)?.owner === undefined && !restores(vmm, manifest.memory.vmm);
+    await this.#flush(job, mayBoot ? { ...manifest, memory: undefined } : manifest, flushed);
+    this.#flushes.set(key, ids);
+    return flushed;
   }
 
-  /** Runs a copy of the snapshot, with no network, for as long as it takes to freeze its file system. */
-  async #flush({ sandboxId, signal: wanted }: Job, manifest: Manifest, layerId: LayerId): Promise<void> {
+  /** Runs a copy of the snapshot, with no network, for as long as it takes to freeze its file systems. */
+  async #flush({ sandboxId, signal: wanted }: Job, manifest: Manifest, into: Disks): Promise<void> {
     const { blocks, launcher } = this.#options;
     const timeout = AbortSignal.timeout(FLUSH_TIMEOUT_MS);
     const signal = AbortSignal.any([wanted, timeout]);
@@ -124,7 +143,7 @@ export class Inspector {
       await launcher.run(guest, sandboxId, signal);
       await guest.agent.freeze(signal);
       await guest.machine.pause();
-      await blocks.sealDisk(guest.name, layerId);
+      await sealDisks(blocks, guest.name, into);
     } catch (cause) {
       throw timeout.aborted
         ? new AenvError('failed', 'The guest did not flush its file system in time.', { cause })

@@ -1,4 +1,5 @@
-import { basename } from 'node:path';
+import { writeFileSync } from 'node:fs';
+import { basename, join } from 'node:path';
 import type { Logger } from 'pino';
 import { incompatibility } from '../../domain/compatibility.ts';
 import type { Vmm } from '../../domain/machine.ts';
@@ -6,7 +7,7 @@ import { MIB } from '../../domain/manifest.ts';
 import { type DetachedProcess, endProcess, isAlive } from '../../util/process.ts';
 import { type Blocks, dumpOf } from '../layers/blocks.ts';
 import { DumpRoom } from './dump-room.ts';
-import { FILES, type VmmRecord, readVmmRecord, writeVmmRecord } from './folder.ts';
+import { driveFile, FILES, type VmmRecord, readVmmRecord, writeVmmRecord } from './folder.ts';
 import { type JailOptions, removeCgroups } from './jail.ts';
 import type { Grant, Launching } from './launch.ts';
 import type { Machine, MachineDriver, MachineOptions, RestoreOptions, SpawnOptions } from './machine.ts';
@@ -29,10 +30,10 @@ export interface DriverOptions {
   timeoutMs?: number;
 }
 
-export type SpawnMode = VmmRecord['origin'] | 'spare';
+export type SpawnMode = VmmRecord['origin'];
 
 /** A spare has no disk yet. */
-export type Spawning = SpawnOptions & Partial<Pick<MachineOptions, 'diskPath' | 'modulesPath'>>;
+export type Spawning = SpawnOptions | MachineOptions;
 
 /** What differs between VMMs before their process exists. */
 export interface VmmKind {
@@ -48,10 +49,22 @@ export interface VmmKind {
 }
 
 const readOnly = (name: string, path: string): Grant => ({ name, path, writable: false });
-const disks = ({ diskPath, modulesPath }: MachineOptions): Grant[] => [
-  { name: FILES.disk, path: diskPath, writable: true },
-  ...(modulesPath ? [readOnly(FILES.modules, modulesPath)] : []),
-];
+
+function emptyFileIn(directory: string): string {
+  const path = join(directory, 'empty');
+  writeFileSync(path, '', { mode: 0o400 });
+  return path;
+}
+
+function disks({ directory, diskPath, modulesPath, drives = [] }: MachineOptions): Grant[] {
+  // The guest knows a disk by its place, so the drives' stay the same without modules.
+  const modules = modulesPath ?? (drives.length > 0 && emptyFileIn(directory));
+  return [
+    { name: FILES.disk, path: diskPath, writable: true },
+    ...(modules ? [readOnly(FILES.modules, modules)] : []),
+    ...drives.map(({ path, readOnly }, index) => ({ name: driveFile(index), path, writable: !readOnly })),
+  ];
+}
 
 export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriver {
   const { kernel, initramfs, blocks, logger, rateLimits = {}, timeoutMs = DEFAULT_TIMEOUT_MS } = options;
@@ -69,7 +82,6 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
 
   async function spawn(wanted: Spawning, mode: SpawnMode, files: Grant[]): Promise<[VmmMachine, DetachedProcess]> {
     const { directory, memoryMiB } = wanted;
-    const origin = mode === 'boot' ? 'boot' : 'restore';
     const { jailed } = launching;
     // A bare VMM is a benchmark's baseline, which saves nothing through us.
     const hasDump = kind.dumpsMemory && jailed;
@@ -79,7 +91,7 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
       const path = hasDump && (await blocks.openDump(basename(directory), memoryMiB * MIB));
       const granted = path ? [...files, { name: FILES.dump, path, writable: true }] : files;
       spawned = await launching.start({ ...wanted, program, args: kind.commandLine(wanted, mode), files: granted });
-      record = { format: 1, vmm, process: spawned.id, jailed, hasDump, memoryMiB, origin, started: false };
+      record = { format: 1, vmm, process: spawned.id, jailed, hasDump, memoryMiB, origin: mode, started: false };
       writeVmmRecord(directory, record);
     } catch (error) {
       if (spawned) await endProcess(spawned.id);
@@ -107,7 +119,7 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
       return machine;
     },
     async spawnSpare(options) {
-      const [machine, spawned] = await spawn(options, 'spare', []);
+      const [machine, spawned] = await spawn(options, 'restore', []);
       const restore = async (wanted: RestoreOptions): Promise<Machine> => {
         await machine.start(async (control) => {
           await control.isPaused(); // Once it answers, its jail is whole.

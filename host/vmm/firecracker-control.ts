@@ -6,10 +6,10 @@ import { MIB } from '../../domain/manifest.ts';
 import { dumpOf } from '../layers/blocks.ts';
 import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl } from './control.ts';
 import { FirecrackerApi, type Method } from './firecracker-api.ts';
-import { FILES } from './folder.ts';
+import { driveFile, FILES } from './folder.ts';
 import { keepsHolesByPage } from './holes.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
-import type { CaptureBasis, MachineOptions, RestoreOptions } from './machine.ts';
+import type { CaptureBasis, MachineOptions, MachineSize, RestoreOptions } from './machine.ts';
 import { diskLimiter, networkLimiters } from './rate-limits.ts';
 import { takeFile } from './vmm-output.ts';
 
@@ -21,13 +21,23 @@ const CONSOLE_LIMIT = { rate_limiter: { size: 256 * 1024, refill_time: 24 * 60 *
 /** Firecracker ends when the guest resets through the keyboard controller. */
 const BOOT_ARGUMENTS = [...KERNEL_ARGUMENTS, 'reboot=k'];
 
-const MODULES_DRIVE = {
-  drive_id: 'modules',
-  path_on_host: FILES.modules,
-  is_root_device: false,
-  is_read_only: true,
-  io_engine: 'Sync',
-};
+/** Each virtio-mmio device takes one of 19 interrupts. Every machine has four, and two more go to ACPI's devices. */
+const MAX_MMIO_DRIVES = 13;
+
+export const needsPci = ({ drives = [] }: MachineSize): boolean => drives.length > MAX_MMIO_DRIVES;
+
+/** Its id is the name of its file. */
+const blockDevice = (name: string, readOnly: boolean, limiter = {}): Record<string, object> => ({
+  [`/drives/${name}`]: {
+    drive_id: name,
+    path_on_host: name,
+    is_root_device: false, // The agent mounts it, not the kernel.
+    is_read_only: readOnly,
+    cache_type: readOnly ? undefined : 'Writeback', // The default ignores the guest's flushes.
+    io_engine: 'Sync', // No request is in flight once a pause has been answered.
+    ...limiter,
+  },
+});
 
 /** The most that a difference holds: a page that the guest has written is the process's own, in memory or in swap. */
 async function writtenBytes(pid: number): Promise<number> {
@@ -45,26 +55,25 @@ export class FirecrackerControl implements VmmControl {
     this.#api = new FirecrackerApi(join(context.workFolder, FILES.controlSocket), context.signal);
   }
 
-  async boot({ cpuCount, memoryMiB, modulesPath, kernelArguments = [] }: MachineOptions): Promise<void> {
+  async boot(machine: MachineOptions): Promise<void> {
+    const { cpuCount, memoryMiB, modulesPath, drives = [], kernelArguments = [] } = machine;
     const { rateLimits } = this.#context;
+    const limiter = diskLimiter(rateLimits);
+    // udev would name a PCI network card after its slot.
+    const names = needsPci(machine) ? ['net.ifnames=0'] : [];
     const configuration = {
       '/serial': CONSOLE_LIMIT,
       '/machine-config': { vcpu_count: cpuCount, mem_size_mib: memoryMiB, track_dirty_pages: true },
       '/boot-source': {
         kernel_image_path: FILES.kernel,
         initrd_path: FILES.initramfs,
-        boot_args: [...BOOT_ARGUMENTS, ...kernelArguments].join(' '),
+        boot_args: [...BOOT_ARGUMENTS, ...names, ...kernelArguments].join(' '),
       },
-      '/drives/disk': {
-        drive_id: 'disk',
-        path_on_host: FILES.disk,
-        is_root_device: false, // The agent mounts it, not the kernel.
-        is_read_only: false,
-        cache_type: 'Writeback', // The default ignores the guest's flushes.
-        io_engine: 'Sync', // No request is in flight once a pause has been answered.
-        ...diskLimiter(rateLimits),
-      },
-      ...(modulesPath && { '/drives/modules': MODULES_DRIVE }),
+      ...blockDevice(FILES.disk, false, limiter),
+      ...((modulesPath !== undefined || drives.length > 0) && blockDevice(FILES.modules, true)),
+      ...Object.fromEntries(
+        drives.flatMap(({ readOnly }, index) => Object.entries(blockDevice(driveFile(index), readOnly, limiter))),
+      ),
       '/network-interfaces/net': {
         iface_id: 'net',
         host_dev_name: GUEST_NETWORK.tap,
@@ -78,7 +87,7 @@ export class FirecrackerControl implements VmmControl {
   }
 
   /** A snapshot lacks the console's limit and the tracking of dirty pages, and has the rate limits of its first host. */
-  async restore({ paused }: RestoreOptions): Promise<void> {
+  async restore({ paused, drives = [] }: RestoreOptions): Promise<void> {
     await this.#call('PUT', '/serial', CONSOLE_LIMIT);
     await this.#call('PUT', '/snapshot/load', {
       snapshot_path: FILES.state,
@@ -86,7 +95,9 @@ export class FirecrackerControl implements VmmControl {
       track_dirty_pages: true,
     });
     const { rateLimits } = this.#context;
-    await this.#call('PATCH', '/drives/disk', { drive_id: 'disk', ...diskLimiter(rateLimits) });
+    for (const name of [FILES.disk, ...drives.map((_drive, index) => driveFile(index))]) {
+      await this.#call('PATCH', `/drives/${name}`, { drive_id: name, ...diskLimiter(rateLimits) });
+    }
     await this.#call('PATCH', '/network-interfaces/net', { iface_id: 'net', ...networkLimiters(rateLimits) });
     if (!paused) await this.resume();
   }

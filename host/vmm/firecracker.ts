@@ -2,6 +2,7 @@ import { realpath } from 'node:fs/promises';
 import { AenvError } from '../../domain/errors.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { createDriver, type DriverOptions } from './driver.ts';
+import { needsPci } from './firecracker-control.ts';
 import { FILES } from './folder.ts';
 import { isOlder, readHostCpu, readVersion } from './identity.ts';
 import { Jails } from './jail.ts';
@@ -38,7 +39,13 @@ export async function createFirecrackerDriver(options: FirecrackerOptions): Prom
       launching: await launchingOf(options, version),
       opensState: true,
       dumpsMemory: true,
-      commandLine: () => ['--api-sock', FILES.controlSocket, '--level', 'Error'],
+      commandLine: (machine) => [
+        '--api-sock',
+        FILES.controlSocket,
+        '--level',
+        'Error',
+        ...(needsPci(machine) ? ['--enable-pci'] : []),
+      ],
     },
     options,
   );

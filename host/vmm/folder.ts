@@ -24,6 +24,8 @@ export const FILES = {
   log: 'console.log',
 } as const;
 
+export const driveFile = (index: number): string => `drive${index}`;
+
 /** In the folder of a jailed machine, the one part that its VMM can see. */
 export const WORK_FOLDER = 'vmm';
 

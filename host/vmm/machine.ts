@@ -4,6 +4,13 @@ import type { Vmm } from '../../domain/machine.ts';
 export interface MachineSize {
   cpuCount: number;
   memoryMiB: number;
+  /** A VMM is spawned with a device for each. */
+  drives?: readonly unknown[];
+}
+
+export interface DriveFile {
+  path: string;
+  readOnly: boolean;
 }
 
 export interface SpawnOptions extends MachineSize {
@@ -20,6 +27,8 @@ export interface MachineOptions extends SpawnOptions {
   diskPath: string;
   /** The read-only disk of the kernel's modules, `/dev/vdb`. A restore needs the one that the machine booted with. */
   modulesPath?: string;
+  /** `/dev/vdc` and on. A restore needs as many as the machine booted with, and the same ones read-only. */
+  drives?: DriveFile[];
   /** Gives up on starting, and ends the VMM. */
   signal?: AbortSignal;
 }

@@ -5,7 +5,7 @@ import { type CaptureRequest, type ControlContext, initialBasis, type VmmControl
 import { FILES } from './folder.ts';
 import { connectWhenListening } from './listening.ts';
 import type { CaptureBasis, RestoreOptions } from './machine.ts';
-import { diskAt, INCOMING, mappedMemory, modulesAt } from './qemu-files.ts';
+import { blockNodes, INCOMING, mappedMemory } from './qemu-files.ts';
 import { Qmp } from './qmp.ts';
 
 const Status = z.object({ running: z.boolean() });
@@ -71,12 +71,10 @@ export class QemuControl implements VmmControl {
   }
 
   /** Gives a spare what others have on their command line. */
-  async #configure({ diskPath, modulesPath, memoryMiB }: RestoreOptions): Promise<void> {
-    const disks = Promise.all(
-      [diskAt(diskPath), modulesAt(modulesPath)].map((disk) => this.#execute('blockdev-add', disk)),
-    );
+  async #configure(options: RestoreOptions): Promise<void> {
+    const disks = Promise.all(blockNodes(options).map((node) => this.#execute('blockdev-add', node)));
     disks.catch(() => undefined);
-    for (const object of mappedMemory(memoryMiB)) await this.#execute('object-add', object);
+    for (const object of mappedMemory(options.memoryMiB)) await this.#execute('object-add', object);
     await disks;
     await Promise.all([
       this.#execute('qom-set', { path: '/machine', property: 'memory-backend', value: '/objects/ram' }),

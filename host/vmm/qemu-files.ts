@@ -1,6 +1,7 @@
 // How QEMU is told of a machine's files, on its command line or through its monitor.
 import { MIB } from '../../domain/manifest.ts';
-import { FILES } from './folder.ts';
+import { driveFile, FILES } from './folder.ts';
+import type { MachineOptions } from './machine.ts';
 
 export const INCOMING = `unix:${FILES.incomingSocket}`;
 
@@ -8,24 +9,37 @@ export const INCOMING = `unix:${FILES.incomingSocket}`;
 const BLOCK_DEVICE = { driver: 'host_device', cache: { direct: true } };
 
 /** Goes by the path, since a look at an export could wait for this very process. */
-export const diskAt = (path = ''): object => ({
-  'node-name': 'disk',
+const writable = (name: string, path: string): object => ({
+  'node-name': name,
   driver: 'raw',
   discard: 'unmap',
   file: {
     ...(/^\/dev\/[^/]+$/.test(path) ? BLOCK_DEVICE : { driver: 'file' }),
-    filename: FILES.disk,
+    filename: name,
     locking: 'off',
     discard: 'unmap',
   },
 });
 
-/** A spare has the device before it knows its snapshot, so a machine without modules gets an empty disk. */
-export const modulesAt = (path: string | undefined): object => ({
-  'node-name': 'modules',
+const readOnly = (name: string): object => ({
+  'node-name': name,
   'read-only': true,
-  ...(path ? { driver: 'file', filename: FILES.modules, locking: 'off' } : { driver: 'null-co', size: 0 }),
+  driver: 'file',
+  filename: name,
+  locking: 'off',
 });
+
+/** A spare has the device before it knows its snapshot, so a machine without modules gets an empty disk. */
+const NO_MODULES = { 'node-name': FILES.modules, 'read-only': true, driver: 'null-co', size: 0 };
+
+/** Each node has the name of its file. */
+export const blockNodes = ({ diskPath, modulesPath, drives = [] }: MachineOptions): object[] => [
+  writable(FILES.disk, diskPath),
+  modulesPath ? readOnly(FILES.modules) : NO_MODULES,
+  ...drives.map((drive, index) =>
+    drive.readOnly ? readOnly(driveFile(index)) : writable(driveFile(index), drive.path),
+  ),
+];
 
 const ram = (memoryMiB: number): object => ({ id: 'ram', size: memoryMiB * MIB, merge: false, dump: false });
 

@@ -1,24 +1,30 @@
 import { realpath } from 'node:fs/promises';
 import { GUEST_NETWORK } from '../../domain/guest.ts';
 import type { Vmm } from '../../domain/machine.ts';
-import { createDriver, type DriverOptions, type Spawning } from './driver.ts';
-import { FILES } from './folder.ts';
+import { createDriver, type DriverOptions, type Spawning, type SpawnMode } from './driver.ts';
+import { driveFile, FILES } from './folder.ts';
 import { isOlder, readHostCpu, readVersion } from './identity.ts';
 import { Jails } from './jail.ts';
 import { KERNEL_ARGUMENTS } from './kernel-arguments.ts';
 import { BARE } from './launch.ts';
-import type { MachineDriver, SpawnOptions } from './machine.ts';
-import { blankMemory, diskAt, INCOMING, mappedMemory, modulesAt } from './qemu-files.ts';
+import type { MachineDriver, MachineOptions, SpawnOptions } from './machine.ts';
+import { blankMemory, blockNodes, INCOMING, mappedMemory } from './qemu-files.ts';
 
 /** x86-64-v3, without the features that emulation lacks. */
 const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
 
+/** `microvm` has 24 virtio-mmio transports, of which every machine takes four. */
+const MAX_MMIO_DRIVES = 20;
+
 /** A saved state fits only this set of devices, in this order. Changing them breaks every stored snapshot. */
-const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
-  [
+function hardware({ cpuCount, memoryMiB, drives = [] }: SpawnOptions): string[] {
+  // The guest finds PCI devices first, so the disks keep their order only if all are of one kind.
+  const hasPci = drives.length > MAX_MMIO_DRIVES;
+  const disk = hasPci ? 'virtio-blk-pci,disable-legacy=on,num-queues=1' : 'virtio-blk-device';
+  return [
     ['-nodefaults', '-no-user-config', '-no-reboot', '-S'],
     ['-display', 'none'],
-    ['-machine', 'microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on'],
+    ['-machine', `microvm,acpi=on,rtc=on,pit=off,pic=off,suppress-vmdesc=on${hasPci ? ',pcie=on' : ''}`],
     ['-cpu', CPU_MODEL],
     ['-smp', String(cpuCount)],
     ['-m', `${memoryMiB}M`],
@@ -29,12 +35,14 @@ const hardware = ({ cpuCount, memoryMiB }: SpawnOptions): string[] =>
     ['-qmp', `unix:${FILES.controlSocket},server=on,wait=off`],
     ['-serial', `unix:${FILES.consoleSocket},server=on,wait=off`],
     // By default a full disk would pause the machine, and nobody would know.
-    ['-device', 'virtio-blk-device,drive=disk,werror=report'],
+    ['-device', `${disk},drive=${FILES.disk},werror=report`],
     ['-device', `virtio-net-device,netdev=net,mac=${GUEST_NETWORK.mac}`],
     ['-device', 'virtio-balloon-device,free-page-reporting=on,deflate-on-oom=on'],
-    // Last, so that a state that was saved without it still fits.
-    ['-device', 'virtio-blk-device,drive=modules'],
+    // After those, so that a state that was saved without it still fits.
+    ['-device', `${disk},drive=${FILES.modules}`],
+    ...drives.map((_drive, index) => ['-device', `${disk},drive=${driveFile(index)},werror=report`]),
   ].flat();
+}
 
 /** Room for translated code. Once it is full all is translated again, which large programs such as Docker's cause often. */
 const codeCacheMiB = (memoryMiB: number): number => Math.min(Math.max(Math.floor(memoryMiB / 8), 32), 256);
@@ -52,11 +60,10 @@ const JAILED = [
 ].flat();
 const UNJAILED = ['-netdev', `tap,id=net,ifname=${GUEST_NETWORK.tap},script=no,downscript=no`];
 
-const withFiles = ({ diskPath, modulesPath }: Spawning, memory: object[]): string[] =>
+const withFiles = (machine: MachineOptions, memory: object[]): string[] =>
   [
     ['-machine', 'memory-backend=ram'],
-    ['-blockdev', JSON.stringify(diskAt(diskPath))],
-    ['-blockdev', JSON.stringify(modulesAt(modulesPath))],
+    ...blockNodes(machine).map((node) => ['-blockdev', JSON.stringify(node)]),
     ...memory.map((object) => ['-object', JSON.stringify(object)]),
   ].flat();
 
@@ -66,7 +73,7 @@ const withFiles = ({ diskPath, modulesPath }: Spawning, memory: object[]): strin
  */
 const workarounds = (version: string): string[] => (isOlder(version, '8.0') ? ['clearcpuid=cx16'] : []);
 
-function bootArguments(machine: Spawning, version: string, tscKHz: number): string[] {
+function bootArguments(machine: MachineOptions, version: string, tscKHz: number): string[] {
   const { memoryMiB, kernelArguments = [] } = machine;
   // The guest reads the host's counter, and cannot measure it on a busy host. A triple fault needs no firmware.
   const append = [...KERNEL_ARGUMENTS, 'tsc=reliable', `tsc_early_khz=${tscKHz}`, 'no_timer_check', 'reboot=t'];
@@ -78,10 +85,11 @@ function bootArguments(machine: Spawning, version: string, tscKHz: number): stri
   ].flat();
 }
 
-const restoreArguments = (machine: Spawning, spare: boolean): string[] =>
-  spare
-    ? ['-preconfig', '-incoming', 'defer']
-    : [...withFiles(machine, mappedMemory(machine.memoryMiB)), '-incoming', INCOMING];
+function startArguments(machine: Spawning, mode: SpawnMode, version: string, tscKHz: number): string[] {
+  if (!('diskPath' in machine)) return ['-preconfig', '-incoming', 'defer'];
+  if (mode === 'boot') return bootArguments(machine, version, tscKHz);
+  return [...withFiles(machine, mappedMemory(machine.memoryMiB)), '-incoming', INCOMING];
+}
 
 /** QEMU's `microvm` under software emulation, which runs anywhere. */
 export async function createQemuDriver(options: DriverOptions): Promise<MachineDriver> {
@@ -98,7 +106,7 @@ export async function createQemuDriver(options: DriverOptions): Promise<MachineD
         ...hardware(machine),
         ...(options.jail ? JAILED : UNJAILED),
         ...emulation(version, machine),
-        ...(mode === 'boot' ? bootArguments(machine, version, tscKHz) : restoreArguments(machine, mode === 'spare')),
+        ...startArguments(machine, mode, version, tscKHz),
       ],
     },
     options,

@@ -8,7 +8,7 @@ import { pino } from 'pino';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { VERSION } from '../../config/version.ts';
 import { layersOf, Manifest } from '../../domain/manifest.ts';
-import { FORMAT } from '../../domain/record.ts';
+import { FORMAT, NEWEST_FORMAT } from '../../domain/record.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import { GREETING } from '../../host/agent/frames.ts';
 import { Ledger } from '../../host/sandboxes/ledger.ts';
@@ -144,7 +144,7 @@ test.for([
 ])('aenv $command refuses a newer $record, and changes nothing', async ({ command, record }) => {
   const home = await temporaryHome();
   restoreRecords(join(FORMATS, String(FORMAT)), home);
-  writeFileSync(join(home, record), JSON.stringify({ format: FORMAT + 1 }));
+  writeFileSync(join(home, record), JSON.stringify({ format: NEWEST_FORMAT + 1 }));
   const state = () =>
     globSync('**', { cwd: home })
       .sort()

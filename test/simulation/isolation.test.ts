@@ -49,7 +49,7 @@ describe.for(Object.keys(OWNERS))('what %s owns', (kindOfOwner) => {
 
   test('is reached by its owner through every route that reads it', { tags }, async () => {
     owner = await OWNERS[kindOfOwner]();
-    for (const [kind, make] of Object.entries(KINDS)) things[kind] = await make(owner);
+    for (const [kind, make] of Object.entries(KINDS)) things[kind] = await make(owner, server);
     const ofOne = operations.filter(({ path }) => path.includes('{') && !FOR_ROOT.test(path));
     expect(ofOne.filter((operation) => !kindOf(operation)).map(({ name }) => name)).toEqual([]);
     for (const operation of ofOne.filter(({ method }) => method === 'GET')) {

@@ -8,7 +8,7 @@ import { onTestFinished } from 'vitest';
  * Returns the proxy's endpoint; it closes with the test. `handle` gets each exchange, and may `forward()` it,
  * `refuse(status, code)` it, `forward(answer => …)` to keep the answer from the client, or do nothing.
  */
-export async function startS3Proxy(target, handle) {
+export async function startS3Proxy(target, handle, address = '127.0.0.1') {
   const server = createServer((req, res) => {
     const relay = (answer) => pipeline(answer, res.writeHead(answer.statusCode, answer.headers), () => undefined);
     const forward = (onAnswer = relay) => {
@@ -19,7 +19,7 @@ export async function startS3Proxy(target, handle) {
       req.resume().once('end', () => res.writeHead(status).end(`<Error><Code>${code}</Code></Error>`));
     handle({ req, res, forward, refuse });
   });
-  await once(server.listen(0, '127.0.0.1'), 'listening');
+  await once(server.listen(0, address), 'listening');
   onTestFinished(() => void server.close().closeAllConnections());
-  return `http://127.0.0.1:${server.address().port}`;
+  return `http://${address}:${server.address().port}`;
 }

@@ -5,6 +5,8 @@ import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { Registry } from 'prom-client';
 import { afterEach, beforeEach, expect, test } from 'vitest';
+import { Manifest } from '../../domain/manifest.ts';
+import { DRIVES_FORMAT } from '../../domain/record.ts';
 import { GarbageCollector } from '../../fleet/gc/index.ts';
 import { BuildCache } from '../../store/build-cache.ts';
 import { Builds } from '../../store/builds.ts';
@@ -13,7 +15,7 @@ import { DirectoryStore } from '../../store/directory-store.ts';
 import { joinFleet } from '../../store/fleet.ts';
 import { updateHost } from '../../store/hosts.ts';
 import { keys } from '../../store/keys.ts';
-import { putRecord } from '../../store/records.ts';
+import { putRecord, updateRecord } from '../../store/records.ts';
 
 const resources = { cpuCount: 1, memoryMiB: 256, diskMiB: 1024 };
 const vmm = { name: 'qemu', version: '7.2.0', cpu: 'max' };
@@ -101,6 +103,37 @@ test('a name keeps its durable version until the new one is durable, and no long
   expect((await new Catalog(store).find('best')).tags[0].previous).toBeUndefined();
 });
 
+test("a template keeps its drives' layers and what their images' names stand for, until it is deleted", async () => {
+  const [named, cache, digest] = [snapshot({ built: true }), new BuildCache(store), `sha256:${'a'.repeat(64)}`];
+  const drive = {
+    id: 'data',
+    image: `registry.test/data:1@${digest}`,
+    readOnly: true,
+    mountPath: '/data',
+    diskMiB: 64,
+  };
+  const layers = [randomUUID(), randomUUID()];
+  named.build.resources = { ...resources, drives: [drive] };
+  await (await named.persist()).name('app');
+  await updateRecord(store, keys.manifest(named.id), Manifest, (manifest) => ({
+    ...manifest,
+    format: DRIVES_FORMAT,
+    resources: named.build.resources,
+    drives: [layers.map((id) => ({ id, bytes: 1 }))],
+  }));
+  await Promise.all(layers.map((id) => store.put(keys.layer(id), 'x')));
+  await cache.saveImage('registry.test/data:1', { digest });
+  const left = async () => [
+    ...(await Promise.all(layers.map((id) => store.size(keys.layer(id))))),
+    (await cache.knownImage('registry.test/data:1'))?.digest,
+  ];
+  await passes();
+  expect(await left()).toEqual([1, 1, digest]);
+  await store.delete(keys.template(templateIdOf('app')));
+  await passes(3);
+  expect(await left()).toEqual([undefined, undefined, undefined]);
+});
+
 test.each([
   ['a snapshot', 'best', async () => (await stored()).name('best')],
   ['a built template', 'app', () => builtAs('app')],
@@ -158,7 +191,7 @@ test("a damaged build stays, and the collector's own damaged records are replace
 });
 
 test('a record of a newer release still stops the pass, which is counted', async () => {
-  await putRecord(store, keys.template(templateIdOf('new')), { format: 2 });
+  await putRecord(store, keys.template(templateIdOf('new')), { format: 99 });
   await expect(passes()).rejects.toThrow('newer aenv');
   expect(await metric('passes_total{outcome="failed"}')).toBe(1);
 });

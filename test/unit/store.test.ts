@@ -82,8 +82,8 @@ describe('the catalog', () => {
 
   test('refuses a record of a newer format, and leaves it as it is', async () => {
     const key = keys.template(templateIdOf('app'));
-    await store.put(key, '{"format":2}');
+    await store.put(key, '{"format":99}');
     await expect(new Catalog(store).publish(publication('app', ['default']))).rejects.toThrow('newer aenv');
-    expect(String((await store.get(key)).body)).toBe('{"format":2}');
+    expect(String((await store.get(key)).body)).toBe('{"format":99}');
   });
 });

@@ -1,6 +1,6 @@
 import { WorkflowExecutionAlreadyStartedError } from '@temporalio/common';
 import { executeChild, ParentClosePolicy, uuid4 } from '@temporalio/workflow';
-import type { Conversion, ImageQuery, SealedImage } from '../../activities/images.ts';
+import type { Conversion, ImageQuery, ImageRef, SealedImage } from '../../activities/images.ts';
 import { type ImageLayer, shortDigest } from '../../domain/images/image.ts';
 import { detailsOf } from '../../domain/labels.ts';
 import type { Layer } from '../../domain/layer.ts';
@@ -49,15 +49,11 @@ async function convertOrWait(host: string, conversion: Conversion): Promise<Laye
   return undefined;
 }
 
-/** The stored layers of a stage's image. */
-export async function pullLayers(
-  host: string,
-  stage: { buildId: string; stage: number },
-  sources: ImageLayer[],
-): Promise<Layer[]> {
+/** The stored layers of a stage's or a drive's image. */
+export async function pullLayers(host: string, ref: ImageRef, sources: ImageLayer[]): Promise<Layer[]> {
   let done: Layer[] = [];
   while (done.length < Math.max(sources.length, 1)) {
-    const request = { ...stage, sources, done };
+    const request = { ...ref, sources, done };
     const { layers, next } = await askHost(host, 'Look for converted layers', (h) => h.findLayers(request));
     const converted = next && (await convertOrWait(host, next));
     done = converted ? [...layers, converted] : layers;

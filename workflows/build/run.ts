@@ -1,8 +1,10 @@
 import { log, setCurrentDetails, sleep, uuid4 } from '@temporalio/workflow';
-import type { Advance, NeedsBoot, StageState } from '../../activities/build-steps.ts';
+import type { Advance, Attachment, NeedsBoot, StageState } from '../../activities/build-steps.ts';
 import type { SealedImage } from '../../activities/images.ts';
-import { needOf, type StageOutline } from '../../domain/builds/plan.ts';
+import { type DrivesOutline, needOf, type StageOutline } from '../../domain/builds/plan.ts';
 import { BASE_STEP, type BuildProduct, type BuildSize, FINAL_STEP } from '../../domain/builds/record.ts';
+import { EMPTY_IMAGE } from '../../domain/drives.ts';
+import { withoutDigest } from '../../domain/images/reference.ts';
 import { detailsOf } from '../../domain/labels.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { askHost, reasonFor, refusal } from '../calls.ts';
@@ -23,6 +25,7 @@ export interface BuildInput {
   templateId: string;
   host: string;
   stages: StageOutline[];
+  drives?: DrivesOutline;
   size: BuildSize;
   /** As in `Need`. */
   vmm?: Vmm;
@@ -34,9 +37,12 @@ export class Run {
   current: { number: string; title?: string } = { number: BASE_STEP };
   readonly #input: BuildInput;
   readonly #images = new Map<number, SealedImage>();
+  readonly #driveImages = new Map<number, SealedImage>();
   readonly #stages = new Map<number, StageState>();
   readonly #machines = new Set<string>();
   #host: string;
+  /** The snapshot of the template that it is built on, with all its files on its disks. */
+  #parentId = '';
   #caching = Promise.resolve();
   #operation = 0;
 
@@ -52,7 +58,14 @@ export class Run {
       if (!('image' in from)) continue;
       this.#images.set(stage, await askAnyHost(`Resolve ${from.image}`, (h) => h.resolveImage({ buildId, stage })));
     }
-    return [...this.#images.values()].map(({ digest }) => digest);
+    for (const [drive, { from }] of this.#ownDrives.entries()) {
+      if (!('image' in from)) continue;
+      this.#driveImages.set(
+        drive,
+        await askAnyHost(`Resolve ${from.image}`, (h) => h.resolveImage({ buildId, drive })),
+      );
+    }
+    return [...this.#images.values(), ...this.#driveImages.values()].map(({ digest }) => digest);
   }
 
   /** If its host is lost it begins again on another, where the cache gives it the steps that had been stored. */
@@ -78,7 +91,13 @@ export class Run {
     await askHost(this.#host, 'Clean up', (h) => h.forgetBuild({ buildId: this.#input.buildId }));
   }
 
+  get #ownDrives(): Exclude<DrivesOutline, string> {
+    return Array.isArray(this.#input.drives) ? this.#input.drives : [];
+  }
+
   async #buildHere(): Promise<BuildProduct> {
+    // First, so that a drive that cannot be made fails the build before its steps have run.
+    const drives = await this.#makeDrives();
     let state: StageState = { snapshotId: '' };
     for (const stage of this.#input.stages) {
       this.#enter({ number: BASE_STEP });
@@ -87,7 +106,22 @@ export class Run {
       for (const [index, step] of stage.steps.entries()) await this.#step(stage.index, index, step);
     }
     this.#enter({ number: FINAL_STEP, title: 'Starting the template' });
-    return this.#finish(state);
+    return this.#finish(state, this.#input.drives === 'inherited' ? this.#parentId : drives);
+  }
+
+  async #makeDrives(): Promise<Attachment['from']> {
+    const { buildId } = this.#input;
+    const made: Attachment['from'] = [];
+    for (const [drive, { id }] of this.#ownDrives.entries()) {
+      this.#enter({ number: BASE_STEP, title: `Drive ${JSON.stringify(id)}` });
+      const [image, { snapshotId }] = [this.#driveImages.get(drive), this.#next()];
+      const layers = await pullLayers(this.#host, { buildId, drive }, image?.layers ?? []);
+      await askHost(this.#host, 'Size the drive', (h) =>
+        h.saveDriveDisk({ buildId, drive, snapshotId, layers, image }),
+      );
+      made.push({ snapshotId, image: image ? `${withoutDigest(image.name)}@${image.digest}` : EMPTY_IMAGE });
+    }
+    return made;
   }
 
   #enter(step: Run['current']): void {
@@ -106,6 +140,7 @@ export class Run {
     const { snapshotId } = this.#next();
     if ('template' in from) {
       const parentId = from.unflushed ? await this.#flush(from.snapshot.id) : from.snapshot.id;
+      this.#parentId = parentId;
       await askHost(this.#host, `Take the disk of ${from.template}`, (h) =>
         h.inheritDisk({ buildId, snapshotId, parentId }),
       );
@@ -147,11 +182,16 @@ export class Run {
       .catch((error: unknown) => log.warn('a step was not cached', { reason: reasonFor(error).message }));
   }
 
-  async #finish(state: StageState): Promise<BuildProduct> {
+  async #finish(state: StageState, drives: Attachment['from']): Promise<BuildProduct> {
     const { buildId, size } = this.#input;
     if (size.minFreeMiB) {
       const request = { buildId, parentId: state.snapshotId, snapshotId: this.#next().snapshotId };
       await askHost(this.#host, 'Grow the disk', (h) => h.growDisk(request));
+      state.snapshotId = request.snapshotId;
+    }
+    if (this.#input.drives) {
+      const request = { buildId, parentId: state.snapshotId, snapshotId: this.#next().snapshotId, from: drives };
+      await askHost(this.#host, 'Attach the drives', (h) => h.attachDrives(request));
       state.snapshotId = request.snapshotId;
     }
     const { snapshotId, resources, cacheKey } = await this.#advance(state, undefined, (advance) =>

@@ -67,6 +67,7 @@ const OPERATIONS = {
   freeze() {},
   thaw() {},
   sync() {},
+  mountDrive: (guest, { path, drive }) => guest.mount(path, drive),
   prepareVolumes() {},
   /** A mount is only a note in memory, which holds the volume's id. */
   mountVolume: (guest, { volumeId, path }) => guest.write(`/dev/shm/.mounts${path}`, volumeId),

@@ -3,17 +3,19 @@ import { setTimeout as sleep } from 'node:timers/promises';
 /** How `base` is warmed up begins so. */
 const WARM_UP = 'sudo true && git --version';
 const IN_MEMORY = /^\/(dev\/shm|proc)\//;
+const MOUNTS = '/dev/shm/.drives';
 
 /**
  * What a simulated machine runs: files, and a shell with a handful of commands. Files under /dev/shm and processes live
- * in memory, and all other files on the disk, so a snapshot keeps or loses them as it would in a real guest.
+ * in memory, and all other files on a disk, so a snapshot keeps or loses them as it would in a real guest.
  */
 export class Guest {
   hostname;
 
-  /** Both are lists of `[path, text]`, of which the last for a path counts. A text of null is a removal. */
-  constructor(disk, memory = []) {
+  /** Each is a list of `[path, text]`, of which the last for a path counts. A text of null is a removal. */
+  constructor(disk, memory = [], drives = []) {
     this.disk = disk;
+    this.drives = drives;
     this.memory = [...memory];
   }
 
@@ -23,6 +25,11 @@ export class Guest {
 
   write(path, text) {
     this.#entriesFor(path).push([path, text]);
+  }
+
+  /** A drive's paths are those of the guest, so it shows its files only where they say. */
+  mount(path, drive) {
+    this.write(MOUNTS, JSON.stringify([[path, drive], ...this.#mounts()]));
   }
 
   processes() {
@@ -79,7 +86,13 @@ export class Guest {
     return { code: 127, error: `a simulated guest cannot run: ${[program, ...args].join(' ')}` };
   }
 
+  #mounts() {
+    return JSON.parse(this.read(MOUNTS) ?? '[]');
+  }
+
   #entriesFor(path) {
-    return IN_MEMORY.test(path) ? this.memory : this.disk;
+    if (IN_MEMORY.test(path)) return this.memory;
+    const [, drive] = this.#mounts().find(([folder]) => path.startsWith(`${folder}/`)) ?? [];
+    return drive === undefined ? this.disk : this.drives[drive];
   }
 }

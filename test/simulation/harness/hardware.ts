@@ -58,14 +58,18 @@ export class Hardware {
   };
 
   #machine = {
-    boot: (pid, { diskPath }) => {
-      this.#alive(pid).guest = new Guest(this.blocks.disks.get(diskPath).entries);
+    boot: (pid, { diskPath, drives }) => {
+      this.#alive(pid).guest = new Guest(this.blocks.disks.get(diskPath).entries, [], this.#entriesOf(drives));
       this.#alive(pid).resume();
     },
-    restore: (pid, { diskPath, memoryPath, statePath, paused }) => {
+    restore: (pid, { diskPath, drives, memoryPath, statePath, paused }) => {
       if (!existsSync(statePath)) throw new Error(`${statePath} is missing`);
       const { disks, memories } = this.blocks;
-      this.#alive(pid).guest = new Guest(disks.get(diskPath).entries, memories.get(memoryPath).entries);
+      this.#alive(pid).guest = new Guest(
+        disks.get(diskPath).entries,
+        memories.get(memoryPath).entries,
+        this.#entriesOf(drives),
+      );
       if (!paused) this.#alive(pid).resume();
     },
     pause: (pid) => this.#alive(pid).pause(),
@@ -80,13 +84,21 @@ export class Hardware {
     kill: (pid) => this.machines.get(pid)?.kill(),
   };
 
+  #entriesOf(drives) {
+    const { disks, memories } = this.blocks;
+    return drives.map(({ path, readOnly }) =>
+      readOnly ? Object.freeze(memories.get(path).entries) : disks.get(path).entries,
+    );
+  }
+
   #alive(pid) {
     if (!this.machines.has(pid)) throw new Error('the VMM has ended');
     return this.machines.get(pid);
   }
 
-  /** By its folder, by its disk, which has the folder's name, or by its slot. */
-  #machineAt(place) {
+  /** By its folder, by its disks, whose names begin with the folder's, or by its slot. */
+  #machineAt(given) {
+    const place = typeof given === 'string' ? given.replace(/\.drive\d+$/, '') : given;
     return [...this.machines.values()].find(({ directory, slot }) =>
       [directory, basename(directory), slot].includes(place),
     );

@@ -3,7 +3,9 @@ import { randomUUID } from 'node:crypto';
 import { Sandbox } from 'e2b';
 import { expect } from 'vitest';
 import { randomId } from '../../../domain/ids.ts';
+import { DEFAULT_TEAM_ID } from '../../../domain/teams.ts';
 import { eventually } from '../../support/server.ts';
+import { seedDrives } from '../harness/drives.ts';
 
 /** Nothing listens there. */
 export const RECEIVER = '127.0.0.2';
@@ -59,6 +61,14 @@ export const KINDS = {
     await ok(team, 'POST', `/v2${build}`, { stages: [{ from: { template: 'base' }, steps }] });
     await eventually(async () => (await ok(team, 'GET', `${build}/status`)).status === 'ready');
     return { id, name, qualified: `${team.name}/${name}`, buildId: buildID, hash };
+  },
+
+  async withDrives(team, server) {
+    const name = freshName();
+    const { templateId: id } = await seedDrives(server, name, {
+      teamId: team.id === DEFAULT_TEAM_ID ? undefined : team.id,
+    });
+    return { id, name };
   },
 
   async waitingBuild(team) {

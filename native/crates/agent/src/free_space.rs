@@ -1,4 +1,4 @@
-//! Tells the host which blocks of the root disk hold no file, for a VMM whose disk cannot discard them.
+//! Tells the host which blocks of a disk hold no file, for a VMM whose disk cannot discard them.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use serde::Deserialize;
 
 use crate::call::{Reply, reply};
+use crate::drives;
 use crate::error::{Context, Result, check};
 use crate::tasks::blocking;
 
@@ -49,13 +50,16 @@ struct Query {
 pub struct Report {
     /// Asks for the first ranges that end after this byte, in place of the largest.
     from: Option<u64>,
+    /// An attached drive, in place of the root disk.
+    drive: Option<u8>,
 }
 
 impl Report {
     /// Answers with free ranges, each as its start and end in bytes.
     pub async fn run(self) -> Result<Reply> {
         blocking(move || {
-            let root = File::open("/")?;
+            let root = self.drive.map_or_else(|| Ok(Some(File::open("/")?)), drives::open_writable)?;
+            let Some(root) = root else { return reply(&Vec::<(u64, u64)>::new()) };
             // A deleted file's blocks are free only once the journal has that. If this fails, fewer are found.
             checkpoint(&root, 0);
             let mut ranges = free_ranges(&root).doing("map the free space of", "/")?;

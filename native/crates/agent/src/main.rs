@@ -3,6 +3,7 @@
 
 mod boot;
 mod call;
+mod drives;
 mod error;
 mod files;
 mod free_space;

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::call::{Call, Reply};
 use crate::error::{Code, Result};
-use crate::{Agent, files, free_space, init, metrics, port, process, system, users, volumes, watch};
+use crate::{Agent, drives, files, free_space, init, metrics, port, process, system, users, volumes, watch};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -16,6 +16,7 @@ pub enum Request {
     Sync(system::SyncDisk),
     GrowDisk(Nothing),
     FreeSpace(free_space::Report),
+    MountDrive(drives::MountDrive),
     OpenScratch(Nothing),
     CloseScratch(Nothing),
     Metrics(Nothing),
@@ -79,6 +80,7 @@ impl Request {
             Self::Sync(request) => request.run().await,
             Self::GrowDisk(_) => system::grow_disk().await,
             Self::FreeSpace(request) => request.run().await,
+            Self::MountDrive(request) => request.run().await,
             Self::OpenScratch(_) => process::scratch::open().await,
             Self::CloseScratch(_) => process::scratch::close().await,
             Self::Metrics(_) => metrics::sample(processes.running_count()),

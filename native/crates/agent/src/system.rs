@@ -1,4 +1,4 @@
-//! The machine as a whole: its clock, entropy, name and root file system.
+//! The machine as a whole: its clock, entropy, name and file systems.
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
@@ -13,8 +13,8 @@ use tokio::sync::Mutex;
 
 use crate::call::{Reply, empty_reply};
 use crate::error::{Context, Result, check, tolerate};
-use crate::identity;
 use crate::tasks::{Changes, blocking, on_own_thread, uncancelled};
+use crate::{drives, identity};
 
 const RNDADDENTROPY: u64 = 0x4008_5203;
 const RNDRESEEDCRNG: u64 = 0x5207;
@@ -122,20 +122,28 @@ impl System {
         uncancelled(async move {
             let mut frozen = system.frozen.lock().await;
             let root = system.root.clone();
+            // A freeze that fails may have frozen some.
+            *frozen |= wanted;
+            let with_drives = *frozen;
             // Every thread of the pool may be waiting for the thaw.
             on_own_thread(move || {
-                let (request, already) = if wanted { (FIFREEZE, libc::EBUSY) } else { (FITHAW, libc::EINVAL) };
-                // SAFETY: both requests ignore their argument.
-                match check(unsafe { libc::ioctl(root.as_raw_fd(), request, 0) }) {
-                    Err(error) if error.raw_os_error() == Some(already) => Ok(0),
-                    result => result.doing(if wanted { "freeze" } else { "thaw" }, "/"),
-                }
+                let change = |folder: &File, name: &str| set_frozen(folder, name, wanted);
+                change(&root, "/").and(if with_drives { drives::for_each_writable(change) } else { Ok(()) })
             })
             .await?;
             *frozen = wanted;
             empty_reply()
         })
         .await
+    }
+}
+
+fn set_frozen(folder: &File, name: &str, wanted: bool) -> Result<()> {
+    let (request, already) = if wanted { (FIFREEZE, libc::EBUSY) } else { (FITHAW, libc::EINVAL) };
+    // SAFETY: both requests ignore their argument.
+    match check(unsafe { libc::ioctl(folder.as_raw_fd(), request, 0) }) {
+        Err(error) if error.raw_os_error() == Some(already) => Ok(()),
+        result => result.map(drop).doing(if wanted { "freeze" } else { "thaw" }, name),
     }
 }
 
@@ -151,6 +159,7 @@ impl SyncDisk {
     pub async fn run(self) -> Result<Reply> {
         blocking(move || {
             rustix::fs::syncfs(File::open("/")?).doing("sync", "/")?;
+            drives::for_each_writable(|root, name| rustix::fs::syncfs(root).doing("sync", name))?;
             if self.drop_caches {
                 fs::write("/proc/sys/vm/drop_caches", "3")?;
                 // The balloon reports only large free blocks to the host.

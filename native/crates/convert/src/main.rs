@@ -29,7 +29,8 @@ const USAGE: &str = "usage:
   aenv-convert inspect <disk>                          print the file system's size and use
   aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd
   aenv-convert diff <before> <after> paths|text        compare two disks; stdin has [path, written ranges] as JSON
-  aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex";
+  aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex
+  aenv-convert link <disk>                             print the first symbolic link on the path that is on stdin";
 
 fn apply(disk: &Path, max_bytes: u64, max_entries: u64) -> Result<Value> {
     let mut tree = Tree::new(FileSystem::open_for_editing(disk)?, max_entries)?;
@@ -100,6 +101,25 @@ fn read(disk: &str, offset: u64, length: u32) -> Result<Value> {
     Ok(json!({ "size": inode.size(), "hex": hex }))
 }
 
+/// `left` is how many of the path's names come after the link.
+fn first_link(disk: &str) -> Result<Value> {
+    let path = io::read_to_string(io::stdin())?;
+    let fs = &open_confined([disk])?[0];
+    let names = paths::split(path.as_bytes())?;
+    let mut directory = ROOT;
+    for (left, name) in (0..names.len()).rev().zip(names) {
+        match fs.read_directory(directory)?.into_iter().find(|entry| *entry.0 == *name) {
+            Some((_, ino, FileType::Directory)) => directory = ino,
+            Some((_, ino, FileType::Symlink)) => {
+                let target = fs.read_symlink(ino)?;
+                return Ok(json!({ "link": { "left": left, "target": String::from_utf8_lossy(&target) } }));
+            }
+            _ => break,
+        }
+    }
+    Ok(json!({}))
+}
+
 fn run(arguments: &[&str]) -> Option<Result<Value>> {
     Some(match *arguments {
         ["prepare", disk] => prepare(Path::new(disk)),
@@ -108,6 +128,7 @@ fn run(arguments: &[&str]) -> Option<Result<Value>> {
         ["apply", disk, bytes, entries] => apply(Path::new(disk), bytes.parse().ok()?, entries.parse().ok()?),
         ["diff", before, after, shown @ ("paths" | "text")] => compare(before, after, shown == "text"),
         ["read", disk, offset, length] => read(disk, offset.parse().ok()?, length.parse().ok()?),
+        ["link", disk] => first_link(disk),
         _ => return None,
     })
 }

@@ -192,8 +192,8 @@ impl FileSystem {
         let inode = self.read_inode(ino)?;
         let mut target: Vec<u8> = inode.map.iter().flat_map(|word| word.to_le_bytes()).collect();
         if let Some(extent) = self.extents_of(ino)?.first() {
-            target.resize(BLOCK, 0);
-            // SAFETY: the handle is open, and `open_for_editing` has checked that a block fits `target`.
+            target.resize(self.summary().block_size as usize, 0);
+            // SAFETY: the handle is open, and a block fits `target`.
             check(unsafe { sys::shim_read_block(self.handle, extent.physical, target.as_mut_ptr()) })?;
         }
         target.truncate(inode.size() as usize);
