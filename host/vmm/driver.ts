@@ -118,12 +118,12 @@ export function createDriver(kind: VmmKind, options: DriverOptions): MachineDriv
       await machine.start((control) => control.restore(wanted), wanted.signal);
       return machine;
     },
-    async spawnSpare(options) {
-      const [machine, spawned] = await spawn(options, 'restore', []);
+    async spawnSpare({ cpuCount, memoryMiB, drives, directory, namespacePath }) {
+      const [machine, spawned] = await spawn({ cpuCount, memoryMiB, drives, directory, namespacePath }, 'restore', []);
       const restore = async (wanted: RestoreOptions): Promise<Machine> => {
         await machine.start(async (control) => {
           await control.isPaused(); // Once it answers, its jail is whole.
-          await launching.give(options.directory, spawned, snapshotFiles(wanted));
+          await launching.give(directory, spawned, snapshotFiles(wanted));
           await control.restore(wanted, true);
         }, wanted.signal);
         return machine;
