@@ -55,6 +55,7 @@ import { placeCgroups } from './vmm/cgroup-parents.ts';
 import { chooseDriver } from './vmm/choose.ts';
 import { readVmmRecord } from './vmm/folder.ts';
 import type { MachineDriver } from './vmm/machine.ts';
+import { openVolumes } from './volumes/index.ts';
 import type { VolumeService } from './volumes/service.ts';
 
 const SPARE_SLOTS = 8;
@@ -173,6 +174,14 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     logger,
   });
   cleanup.add(() => (machinesRemain() ? network.detach() : network.stop()));
+
+  const volumes = await openVolumes(settings, {
+    nativeDir: toolchain.nativeDir,
+    directory: folder('volumed'),
+    address: network.address,
+    logger,
+  });
+  cleanup.add(() => volumes?.stop());
 
   const snapshots = await LocalSnapshots.open({
     directory: folder('snapshots'),
@@ -327,7 +336,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     evictor,
     hooks,
     recorder,
-    volumes: undefined,
+    volumes,
     inspector: new Inspector({ ...space, vmm, program: join(toolchain.nativeDir, 'aenv-convert'), supervisor, logger }),
   };
 }

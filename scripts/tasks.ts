@@ -17,6 +17,7 @@ import { setUpStack } from '../test/support/stack.ts';
 import { systemdFiles } from '../test/support/systemd-image.ts';
 import {
   postgresFiles,
+  nfsTools,
   pythonWithOldSdk,
   pythonWithSdk,
   registryProgram,
@@ -74,6 +75,7 @@ async function setUpTests(): Promise<void> {
   await iptablesPrograms();
   await validators();
   await udevFiles();
+  await nfsTools();
   await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
   await workflowBundle(setupOptions.cacheDir);
 

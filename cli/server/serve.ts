@@ -13,6 +13,7 @@ import { ClusterSecret } from '../../domain/secrets.ts';
 import type { Platform } from '../../host/index.ts';
 import { findProgram } from '../../host/setup/programs.ts';
 import type { Toolchain } from '../../host/setup/toolchain.ts';
+import { homeVolumesDir } from '../../host/volumes/folder.ts';
 import { ensureSecret, lockHome, recordStart } from '../../store/home.ts';
 import { bindNamespace, joinFleet } from '../../store/fleet.ts';
 import { openStore } from '../../store/open-store.ts';
@@ -30,7 +31,7 @@ export async function serve(given: Settings, toolchain: Toolchain, platform?: Pl
   shieldFromOomKiller();
   await lockHome(home);
   const { authority = given.tlsCa, ...local } = given.localTls ? await ensureLocalTls(given) : {};
-  const settings = { ...given, ...local, volumesDir: given.volumesDir ?? join(home, 'volumes') };
+  const settings = { ...given, ...local, volumesDir: given.volumesDir ?? homeVolumesDir(home) };
   const apiKey = settings.apiKey ?? (await ensureSecret(home, 'api-key'));
   const secretText = settings.clusterSecret ?? (await ensureSecret(home, 'cluster-secret'));
   const secret = new ClusterSecret(secretText);

@@ -130,6 +130,11 @@ export class HostNetwork {
     return network;
   }
 
+  /** The host's own, among the guests'. */
+  get address(): string {
+    return hostAddress(this.#plan);
+  }
+
   /** Why this host should take no sandboxes: its rules are not as they should be, and could not be restored. */
   get problem(): string | undefined {
     return this.#problem;

@@ -14,7 +14,7 @@ export interface NativeOptions extends SetupOptions {
   workspace?: string;
 }
 
-const HOST_CRATES = ['blockd', 'convert', 'netns'];
+const HOST_CRATES = ['blockd', 'convert', 'netns', 'volumed'];
 // The agent runs in any image, so it may not depend on the image's C library.
 const STATIC = { args: ['--target', RUST_TARGET], env: { RUSTFLAGS: '-C target-feature=+crt-static' } };
 const DYNAMIC = { args: [], env: {} };
@@ -50,7 +50,10 @@ async function ensureCrate(options: NativeOptions, crate: string): Promise<strin
 }
 
 /** The path of `aenv-<crate>`. Only that crate and those it uses have to compile. */
-export async function ensureNative(options: NativeOptions, crate: 'agent' | 'blockd' | 'convert'): Promise<string> {
+export async function ensureNative(
+  options: NativeOptions,
+  crate: 'agent' | 'blockd' | 'convert' | 'volumed',
+): Promise<string> {
   return join(await ensureCrate(options, crate), `aenv-${crate}`);
 }
 

@@ -15,6 +15,9 @@ import { hasCode } from '../../util/errors.ts';
 
 const FolderRecord = z.object({ format: Format, id: z.uuid() });
 
+/** The default of `aenv serve`. */
+export const homeVolumesDir = (home: string): string => join(home, 'volumes');
+
 const recordPath = (directory: string): string => join(directory, 'folder.json');
 
 export const readFolderId = async (directory: string): Promise<string | undefined> =>

@@ -67,6 +67,9 @@ export async function udevFiles(): Promise<string> {
   return realpath(await ensureStep(setupOptions, { name: 'udev', title: 'Fetching udev', inputs: names, build }));
 }
 
+/** For `nfs-ls`, `nfs-cat` and `nfs-cp`, an NFS client that needs no mount. */
+export const nfsTools = (): Promise<void> => ensurePackages(setupOptions, { 'libnfs-utils': ['/usr/bin/nfs-cp'] });
+
 /** A container registry's server. It is only unpacked, because its package starts a service on every interface. */
 export async function registryProgram(): Promise<string> {
   const folder = await ensureStep(setupOptions, {

@@ -45,6 +45,7 @@ function simulatedNetwork(call, folders) {
   // Workers may share a network namespace, so each begins somewhere else.
   let next = randomInt(1 << 16, 250 << 16);
   return {
+    address: '127.0.0.1',
     spareCount: 0,
     acquire: async () => open(next++),
     adopt: open,
