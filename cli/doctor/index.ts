@@ -17,6 +17,7 @@ import {
   temporalFinding,
 } from './services.ts';
 import { tlsFindings } from './tls.ts';
+import { volumesFinding } from './volumes.ts';
 
 export type Role = 'serve' | 'worker' | 'api';
 
@@ -51,6 +52,7 @@ function checksOf(settings: Settings, role: Role): Record<string, Check> {
   };
   return {
     ...(isHost && hostChecks(settings)),
+    ...(isHost && { volumes: () => volumesFinding(settings, role === 'worker') }),
     ports: async () =>
       isHost && (await isHomeInUse(settings.home))
         ? ok(`Not tried, since a server is running in ${settings.home}.`)

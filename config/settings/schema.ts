@@ -115,7 +115,7 @@ const NETWORK = {
 // prettier-ignore
 const STORAGE = {
   cacheSize: Bytes.prefault('10GiB').describe("The size limit of the host's [cache](storage.md#space-on-a-host) of the store"),
-  volumesDir: Path.optional().describe('The folder that holds volumes. In a fleet it must be on a file system that all hosts share, and without it there are no volumes. For `aenv serve`, by default `volumes` in the home'),
+  volumesDir: Path.optional().describe('The [folder that holds volumes](volume-server.md#the-folder). In a fleet it must be on a file system that all hosts share, and without it there are no volumes. For `aenv serve`, by default `volumes` in the home'),
   registryMirror: z.string().optional().describe('A registry to use instead of Docker Hub; see [images](images.md)'),
   maxLayerBytes: Bytes.optional().describe('The maximum decompressed size of one image layer. By default 100 GiB'),
   persistAttempts: Count.default(15).describe('Upload attempts before a snapshot is marked `failed`. 15 attempts take about 10 minutes'),

@@ -32,6 +32,7 @@ x-worker: &worker
   environment:
     <<: *fleet
     AENV_CGROUP_PARENT: /aenv
+    AENV_VOLUMES_DIR: /srv/volumes
   stop_grace_period: 1m
 
 services:
@@ -131,16 +132,17 @@ services:
   worker-1:
     <<: *worker
     hostname: worker-1
-    volumes: ['worker-1:/var/lib/aenv', 'cache:/var/cache/aenv', '/dev:/dev', '/run/udev:/run/udev']
+    volumes: ['worker-1:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
 
   worker-2:
     <<: *worker
     hostname: worker-2
-    volumes: ['worker-2:/var/lib/aenv', 'cache:/var/cache/aenv', '/dev:/dev', '/run/udev:/run/udev']
+    volumes: ['worker-2:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
 
 volumes:
   postgres:
   s3:
   cache:
+  volumes:
   worker-1:
   worker-2:

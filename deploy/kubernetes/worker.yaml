@@ -34,6 +34,8 @@ spec:
                 fieldRef: { fieldPath: spec.nodeName }
             # With cgroup v2, a container's own cgroup can set no limits for children.
             - { name: AENV_CGROUP_PARENT, value: /aenv }
+            # For volumes, with their mount and their claim below.
+            # - { name: AENV_VOLUMES_DIR, value: /srv/volumes }
           ports:
             - { name: fleet, containerPort: 8001 }
           readinessProbe:
@@ -48,6 +50,7 @@ spec:
             - { name: dev, mountPath: /dev }
             # For the rule that keeps the node's udev from parsing those disks.
             - { name: udev, mountPath: /run/udev }
+            # - { name: volumes, mountPath: /srv/volumes }
       volumes:
         - name: home
           hostPath: { path: /var/lib/aenv, type: DirectoryOrCreate }
@@ -57,3 +60,4 @@ spec:
           hostPath: { path: /dev, type: Directory }
         - name: udev
           hostPath: { path: /run/udev, type: DirectoryOrCreate }
+        # - { name: volumes, persistentVolumeClaim: { claimName: aenv-volumes } }

@@ -44,8 +44,6 @@ function startRun({ program, root, directory, address, logger }: VolumeDaemonOpt
   const args = [root, address, ...(port ? [String(port)] : [])];
   // Detached, so that guests can still sync while Ctrl-C has them saved. It ends with its input.
   const child = spawn(program, args, { cwd: directory, detached: true, env: {} });
-  child.stdin.on('error', () => undefined);
-  createInterface(child.stderr).on('line', (line) => logger.warn(`The volume server: ${line}`));
   const waiting: PromiseWithResolvers<number>[] = [];
   const ended = Promise.withResolvers<string>();
   let failure: Error | undefined;
@@ -56,14 +54,16 @@ function startRun({ program, root, directory, address, logger }: VolumeDaemonOpt
     // It may linger, waiting for a shared file system, but it serves nothing more.
     child.kill('SIGKILL');
   };
+  child.on('error', (error) => end(error.message));
+  child.on('close', (status, signal) => end(`it ended with ${signal ?? `status ${status}`}`));
+  child.stdin.on('error', () => undefined);
+  createInterface(child.stderr).on('line', (line) => logger.warn(`The volume server: ${line}`));
   createInterface(child.stdout).on('line', (text) => {
     // A line is short enough to be written whole.
     const line = Line.parse(JSON.parse(text));
     if ('port' in line) waiting.shift()?.resolve(line.port);
     else end(line.error);
   });
-  child.on('error', (error) => end(error.message));
-  child.on('close', (status, signal) => end(`it ended with ${signal ?? `status ${status}`}`));
   return {
     pid: child.pid,
     ended: ended.promise,

@@ -41,6 +41,14 @@ export async function ensureFolderId(directory: string): Promise<string> {
   return ensureFolderId(directory);
 }
 
+export function wrongFolder(directory: string): AenvError {
+  const remedy = `mount the shared one there, or give up all volumes by deleting "volumesId" from the store's ${keys.fleet}`;
+  return new AenvError(
+    'invalid',
+    `AENV_VOLUMES_DIR: ${directory} is not the folder in which this fleet keeps its volumes; ${remedy}.`,
+  );
+}
+
 /** Ties a fleet to the first folder that a host brings, and refuses any other. */
 export async function joinSharedFolder(store: ObjectStore, directory: string): Promise<void> {
   // Nothing is written to a mount point whose file system is missing.
@@ -48,10 +56,6 @@ export async function joinSharedFolder(store: ObjectStore, directory: string): P
   await updateRecord(store, keys.fleet, FleetRecord, (fleet) => {
     if (!fleet?.volumesId) return fleet && { ...fleet, volumesId: id };
     if (fleet.volumesId === id) return undefined;
-    const remedy = `mount the shared one there, or give up all volumes by deleting "volumesId" from the store's ${keys.fleet}`;
-    throw new AenvError(
-      'invalid',
-      `AENV_VOLUMES_DIR: ${directory} is not the folder in which this fleet keeps its volumes; ${remedy}.`,
-    );
+    throw wrongFolder(directory);
   });
 }

@@ -28,6 +28,7 @@ test('the doctor passes a machine that serves, warns of a firewall that drops, a
   const { exitCode, ok, warnings, problems } = await doctor([], firewalled);
   expect([exitCode, problems]).toEqual([0, {}]);
   expect(ok.vmm).toMatch(/^QEMU.* because AENV_VMM is qemu/);
+  expect(ok.volumes ?? warnings.volumes).toContain(join(folder, 'home/volumes'));
   expect(warnings.firewall).toContain('insert rule inet filter forward iifname "aenv*" accept');
   expect(readdirSync(folder)).not.toContain('home');
 });

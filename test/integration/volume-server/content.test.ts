@@ -7,6 +7,7 @@ import { PassThrough, Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import * as fc from 'fast-check';
 import { afterAll, expect, test } from 'vitest';
+import { volumesFinding } from '../../../cli/doctor/volumes.ts';
 import { MIB } from '../../../domain/manifest.ts';
 import { ClusterSecret } from '../../../domain/secrets.ts';
 import { joinSharedFolder } from '../../../host/volumes/folder.ts';
@@ -221,6 +222,10 @@ test("a fleet refuses a host whose folder is not the others', and writes nothing
   await joinFleet(store, new ClusterSecret('s'.repeat(32)));
   await Promise.all(times(2, () => joinSharedFolder(store, servers.folder)));
   await expect(joinSharedFolder(store, unmounted)).rejects.toThrow(/unmounted is not the folder in which this fleet/);
+  const doctor = (volumesDir) => volumesFinding({ home: servers.scratch, volumesDir }, true);
+  await expect(doctor(unmounted)).rejects.toThrow(/unmounted is not the folder/);
+  expect(await doctor(undefined)).toMatchObject({ status: 'warning', text: expect.stringMatching(/^Other hosts serve/) });
+  expect((await doctor(servers.folder)).text).toContain(servers.folder);
   expect(readdirSync(unmounted)).toEqual([]);
   writeFileSync(join(unmounted, 'folder.json'), JSON.stringify({ format: 1, id: randomUUID() }));
   await expect(joinSharedFolder(store, unmounted)).rejects.toThrow(/is not the folder/);

@@ -41,8 +41,8 @@ test('no handle, name or link reaches another volume', async () => {
   const own = await guest.put(guest.root, 'own', 'ours');
   const spliced = [16, 32].map((at) => Buffer.concat([own.subarray(0, at), secret.subarray(at)]));
   const flipped = times(own.length, (at) => own.with(at, own[at] ^ 1));
-  const cut = times(own.length, (length) => own.subarray(0, length));
-  for (const handle of [secret, ...spliced, ...flipped, ...cut])
+  const cut = times(own.length, (length) => own.subarray(0, length)).filter((part) => !part.equals(guest.root));
+  for (const handle of [owner.root, secret, ...spliced, ...flipped, ...cut])
     await expect(guest.read(handle)).rejects.toThrow('STALE');
 
   for (const name of ['..', '.', '', '../volume.json', '/', 'own\0']) {

@@ -84,21 +84,23 @@ test("a file system's handles may be too long for NFS", async ({ onTestFinished 
   const file = await one.put(one.root, 'file', 'text');
   await one.rename(one.root, 'file', one.root, 'renamed');
   expect(await two.text(file)).toBe('text');
-  expect(readdirSync(others.pathOf(id, 'handles'))).toHaveLength(2);
+  expect(readdirSync(others.pathOf(id, 'handles'))).toHaveLength(1);
   await two.remove(two.root, 'renamed');
   await expect(one.read(file)).rejects.toThrow('STALE');
-  expect(readdirSync(others.pathOf(id, 'handles'))).toHaveLength(1);
+  expect(readdirSync(others.pathOf(id, 'handles'))).toEqual([]);
 });
 
-test('in a copy of a volume, the handles of the original are stale', async () => {
+test('in a copy of a volume the root is the same, and other handles of the original are stale', async () => {
   const { id, one, root } = await twoGuests();
   const file = await one.put(root, 'file', 'text');
+  const { inode } = await one.stat(root);
   renameSync(servers.pathOf(id), join(servers.scratch, 'original'));
   cpSync(join(servers.scratch, 'original'), servers.pathOf(id), { recursive: true });
   await crash(a);
   const after = await servers.guest(a, id);
   await expect(after.read(file)).rejects.toThrow('STALE');
-  expect(await after.text(await after.lookUp(after.root, 'file'))).toBe('text');
+  expect(await after.text(await after.lookUp(root, 'file'))).toBe('text');
+  expect(await after.stat(root)).toMatchObject({ inode });
 });
 
 test('reads and writes of a MiB run side by side, and a read says where the file ends', async () => {

@@ -1,7 +1,8 @@
 //! The file handles that guests get: the volume's id, a MAC, and the kernel's handle.
 //!
 //! A server signs only what it found inside the volume, and nothing moves from one volume to another. So a handle with
-//! a right MAC names a file of that volume, or one that is gone.
+//! a right MAC names a file of that volume, or one that is gone. The root's handle is the id alone, so that a mount
+//! still works after the folder was restored from a backup.
 
 use hmac::{Hmac, Mac};
 use nfs3_types::nfs3::NFS3_FHSIZE;
@@ -26,6 +27,7 @@ fn fits(kernel: &KernelHandle) -> bool {
 
 pub struct Handles {
     volume: Uuid,
+    root: KernelHandle,
     signer: Hmac<Sha256>,
     /// A kernel handle that is too long for NFSv3, as those of NFS itself are, is kept here: as the target of a link
     /// that is named after its MAC.
@@ -34,13 +36,17 @@ pub struct Handles {
 
 impl Handles {
     pub fn new(volume: Uuid, key: &[u8], root: &Node, long: Node) -> Result<Self> {
+        let root = root.handle()?;
         // In a copy of the folder, the old handles could be those of other files. So they are signed for this root.
-        let signer = Hmac::new_from_slice(&[key, &root.handle()?.0].concat()).map_err(|_| Errno::INVAL)?;
-        Ok(Self { volume, signer, long })
+        let signer = Hmac::new_from_slice(&[key, &root.0].concat()).map_err(|_| Errno::INVAL)?;
+        Ok(Self { volume, root, signer, long })
     }
 
     pub fn issue(&self, node: &Node) -> Result<Vec<u8>> {
         let kernel = node.handle()?;
+        if kernel.0 == self.root.0 {
+            return Ok(self.volume.as_bytes().to_vec());
+        }
         let mac = self.mac(&kernel);
         if fits(&kernel) {
             return Ok([self.volume.as_bytes(), &mac[..], &kernel.0].concat());
@@ -55,6 +61,9 @@ impl Handles {
     }
 
     pub fn open(&self, handle: &[u8]) -> Result<Node> {
+        if handle == self.volume.as_bytes() {
+            return Node::by_handle(&self.root);
+        }
         let (mac, rest) =
             handle.get(ID_BYTES..).and_then(|rest| rest.split_at_checked(MAC_BYTES)).ok_or(Errno::STALE)?;
         let kernel = match rest {

@@ -14,8 +14,16 @@ use crate::error::Result;
 use crate::node::{self, Node, kind};
 use crate::volume::{Volume, Written};
 
+/// No file system gives it to anything below its own root.
+const ROOT_ID: u64 = 1;
+
 pub fn time(time: StatxTimestamp) -> nfstime3 {
     nfstime3 { seconds: time.tv_sec.clamp(0, u32::MAX.into()) as u32, nseconds: time.tv_nsec }
+}
+
+/// A guest takes a file whose number has changed for another, so the root's must be the same in a copy of the folder.
+pub fn file_id(volume: &Volume, inode: u64) -> u64 {
+    if inode == volume.root.stat.stx_ino { ROOT_ID } else { inode }
 }
 
 pub fn attributes(volume: &Volume, stat: &Statx) -> fattr3 {
@@ -37,7 +45,7 @@ pub fn attributes(volume: &Volume, stat: &Statx) -> fattr3 {
         used: stat.stx_blocks.saturating_mul(512),
         rdev: specdata3 { specdata1: 0, specdata2: 0 },
         fsid: high ^ low,
-        fileid: stat.stx_ino,
+        fileid: file_id(volume, stat.stx_ino),
         atime: time(stat.stx_atime),
         mtime: time(stat.stx_mtime),
         ctime: time(stat.stx_ctime),

@@ -5,7 +5,7 @@ use nfs3_types::xdr_codec::Pack;
 use rustix::io::Errno;
 
 use super::MAX_DATA;
-use super::attributes::{handle, known};
+use super::attributes::{file_id, handle, known};
 use super::call::{Call, Failure, Object, Outcome};
 use super::xdr::Output;
 use crate::error::Error;
@@ -54,7 +54,8 @@ fn fill<T: Pack>(folder: &Object, cookie: u64, most: u32, out: &mut Output, enco
         other => other.into(),
     })?;
     for entry in entries {
-        let entry = encode(entry?);
+        let entry = entry?;
+        let entry = encode(Entry { inode: file_id(&folder.volume, entry.inode), ..entry });
         if out.0.len() + true.packed_size() + entry.packed_size() + TAIL_BYTES <= end {
             out.put(true).put(entry);
         } else if out.0.len() == start {

@@ -15,6 +15,7 @@ impl<'a> Input<'a> {
         T::unpack(&mut self.0).map(|(value, _)| value).map_err(|_| Garbage)
     }
 
+    /// At most that many.
     pub fn bytes(&mut self, most: usize) -> Result<&'a [u8], Garbage> {
         let length = self.fixed::<u32>()? as usize;
         let (padded, rest) = self.0.split_at_checked(length.next_multiple_of(4)).ok_or(Garbage)?;
