@@ -9,9 +9,13 @@ export interface GcActivities {
   sweepGarbage(request: { graceSeconds: number; list: string }): Promise<SweepResult>;
 }
 
-export const createGcActivities = (collector: GarbageCollector): GcActivities => ({
+export const createGcActivities = (
+  collector: GarbageCollector,
+  collectVolumes: (graceMs: number) => Promise<void>,
+): GcActivities => ({
   markGarbage: activity(({ graceSeconds }, context) => collector.mark(graceSeconds * 1000, context.cancellationSignal)),
-  sweepGarbage: activity(({ graceSeconds, list }, context) =>
-    collector.sweep(list, graceSeconds * 1000, context.cancellationSignal),
-  ),
+  sweepGarbage: activity(async ({ graceSeconds, list }, context) => {
+    await collectVolumes(graceSeconds * 1000);
+    return collector.sweep(list, graceSeconds * 1000, context.cancellationSignal);
+  }),
 });

@@ -16,6 +16,7 @@ import { SandboxProxy } from './proxy/index.ts';
 import { targetOf } from './proxy/target.ts';
 import { RENEW_MS } from './sandboxes/quotas.ts';
 import { createServices, type ServiceOptions } from './services.ts';
+import { measureVolumes, METER_INTERVAL_MS } from './volumes/meter.ts';
 import { DISPATCH_INTERVAL_MS, dispatchEvents } from './webhooks/dispatcher.ts';
 import { startWorkflowWorker } from './workflow-worker.ts';
 
@@ -79,6 +80,9 @@ export function createApiServer(options: ServiceOptions): ApiServer {
       );
       void repeat(RENEW_MS, closed.signal, () =>
         services.quotas.tend().catch((err: unknown) => logger.debug({ err }, 'could not renew the reservations')),
+      );
+      void repeat(METER_INTERVAL_MS, closed.signal, () =>
+        measureVolumes(services).catch((err: unknown) => logger.debug({ err }, 'could not measure the volumes')),
       );
       refusal = undefined;
     },

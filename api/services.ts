@@ -40,6 +40,7 @@ import { ImageTemplates } from './templates/images.ts';
 import { TemplateStarts } from './templates/starts.ts';
 import { TeamCatalog } from './templates/team-catalog.ts';
 import { Volumes } from './volumes/index.ts';
+import { VolumeMeter } from './volumes/meter.ts';
 import { AddressPolicy, servicesOf } from './webhooks/addresses.ts';
 
 export interface ServiceOptions {
@@ -115,7 +116,9 @@ export function createServices(options: ServiceOptions): Services {
   const placement = new Placement(fleet, durable);
   const fallbacks = new Fallbacks({ fleet, durable, logger });
   const catalog = new Catalog(store, (template) => fallbacks.apply(template));
-  const storage = new TeamStorage(new StorageMeter({ store, database, index, logger }), logger);
+  const meter = new StorageMeter({ store, database, index, logger });
+  const ofVolumes = { records: new VolumeRecords(store), hosts: new VolumeHosts(fleet), keyring, logger };
+  const storage = new TeamStorage(meter, new VolumeMeter({ ...ofVolumes, objects: meter.objects }), logger);
   const builds = new BuildService({ client, store, secret, placement, keyring, storage });
   return {
     ...options,
@@ -137,7 +140,7 @@ export function createServices(options: ServiceOptions): Services {
     load: new LoadHistory(database, index),
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
     storage,
-    volumes: new Volumes({ records: new VolumeRecords(store), hosts: new VolumeHosts(fleet) }),
+    volumes: new Volumes({ ...ofVolumes, storage, index }),
     timeline: new Timeline({
       sandboxes,
       index,

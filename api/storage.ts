@@ -6,6 +6,7 @@ import type { Team } from '../domain/teams.ts';
 import type { StorageMeter } from '../fleet/gc/meter.ts';
 import { formatBytes } from '../util/format.ts';
 import { SingleFlight } from '../util/single-flight.ts';
+import type { VolumeMeter } from './volumes/meter.ts';
 
 /** How long a call waits for a measurement, before it goes by the last figure. */
 const WAIT_MS = 1_000;
@@ -32,17 +33,19 @@ interface Account {
 const briefly = (work: Promise<unknown>): Promise<unknown> =>
   Promise.race([work, sleep(WAIT_MS, undefined, { ref: false })]);
 
-/** Each team's bytes in the store, and its quota of them. */
+/** Each team's bytes in the store and in volumes, and its quota of them. */
 export class TeamStorage {
   readonly meter: StorageMeter;
+  readonly volumes: VolumeMeter;
   readonly #logger: Logger;
   readonly #accounts = new Map<string, Account>();
   readonly #reading = new SingleFlight<number>();
   #filling: Promise<void> | undefined;
   #isFilled = false;
 
-  constructor(meter: StorageMeter, logger: Logger) {
+  constructor(meter: StorageMeter, volumes: VolumeMeter, logger: Logger) {
     this.meter = meter;
+    this.volumes = volumes;
     this.#logger = logger;
   }
 
@@ -70,7 +73,7 @@ export class TeamStorage {
     throw new AenvError(
       'exhausted',
       `Team ${name} may store ${formatBytes(limit)} (max-stored), and has ${formatBytes(bytes)}. ` +
-        'Delete a template or a snapshot, or kill a sandbox that is paused or has checkpoints.',
+        'Delete a template, a snapshot or files in a volume, or kill a sandbox that is paused or has checkpoints.',
     );
   }
 
@@ -114,6 +117,8 @@ export class TeamStorage {
       await this.meter.measure(teamId).catch((err: unknown) => {
         this.#logger.debug({ err, team: teamId }, 'could not measure the stored bytes');
       });
+      // Second, since their limits depend on the rest.
+      await this.volumes.measure(teamId);
       const now = performance.now();
       account.restsUntil = now + REST_FACTOR * (now - begunAt);
       account.staleAt = account.restsUntil + STALE_MS;

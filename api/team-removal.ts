@@ -7,19 +7,21 @@ import { countTemplates } from './templates/counts.ts';
 
 /** What would be lost with the team, each with the way to be rid of it. */
 async function holdingsOf(services: Services, team: Team): Promise<string[]> {
-  const { index, indexer, quotas } = services;
+  const { index, indexer, quotas, volumes } = services;
   const { id: teamId, name } = team;
   // First, so that a sandbox cannot pass from there to the index unseen.
   const starting = (await indexer.starting()).filter((facts) => owns(team, facts));
-  const [load, { sandboxes: paused }, { templates, snapshots, runningBuilds }] = await Promise.all([
+  const [load, { sandboxes: paused }, { templates, snapshots, runningBuilds }, stored] = await Promise.all([
     quotas.loadOf(team),
     index.list({ teamId, states: ['paused'], metadata: {}, order: 'asc', limit: 1 }),
     countTemplates(services, team),
+    volumes.list(team),
   ]);
   const holdings: [count: number, what: string][] = [
     [starting.length + load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
     [templates + runningBuilds, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
     [snapshots, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
+    [stored.length, `volumes (\`AENV_TEAM=${name} aenv volume ls\`)`],
   ];
   return holdings.flatMap(([count, what]) => (count > 0 ? what : []));
 }
@@ -32,18 +34,24 @@ async function requireEmpty(services: Services, team: Team): Promise<void> {
 
 /** Removes a team that has no data left, with its keys, secrets and webhooks. Safe to repeat after a failure. */
 export async function removeTeam(services: Services, team: Team): Promise<void> {
-  const { keyring, secrets, storage, webhooks } = services;
+  const { keyring, secrets, storage, volumes, webhooks } = services;
   if (team.id === DEFAULT_TEAM_ID) throw new AenvError('invalid', `The team ${team.name} cannot be removed.`);
   await requireEmpty(services, team);
   // Its clients may still be at work, so it is closed on every API server and looked at again.
-  await keyring.changeTeam(team.id, { quotas: { maxSandboxes: 0, maxBuilds: 0 } });
+  await keyring.changeTeam(team.id, { quotas: { maxSandboxes: 0, maxBuilds: 0, maxStoredBytes: 0 } });
   await sleep(2 * REFRESH_MS);
+  await volumes.records.abandonAll(team.id);
   await requireEmpty(services, team).catch(async (error: unknown) => {
-    const { maxSandboxes = null, maxBuilds = null } = team.quotas;
-    await keyring.changeTeam(team.id, { quotas: { maxSandboxes, maxBuilds } });
+    const { maxSandboxes = null, maxBuilds = null, maxStoredBytes = null } = team.quotas;
+    await keyring.changeTeam(team.id, { quotas: { maxSandboxes, maxBuilds, maxStoredBytes } });
     throw error;
   });
-  await Promise.all([secrets.deleteAll(team.id), webhooks.removeTeam(team.id), storage.forget(team.id)]);
+  await Promise.all([
+    secrets.deleteAll(team.id),
+    webhooks.removeTeam(team.id),
+    storage.forget(team.id),
+    volumes.records.removeIfEmpty(team.id),
+  ]);
   // Last, so that a crash leaves a team to remove again, and nothing without an owner.
   await keyring.removeTeam(team);
 }

@@ -21,6 +21,7 @@ import type { TemporalEndpoint } from '../temporal/connection.ts';
 import { startTemporalWorkers, type TemporalWorkers } from '../temporal/workers.ts';
 import type { Services } from './services.ts';
 import { pullAll } from './templates/importer.ts';
+import { collectVolumes } from './volumes/garbage.ts';
 import { startDeliveryWorker } from './webhooks/worker.ts';
 
 const handBack = (): Promise<never> => Promise.reject(ApplicationFailure.nonRetryable('A host does this.', NEEDS_HOST));
@@ -54,7 +55,7 @@ function sharedActivities(services: Services): object {
     ...createBuildRecordActivities({ client, builds, logs: new BuildLogs(store), catalog, secret }),
     ...createImportActivities((...call) => pullAll(services, ...call)),
     ...createRecoveryActivities(new SandboxRecords(store), durable),
-    ...createGcActivities(collector),
+    ...createGcActivities(collector, (graceMs) => collectVolumes(services, graceMs)),
     ...createFleetActivities({ client, registry, placement, durable, leaseMs: leaseMs(settings.hostLostSeconds) }),
   };
   return { ...activities, ...createStorageActivities(meter, builds, activities) };

@@ -204,6 +204,24 @@ export class SandboxIndex {
     );
   }
 
+  /** The team's sandboxes that have not ended and that mount this volume. */
+  async mounting(teamId: string, volumeId: string): Promise<string[]> {
+    const rows = await this.#database.run((db) =>
+      db
+        .selectFrom('sandboxes')
+        .select(['facts', 'status'])
+        .where('team_id', '=', teamId)
+        .where('ended_at', 'is', null)
+        .where('facts', 'like', `%${volumeId}%`)
+        .orderBy('id')
+        .execute(),
+    );
+    // The id may also stand in the metadata.
+    return rows
+      .map(sandboxOf)
+      .flatMap(({ facts }) => (facts.volumeMounts?.some((mount) => mount.volumeId === volumeId) ? facts.id : []));
+  }
+
   /** How many open sandboxes are in each state. */
   async counts(): Promise<Map<string, number>> {
     const rows = await this.#database.run((db) =>

@@ -9,6 +9,9 @@ const NEVER = Number.MAX_SAFE_INTEGER;
 /** Stands for a team in the rows of what is nobody's cost, such as `base`. */
 export const PLATFORM = 'platform';
 
+/** The key of a team's one row for all of its volumes, which are not in the store and have no template. */
+export const VOLUMES = 'volumes';
+
 /** Why a team keeps an object of the store. */
 export interface Hold {
   templateId: string;
@@ -56,8 +59,8 @@ export class StoredObjects {
   }
 
   /** By team and template, for one team or for all. */
-  usage(teamId?: string): Promise<StoredBytes[]> {
-    return this.#database.run((db) =>
+  async usage(teamId?: string): Promise<StoredBytes[]> {
+    const rows = await this.#database.run((db) =>
       db
         .selectFrom('stored_objects')
         .select(({ fn }) => ['team_id as teamId', 'template_id as templateId', fn.sum<number>('bytes').as('bytes')])
@@ -67,6 +70,7 @@ export class StoredObjects {
         .groupBy(['team_id', 'template_id'])
         .execute(),
     );
+    return rows.map((row) => ({ ...row, templateId: row.templateId || undefined }));
   }
 
   async total(teamId: string): Promise<number> {
@@ -139,6 +143,18 @@ export class StoredObjects {
           .execute(),
       );
     }
+  }
+
+  async setVolumeBytes(teamId: string, bytes: number): Promise<void> {
+    if (bytes === 0) return this.remove(teamId, [VOLUMES], NEVER);
+    const row = { team_id: teamId, key: VOLUMES, bytes, template_id: '', written_at: Date.now() };
+    await this.#database.run((db) =>
+      db
+        .insertInto('stored_objects')
+        .values(row)
+        .onConflict((conflict) => conflict.columns(['team_id', 'key']).doUpdateSet({ bytes }))
+        .execute(),
+    );
   }
 
   /** Spares the rows that have been written since `begunAt`, which a measurement from then may have missed. */

@@ -37,7 +37,7 @@ export const Quotas = z.object({
   maxCpus: Limit.optional().describe('CPUs of all its running sandboxes'),
   maxMemoryMB: Limit.optional().describe('MiB of all its running sandboxes'),
   maxBuilds: Limit.optional().describe('Builds that run at once'),
-  maxStoredBytes: Limit.optional().describe('Of its templates, snapshots, checkpoints and paused sandboxes'),
+  maxStoredBytes: Limit.optional().describe('Of its templates, snapshots, checkpoints, paused sandboxes and volumes'),
   maxTtlSeconds: Limit.min(1).optional().describe('The longest timeout that a call may ask for'),
   maxRequestsPerSecond: Limit.min(1).optional().describe('To each API server, without commands, files and ports'),
 });

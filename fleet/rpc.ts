@@ -7,6 +7,8 @@ import { Id, SnapshotId } from '../domain/names.ts';
 import { Metric } from '../domain/telemetry.ts';
 import { Diff, FilePart } from '../domain/timeline/changes.ts';
 import { Entry } from '../domain/timeline/record.ts';
+import { ChangeRequest, CreationRequest, PathRequest, VolumeLimit } from '../domain/volume-requests.ts';
+import { VolumeEntry, VolumeId, VolumeUsage } from '../domain/volumes.ts';
 import { HostCopy, InventoryPage, InventoryRequest, References } from './gc/schemas.ts';
 
 export interface MethodSpec {
@@ -60,6 +62,24 @@ export const HOST_RPC = {
   diff: { request: DiffRequest, response: Diff },
   readFile: { request: FileRequest, response: FilePart },
 
+  // Volumes. Every host that serves them has the same folder.
+
+  createVolume: { request: VolumeLimit, response: z.null() },
+  limitVolumes: { request: z.object({ limits: z.array(VolumeLimit) }), response: z.null() },
+  removeVolume: { request: z.object({ id: VolumeId }), response: z.null() },
+  /** One that has no folder is left out. */
+  volumeUsage: { request: z.object({ ids: z.array(VolumeId) }), response: z.array(VolumeUsage) },
+  listVolumes: { request: z.object({ after: VolumeId.optional(), limit: z.int() }), response: z.array(VolumeUsage) },
+  statInVolume: { request: PathRequest, response: VolumeEntry },
+  changeInVolume: { request: ChangeRequest, response: VolumeEntry },
+  removeInVolume: { request: PathRequest, response: z.null() },
+  listInVolume: { request: PathRequest.extend({ depth: z.int() }), response: z.array(VolumeEntry) },
+  makeFolderInVolume: { request: CreationRequest, response: VolumeEntry },
+  /** Through `Channel.download`. */
+  readInVolume: { request: PathRequest, response: z.null() },
+  /** Through `Channel.upload`. */
+  writeInVolume: { request: CreationRequest, response: VolumeEntry },
+
   // Garbage collection.
 
   pins: { request: Empty, response: References },
@@ -76,6 +96,8 @@ export type RpcResponse<M extends RpcMethod> = z.infer<(typeof HOST_RPC)[M]['res
 /** A call is a POST of JSON to this path and the method's name. The response is one line of JSON. */
 export const RPC_PATH = '/rpc/';
 export const MAX_REQUEST_BYTES = 2 ** 20;
+/** Holds the request, as JSON in base64, of a call whose body is bytes. */
+export const REQUEST_HEADER = 'x-aenv-request';
 
 /** The body with any status but 200. An `AenvError` has a `kind`. */
 export const RpcFailure = z.object({ message: z.string(), kind: z.enum(ERROR_KINDS).optional() });

@@ -12,6 +12,7 @@ import { makeOffer } from './offers.ts';
 import type { OrphanReclaimer } from './orphans.ts';
 import type { RpcHandlers } from './rpc.ts';
 import type { Sampler } from './sampler.ts';
+import { volumeHandlers } from './volume-handlers.ts';
 
 export interface RpcHandlerOptions {
   host: Host;
@@ -100,6 +101,8 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
     },
     diff: (request, call) => inspector.diff(request, call.whileOpen()),
     readFile: (request, call) => inspector.read(request, call.whileOpen()),
+
+    ...volumeHandlers(host),
 
     pins: () => inventory.pins(),
     snapshotCopy: ({ id }) => snapshots.copyOf(id),

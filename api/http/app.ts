@@ -3,15 +3,15 @@ import { VERSION, VERSION_HEADER } from '../../config/version.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Caller } from '../../domain/teams.ts';
 import { allRoutes } from '../routes/index.ts';
-import { refuseUnsupportedRoutes } from '../routes/unsupported.ts';
 import { isLackOfRoom } from '../sandboxes/lack-of-room.ts';
 import type { Services } from '../services.ts';
+import { requireVolumeToken } from '../volumes/tokens.ts';
 import { requireKey, requirePermission, scopedCaller } from './access.ts';
 import { isAudited } from './audit.ts';
 import { readBody } from './body.ts';
-import { sendError } from './errors.ts';
+import { sendError, sendVolumeError } from './errors.ts';
 import { observeCalls } from './metrics.ts';
-import { type Around, type Route, routerOf } from './route.ts';
+import { type Around, type Handlers, type Route, routerOf } from './route.ts';
 
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
@@ -35,20 +35,28 @@ export function createApp(services: Services): Express {
       const around: Around | undefined = isAudited(declared) ? (...call) => audit.around(declared, ...call) : undefined;
       return declared.serve(req, res, () => scopedCaller(services, declared, caller, req), around);
     };
-  const routerFor = (open: boolean): RequestHandler =>
-    routerOf(
-      routes.filter((declared) => (declared.open ?? false) === open),
-      handlerOf,
-    );
+  const onVolumeError: ErrorRequestHandler = (error, _req, res, _next) => sendVolumeError(res, error, logger);
+  const withVolumeToken = (declared: Route): Handlers => [
+    requireVolumeToken(services),
+    ...(declared.body ? readBody() : []),
+    handlerOf(declared),
+  ];
+  const plain = (declared: Route): Handlers => [handlerOf(declared)];
+  const {
+    open = [],
+    token = [],
+    key = [],
+  } = Object.groupBy(routes, (declared) => (declared.open ? 'open' : declared.volumeToken ? 'token' : 'key'));
   return express()
     .disable('x-powered-by')
     .disable('etag')
     .use(observeCalls(services))
-    .use(routerFor(true), refuseUnsupportedRoutes())
+    .use(routerOf(open, plain))
+    .use(routerOf(token, withVolumeToken).use(onVolumeError))
     .use(requireKey(services))
     .use(tellVersion)
     .use(readBody())
-    .use(routerFor(false))
+    .use(routerOf(key, plain))
     .use((req) => {
       throw new AenvError('not-found', `There is no route ${req.method} ${req.path}.`);
     })

@@ -31,6 +31,18 @@ const E2B_ROUTES = new Set([
   'POST /secrets/{}',
   'DELETE /secrets/{}',
 
+  'GET /volumes',
+  'POST /volumes',
+  'GET /volumes/{}',
+  'DELETE /volumes/{}',
+  'GET /volumecontent/{}/path',
+  'PATCH /volumecontent/{}/path',
+  'DELETE /volumecontent/{}/path',
+  'GET /volumecontent/{}/dir',
+  'POST /volumecontent/{}/dir',
+  'GET /volumecontent/{}/file',
+  'PUT /volumecontent/{}/file',
+
   'GET /default-templates',
   'GET /templates',
   'GET /v2/templates',

@@ -1,4 +1,4 @@
-import type { ServerResponse } from 'node:http';
+import { type ServerResponse, STATUS_CODES } from 'node:http';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import { AenvError, type ErrorKind } from '../../domain/errors.ts';
@@ -40,6 +40,10 @@ export const ErrorBody = z
   .meta({ id: 'Error' });
 export type ErrorBody = z.infer<typeof ErrorBody>;
 
+export const VolumeErrorBody = z
+  .object({ code: z.string().describe("The HTTP status's name, such as not_found"), message: z.string() })
+  .meta({ id: 'VolumeError' });
+
 export function errorBody(thrown: unknown, logger: Logger): ErrorBody {
   const error = failureOf(thrown);
   if (error instanceof AenvError) {
@@ -62,6 +66,15 @@ export function sendError(res: ServerResponse, error: unknown, logger: Logger): 
   const body = errorBody(error, logger);
   if (res.headersSent) res.destroy();
   else sendJson(res, body.code, body, body.code === 429 || body.code === 503 ? { 'retry-after': '1' } : {});
+}
+
+/** For a volume's content. No rate is limited there, so a 429 would have the SDKs take a full volume for that. */
+export function sendVolumeError(res: ServerResponse, error: unknown, logger: Logger): void {
+  const { code, message } = errorBody(error, logger);
+  const status = code === 429 ? 507 : code;
+  const body = { code: STATUS_CODES[status]?.toLowerCase().replaceAll(' ', '_'), message };
+  if (res.headersSent) res.destroy();
+  else sendJson(res, status, body, status === 503 ? { 'retry-after': '1' } : {});
 }
 
 /** Parses part of a request. A failure is a 400 that names the field. */

@@ -96,14 +96,26 @@ export class Keyring {
     if (secretsMatch(key, this.#options.apiKey)) {
       return { key: ROOT_KEY, team: await this.team(DEFAULT_TEAM_ID), readOnly: false, isRoot: true };
     }
-    const sha256 = hash('sha256', key);
-    if (!this.#byHash.has(sha256) && !this.#revoked.has(sha256) && this.#wasIssued(key)) {
-      await this.#read();
-      if (!this.#byHash.has(sha256)) this.#revoked.add(sha256);
+    return this.#callerByHash(hash('sha256', key), () => this.#wasIssued(key));
+  }
+
+  /** Stands for the caller's key, and tells nothing of it. A new key of the same name has another. */
+  keyIdOf({ key, isRoot }: Caller): string {
+    // The root key may be short enough to be guessed from a plain hash.
+    if (isRoot) return this.#rootKeyId;
+    const stored = [...this.#byHash.values()].find(({ name }) => name === key);
+    if (!stored) throw new AenvError('unauthenticated', `The key ${key} has been revoked.`);
+    return stored.sha256;
+  }
+
+  /** Who has the key that `keyIdOf` gave this id for, if that key and that team are still there. */
+  async callerOfKeyId(keyId: string, teamId: string): Promise<Caller | undefined> {
+    if (keyId !== this.#rootKeyId) {
+      const caller = await this.#callerByHash(keyId, () => true);
+      return caller?.team.id === teamId ? caller : undefined;
     }
-    const stored = this.#byHash.get(sha256);
-    const team = stored && this.knownTeam(teamIdOf(stored));
-    return team && { key: stored.name, team, readOnly: stored.readOnly ?? false, isRoot: false };
+    const team = await this.findTeam(teamId);
+    return team && { key: ROOT_KEY, team, readOnly: false, isRoot: true };
   }
 
   /** Whether any team has been added. */
@@ -193,6 +205,20 @@ export class Keyring {
       keys: roster.keys.filter((key) => !owns(team, key)),
       teams: roster.teams.filter(({ id }) => id !== team.id),
     }));
+  }
+
+  get #rootKeyId(): string {
+    return this.#options.secret.token('root-key', this.#options.apiKey);
+  }
+
+  async #callerByHash(sha256: string, wasIssued: () => boolean): Promise<Caller | undefined> {
+    if (!this.#byHash.has(sha256) && !this.#revoked.has(sha256) && wasIssued()) {
+      await this.#read();
+      if (!this.#byHash.has(sha256)) this.#revoked.add(sha256);
+    }
+    const stored = this.#byHash.get(sha256);
+    const team = stored && this.knownTeam(teamIdOf(stored));
+    return team && { key: stored.name, team, readOnly: stored.readOnly ?? false, isRoot: false };
   }
 
   #tagOf(random: string): string {

@@ -1,15 +1,15 @@
 import { STATUS_CODES } from 'node:http';
 import { z } from 'zod';
 import { VERSION } from '../../config/version.ts';
-import { ErrorBody } from './errors.ts';
+import { ErrorBody, VolumeErrorBody } from './errors.ts';
 import { type Route, route, statusesOf } from './route.ts';
 
 type JsonSchema = z.core.JSONSchema.JSONSchema;
 
 const DESCRIPTION =
   "The control plane, which is a superset of what E2B's SDKs call. Commands, files and ports are addressed to a " +
-  'sandbox, and are not described here. An option or a route of E2B that is not supported gets a 400 or a 501 with ' +
-  'the error_code "unsupported".';
+  'sandbox, and are not described here. An option of E2B that is not supported gets a 400 with the error_code ' +
+  '"unsupported".';
 
 // OpenAPI has no keyword that closes a query.
 const STRICT = 'A query parameter or a field of the body that is not listed here gets a 400.';
@@ -55,13 +55,15 @@ function operationOf(declared: Route, schemas: Schemas): object {
     const schema = schemas.convert((params?.shape[name] as z.ZodType | undefined) ?? z.string());
     return { name, in: 'path', required: true, schema };
   });
-  const success = { headers: paged ? NEXT_TOKEN : undefined, content: answer && schemas.content(answer, answerType) };
+  const { volumeToken, gives } = declared;
+  const content = gives ? { [gives]: {} } : answer && schemas.content(answer, answerType);
+  const success = { headers: paged ? NEXT_TOKEN : undefined, content };
   return {
     operationId: operationIdOf(declared),
     summary,
     description: declared.strict ? STRICT : TOLERANT,
     tags: path.match(/[a-z]{3,}/),
-    security: open ? [] : undefined,
+    security: open ? [] : volumeToken && [{ volumeToken: [] }],
     parameters: [...inPath, ...schemas.parameters('query', query), ...schemas.parameters('header', headers)],
     requestBody: streams
       ? { required: true, content: { [streams]: {} } }
@@ -70,7 +72,7 @@ function operationOf(declared: Route, schemas: Schemas): object {
       ...Object.fromEntries(
         statusesOf(declared).map((status) => [status, { description: STATUS_CODES[status], ...success }]),
       ),
-      default: { description: 'A failure', content: schemas.content(ErrorBody) },
+      default: { description: 'A failure', content: schemas.content(volumeToken ? VolumeErrorBody : ErrorBody) },
     },
   };
 }
@@ -86,7 +88,10 @@ function documentOf(routes: Route[]): Record<string, unknown> {
     security: [{ apiKey: [] }],
     paths,
     components: {
-      securitySchemes: { apiKey: { type: 'apiKey', in: 'header', name: 'X-API-Key' } },
+      securitySchemes: {
+        apiKey: { type: 'apiKey', in: 'header', name: 'X-API-Key' },
+        volumeToken: { type: 'http', scheme: 'bearer', description: 'The token from GET /volumes/{id}' },
+      },
       schemas: schemas.components,
     },
   };

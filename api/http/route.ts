@@ -1,4 +1,4 @@
-import { type Request, type RequestHandler, type Response, Router } from 'express';
+import { type ErrorRequestHandler, type Request, type RequestHandler, type Response, Router } from 'express';
 import { z } from 'zod';
 import type { Caller } from '../../domain/teams.ts';
 import { isE2bRoute } from './e2b-routes.ts';
@@ -19,6 +19,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   summary: string;
   /** It needs no API key. */
   open?: boolean;
+  /** It takes the token of the volume `{id}` in place of an API key, and its errors have a `code` that is text. */
+  volumeToken?: true;
   /** It needs the root key. With `fleet` any key will do while there are no teams. */
   admin?: true | 'fleet';
   /** It goes into the audit log, as does every change that needs the root key. */
@@ -36,6 +38,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   answer?: z.ZodType<Answer>;
   /** The media type of an `answer` that is text, and not JSON. */
   answerType?: string;
+  /** The media type of an answer that the handler streams itself. */
+  gives?: string;
   /** `X-Next-Token` names the next page. */
   paged?: boolean;
 }
@@ -116,7 +120,9 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
 /** Sorts `/sandboxes/metrics` before `/sandboxes/{id}`, which would also match it. */
 const vagueness = ({ path }: Route): string => path.replace(/\/[^/]+/g, (part) => (part[1] === '{' ? '1' : '0'));
 
-export function routerOf(routes: Route[], handlerOf: (declared: Route) => RequestHandler): Router {
+export type Handlers = (RequestHandler | ErrorRequestHandler)[];
+
+export function routerOf(routes: Route[], handlerOf: (declared: Route) => Handlers): Router {
   const router = Router();
   for (const declared of routes.toSorted((a, b) => vagueness(a).localeCompare(vagueness(b)))) {
     router[declared.method](declared.path.replace(/\{(\w+)\}/g, ':$1'), handlerOf(declared));

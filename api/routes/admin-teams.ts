@@ -63,7 +63,7 @@ export function adminTeamRoutes(services: Services): Route[] {
 
     route(
       'DELETE /admin/teams/{team}',
-      { summary: 'Remove a team that has no sandbox, template or snapshot', admin: true },
+      { summary: 'Remove a team that has no sandbox, template, snapshot or volume', admin: true },
       async ({ params }) => removeTeam(services, await keyring.team(params.team)),
     ),
   ].flat();

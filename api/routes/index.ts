@@ -6,6 +6,8 @@ import { importRoutes } from '../templates/import-routes.ts';
 import { templateRoutes } from '../templates/routes.ts';
 import { tagRoutes } from '../templates/tags.ts';
 import { uploadRoutes } from '../templates/uploads.ts';
+import { volumeContentRoutes } from '../volumes/content-routes.ts';
+import { volumeRoutes } from '../volumes/routes.ts';
 import { webhookRoutes } from '../webhooks/routes.ts';
 import { adminTeamRoutes } from './admin-teams.ts';
 import { createRoutes } from './create.ts';
@@ -44,6 +46,8 @@ const GROUPS = [
   buildRoutes,
   importRoutes,
   uploadRoutes,
+  volumeRoutes,
+  volumeContentRoutes,
   teamRoutes,
   adminTeamRoutes,
   usageRoutes,

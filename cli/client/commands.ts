@@ -15,6 +15,8 @@ const timeline = () => import('./timeline.ts');
 const nodes = () => import('./nodes.ts');
 const keys = () => import('./keys.ts');
 const teams = () => import('./teams.ts');
+const volumes = () => import('./volumes.ts');
+const volumeTransfer = () => import('./volume-transfer.ts');
 const secrets = () => import('./team-secrets.ts');
 
 /** An action that calls a module's function with the server, and then the command's arguments and options. */
@@ -53,6 +55,15 @@ const metadata = (description: string): Option =>
       if (key === undefined || value === undefined) throw new InvalidArgumentError('Write it as key=value.');
       if (pairs.some(([known]) => known === key)) throw new InvalidArgumentError('Give each key once.');
       return [...pairs, [key, value]];
+    },
+  );
+
+const mount = (): Option =>
+  new Option('--volume <path=volume[:ro]>', 'mount a volume there, with :ro read-only; repeatable').argParser(
+    (text, given: object[] | undefined) => {
+      const [, path, name, readOnly] = /^(\/.*)=([\w-]+)(:ro)?$/s.exec(text) ?? [];
+      if (!path) throw new InvalidArgumentError('Write it as /path=volume, or /path=volume:ro.');
+      return [...(given ?? []), { name, path, ...(readOnly && { readOnly: true }) }];
     },
   );
 
@@ -155,6 +166,7 @@ function addUseCommands(program: Command): void {
     .option('-d, --detach', 'print its id, and open no shell')
     .addOption(seconds('pause it after this long (default: 300)'))
     .addOption(metadata('label it'))
+    .addOption(mount())
     .option('--secure', 'commands and files need its access token (the default)')
     .option('--no-secure', 'commands and files need only its id')
     .addOption(driveOption())
@@ -285,6 +297,34 @@ function addSnapshotCommands(program: Command): void {
     .action(calling(snapshots, 'remove'));
 }
 
+function addVolumeCommands(program: Command): void {
+  const volume = program.command('volume').description('create, list, delete and fill volumes');
+  volume
+    .command('create <name>')
+    .description('make an empty volume')
+    .option('--size-mb <MiB>', 'the most that it may hold (default: 65536)', wholeNumber(1))
+    .action(calling(volumes, 'create'));
+  volume.command('list').alias('ls').description('list volumes').addOption(output()).action(calling(volumes, 'list'));
+  volume
+    .command('delete <volume...>')
+    .alias('rm')
+    .description('delete volumes that no sandbox has mounted, with their files')
+    .action(calling(volumes, 'remove'));
+  volume
+    .command('upload <volume> <local>')
+    .argument('[remote]', 'where it goes', '/')
+    .description('copy a file or a folder into a volume, over the files that are there')
+    .option('--uid <n>', 'the owner of what it makes', wholeNumber(0))
+    .option('--gid <n>', 'their group', wholeNumber(0))
+    .action(calling(volumeTransfer, 'upload'));
+  volume
+    .command('download <volume> <remote>')
+    .argument('[local]', 'where it goes', '.')
+    .description('copy a file or a folder out of a volume')
+    .option('--force', 'replace local files')
+    .action(calling(volumeTransfer, 'download'));
+}
+
 function addSecretCommands(program: Command): void {
   const secret = program.command('secret').description('set, list and delete the secrets that header rules use');
   secret
@@ -345,7 +385,7 @@ function addTeamCommands(program: Command): void {
   team
     .command('remove <name>')
     .alias('rm')
-    .description('remove a team that has no sandbox or template, with its keys, secrets and webhooks')
+    .description('remove a team that has no sandbox, template or volume, with its keys, secrets and webhooks')
     .action(calling(teams, 'remove'));
 }
 
@@ -381,6 +421,7 @@ export function addClientCommands(program: Command): void {
   addLifecycleCommands(program);
   addTimelineCommands(program);
   addSnapshotCommands(program);
+  addVolumeCommands(program);
   addSecretCommands(program);
   addUsageCommands(program);
   addNodeCommands(program);

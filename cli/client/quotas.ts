@@ -17,7 +17,7 @@ const QUOTAS: Record<keyof Quotas, [flags: string, description: string, units: U
   maxCpus: ['--max-cpus <n>', 'CPUs of all its running sandboxes', COUNT, '200'],
   maxMemoryMB: ['--max-memory <MiB>', 'memory of all its running sandboxes', MEMORY, '4096 or 64GiB'],
   maxBuilds: ['--max-builds <n>', 'builds that run at once', COUNT, '4'],
-  maxStoredBytes: ['--max-stored <size>', 'templates, snapshots and paused sandboxes in the store', BYTES, '500GiB'],
+  maxStoredBytes: ['--max-stored <size>', 'templates, snapshots, paused sandboxes and volumes', BYTES, '500GiB'],
   maxTtlSeconds: ['--max-ttl <time>', 'the longest timeout that a call may ask for', TIME, '3600 or 12h'],
   maxRequestsPerSecond: ['--max-requests <n>', 'requests a second to each API server', COUNT, '50'],
 };

@@ -22,6 +22,7 @@ export interface StartOptions extends ResourceOptions, MetadataOptions, DriveOpt
   timeout?: number;
   secure?: boolean;
   cold?: boolean;
+  volume?: { name: string; path: string; readOnly?: true }[];
 }
 
 export interface UserOptions {
@@ -59,6 +60,7 @@ export async function start(api: Api, target: string, options: StartOptions): Pr
     autoPause: true,
     metadata: Object.fromEntries(metadata),
     attachedDrives: options.drive,
+    volumeMounts: options.volume,
     ...resourceFields(options),
   };
   const sandbox = await withProgress(`Starting ${target}`, () =>

@@ -1,4 +1,5 @@
 // `upload` and `download`. As with `cp`, a destination that is a folder or ends in a slash gets the source inside it.
+import type { Stats } from 'node:fs';
 import { mkdir, realpath, stat } from 'node:fs/promises';
 import { basename, dirname, join, posix, resolve } from 'node:path';
 import { z } from 'zod';
@@ -24,11 +25,24 @@ async function remoteEntry(guest: Guest, path: string): Promise<{ path: string; 
   return found && { path: found.entry.path, isFolder: found.entry.type === 'FILE_TYPE_DIRECTORY' };
 }
 
-const summary = (sizes: number[]): string =>
+export const summary = (sizes: number[]): string =>
   `${sizes.length} ${sizes.length === 1 ? 'file' : 'files'}, ${formatBytes(sizes.reduce((sum, size) => sum + size, 0))}`;
 
 /** `folder/.` stands for the folder's content. */
 const nameOf = (given: string, absolute: string): string => (/(^|\/)\.\/*$/.test(given) ? '' : basename(absolute));
+
+export async function statsOfSource(local: string): Promise<Stats> {
+  const stats = await unlessMissing(stat(local));
+  if (!stats) throw new AenvError('not-found', `${local} does not exist; check the path.`);
+  if (!stats.isFile() && !stats.isDirectory()) throw new AenvError('invalid', `${local} is not a file or a folder.`);
+  return stats;
+}
+
+/** The remote folder that an upload goes into, and its name there. */
+export function placeOf(local: string, remote: string, isFolder = false): { folder: string; name: string } {
+  if (remote.endsWith('/') || isFolder) return { folder: remote, name: nameOf(local, resolve(local)) || '.' };
+  return { folder: posix.dirname(remote), name: posix.basename(remote) };
+}
 
 export async function upload(
   api: Api,
@@ -37,14 +51,9 @@ export async function upload(
   remote: string,
   options: TransferOptions,
 ): Promise<void> {
-  const stats = await unlessMissing(stat(local));
-  if (!stats) throw new AenvError('not-found', `${local} does not exist; check the path.`);
-  if (!stats.isFile() && !stats.isDirectory()) throw new AenvError('invalid', `${local} is not a file or a folder.`);
+  const stats = await statsOfSource(local);
   const guest = await Guest.open(api, prefix, options.user);
-  const existing = await remoteEntry(guest, remote);
-  const isInto = remote.endsWith('/') || existing?.isFolder;
-  const name = isInto ? nameOf(local, resolve(local)) || '.' : posix.basename(remote);
-  const folder = isInto ? remote : posix.dirname(remote);
+  const { folder, name } = placeOf(local, remote, (await remoteEntry(guest, remote))?.isFolder);
   const target = posix.join(folder, name);
   if (stats.isDirectory() && !options.force && (await remoteEntry(guest, target))?.isFolder === false) {
     throw new AenvError('conflict', `${target} is a file in the sandbox; add --force to replace it with the folder.`);
@@ -71,6 +80,16 @@ export async function download(
   if (!source) {
     throw new AenvError('not-found', `The sandbox has no ${remote}; a relative path starts at the user's home.`);
   }
+  await receive(remote, local, options, () => guest.pack(remote));
+}
+
+/** Writes the tar that `pack` makes of `remote`, which is not trusted, to `local`. */
+export async function receive(
+  remote: string,
+  local: string,
+  options: Pick<TransferOptions, 'force'>,
+  pack: () => Promise<AsyncIterable<Buffer>>,
+): Promise<void> {
   if (local.endsWith('/')) await mkdir(local, { recursive: true });
   const isInto = (await unlessMissing(stat(local)))?.isDirectory();
   // The name is the user's, never the sandbox's.
@@ -86,7 +105,7 @@ export async function download(
     withProgress(`Downloading ${remote}`, async (progress) => {
       const draft = join(scratch, 'draft');
       const onSkip = (name: string): void => progress.log(`Skipped ${name}, which is a device or a pipe.`);
-      const made = await extractTar(counting(progress, await guest.pack(remote)), draft, onSkip);
+      const made = await extractTar(counting(progress, await pack()), draft, onSkip);
       if (made.size === 0)
         throw new AenvError('invalid', `${remote} is not a file or a folder; read it with \`aenv exec\`.`);
       await moveInto(made, draft, target, options.force ?? false);

@@ -1,6 +1,7 @@
 import { once } from 'node:events';
 import type { ClientRequest, IncomingMessage, OutgoingHttpHeaders } from 'node:http';
 import { request } from 'node:https';
+import type { Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
 import { AenvError } from '../../domain/errors.ts';
 import type { HostRecord } from '../../domain/hosts/host.ts';
@@ -8,6 +9,7 @@ import type { ClusterSecret } from '../../domain/secrets.ts';
 import {
   HOST_RPC,
   type MethodSpec,
+  REQUEST_HEADER,
   RPC_PATH,
   RpcFailure,
   type RpcMethod,
@@ -32,7 +34,7 @@ export interface HostRequest {
 /** Both also end a call that has stayed open after its response. */
 export interface CallOptions {
   signal?: AbortSignal;
-  /** @default 5000 */
+  /** Infinity is no limit. @default 5000 */
   timeoutMs?: number;
 }
 
@@ -40,6 +42,9 @@ function errorOf(status: number | undefined, body: string): Error {
   const { kind, message } = RpcFailure.parse(JSON.parse(body));
   return kind ? new AenvError(kind, message) : new Error(`${String(status)}: ${message}`);
 }
+
+const failureOf = (host: HostRecord, error: unknown): AenvError =>
+  error instanceof AenvError ? error : hostUnreachable(host.name, error);
 
 /** It reads on after that line, so that the connection returns to its pool when the call ends. */
 function firstLine(incoming: IncomingMessage): Promise<string> {
@@ -81,7 +86,54 @@ export class Channel {
       if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
       return response.parse(JSON.parse(await (staysOpen ? firstLine(incoming) : text(incoming)))) as RpcResponse<M>;
     } catch (error) {
-      throw error instanceof AenvError ? error : hostUnreachable(host.name, error);
+      throw failureOf(host, error);
+    }
+  }
+
+  /** A call whose response is bytes, which may take any time. It fails as `call` does. */
+  async download<M extends RpcMethod>(
+    host: HostRecord,
+    method: M,
+    request: RpcRequest<M>,
+    signal: AbortSignal,
+  ): Promise<{ size: number; content: Readable }> {
+    try {
+      const incoming = await this.#post(host, RPC_PATH + method, request, { signal, timeoutMs: Infinity });
+      if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
+      return { size: Number(incoming.headers['content-length']), content: incoming };
+    } catch (error) {
+      throw failureOf(host, error);
+    }
+  }
+
+  /**
+   * A call that also sends bytes, which may take any time. It fails as `call` does, and then leaves the rest of
+   * `content` unread. If `content` breaks, `signal` must abort.
+   */
+  async upload<M extends RpcMethod>(
+    host: HostRecord,
+    method: M,
+    request: RpcRequest<M>,
+    content: Readable,
+    signal: AbortSignal,
+  ): Promise<RpcResponse<M>> {
+    const { response }: MethodSpec = HOST_RPC[method];
+    const headers = {
+      [REQUEST_HEADER]: Buffer.from(JSON.stringify(request)).toString('base64'),
+      'transfer-encoding': 'chunked',
+    };
+    const outgoing = this.request(host, { method: 'POST', path: RPC_PATH + method, headers, signal });
+    // The host waits only so long for headers, and the first byte may be late.
+    outgoing.on('error', () => undefined).flushHeaders();
+    content.pipe(outgoing);
+    try {
+      const [incoming] = (await once(outgoing, 'response', { signal })) as [IncomingMessage];
+      if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
+      return response.parse(JSON.parse(await text(incoming))) as RpcResponse<M>;
+    } catch (error) {
+      content.unpipe(outgoing);
+      if (!outgoing.writableFinished) outgoing.destroy();
+      throw failureOf(host, error);
     }
   }
 
@@ -103,7 +155,8 @@ export class Channel {
     { signal, timeoutMs = CALL_TIMEOUT_MS }: CallOptions,
   ): Promise<IncomingMessage> {
     const headers = { 'content-type': 'application/json' };
-    const limit = AbortSignal.any([AbortSignal.timeout(timeoutMs), ...(signal ? [signal] : [])]);
+    const deadline = timeoutMs < Infinity ? AbortSignal.timeout(timeoutMs) : undefined;
+    const limit = AbortSignal.any([deadline, signal].filter((each) => each !== undefined));
     const outgoing = this.request(host, { method: 'POST', path, headers, signal: limit }).on('error', () => undefined);
     outgoing.end(JSON.stringify(body));
     // A request that has no connection yet would not fail until it gets one.

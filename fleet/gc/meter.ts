@@ -3,7 +3,7 @@ import type { Logger } from 'pino';
 import type { Database } from '../../db/database.ts';
 import { getMeta, setMeta } from '../../db/meta.ts';
 import type { SandboxIndex } from '../../db/sandboxes.ts';
-import { type Hold, type StoredObject, StoredObjects } from '../../db/stored-objects.ts';
+import { type Hold, type StoredObject, StoredObjects, VOLUMES } from '../../db/stored-objects.ts';
 import { Manifest } from '../../domain/manifest.ts';
 import { ClientState } from '../../domain/sandbox.ts';
 import { ownerOf } from '../../domain/teams.ts';
@@ -133,7 +133,7 @@ export class StorageMeter {
       teamId,
       await inParallel(changed, ([key, hold]) => this.#objectOf(key, hold, known.get(key))),
     );
-    const gone = [...known.keys()].filter((key) => !held.has(key));
+    const gone = [...known.keys()].filter((key) => key !== VOLUMES && !held.has(key));
     await this.objects.remove(teamId, gone, tally.begunAt);
   }
 

@@ -93,9 +93,8 @@ test.each([UNKNOWN, 'nonexistingsandbox'])('the unknown sandbox %s is a 404, and
   expect(traffic).toMatchObject({ status: 502, body: { message: 'The sandbox was not found' } });
 });
 
-test('an unknown template is a 404 that names it, and a route that is not built says so', async () => {
+test('an unknown template is a 404 that names it', async () => {
   await expect(Sandbox.create('no-such')).rejects.toThrow(/404.*no-such/);
-  expect(await server.api('GET', '/volumes')).toMatchObject({ status: 501, body: { error_code: 'unsupported' } });
 });
 
 test('the routes from before /v2 create, connect and resume', async () => {

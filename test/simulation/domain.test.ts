@@ -5,7 +5,7 @@ import { chmodSync, readdirSync, readFileSync } from 'node:fs';
 import { createServer } from 'node:https';
 import { join } from 'node:path';
 import { afterAll, beforeAll, expect, onTestFinished, test } from 'vitest';
-import { clientsOf, expectTeamsApart } from '../e2e/clients/domain.ts';
+import { clientsOf, expectTeamsApart, JS_PROGRAM } from '../e2e/clients/domain.ts';
 import { User } from '../e2e/clients/user.ts';
 import { Certificates } from '../support/certificates.ts';
 import { simulatedServer } from './harness/index.ts';
@@ -43,6 +43,18 @@ test("signed URLs and ports work, for Node and for curl, and for a user who cann
   for (const command of [fetching, ['curl', '--silent', '--show-error', url]]) {
     expect((await user.run('setpriv', [...asNobody, ...command])).stdout).toBe(id);
   }
+});
+
+test("a volume's content comes to this server by E2B_DOMAIN alone, or by the domain in the server's answer", async () => {
+  const program = join(import.meta.dirname, '../e2e/clients/volumes.py');
+  const options = (env) => ({ env: { E2B_VOLUME_API_URL: undefined, ...env } });
+  expect((await user.node([JS_PROGRAM, 'volume'], options({}))).stdout).toBe('done');
+  expect((await user.python([program, 'AsyncVolume'], options({}))).stdout).toBe('done');
+  // Nothing listens at the client's own domain.
+  const misled = options({ E2B_API_URL: `https://api.${domain}`, E2B_DOMAIN: 'localhost:1' });
+  const script = `import { Volume } from '${import.meta.resolve('e2b')}';
+    console.log((await (await Volume.create('misled')).writeFile('/file', 'text')).size)`;
+  expect((await user.node(['--input-type=module', '-e', script], misled)).stdout).toBe('4');
 });
 
 test('without --domain-only the URLs are there too, and every variable leads to this server', async () => {

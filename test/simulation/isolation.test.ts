@@ -134,3 +134,33 @@ test("no team's key administers or acts for another team, and a read-only key ch
   expect(admitted).toEqual([]);
   expect((await team.api('GET', '/v2/sandboxes?allTeams=true')).status).toBe(403);
 });
+
+test('no token or key of another team opens a volume, and each is told what it is told of one that does not exist', async () => {
+  const [owner, stranger] = [await addTeam(server, freshName()), await addTeam(server, freshName())];
+  const [theirs, own] = [await KINDS.volume(owner), await KINDS.volume(stranger)];
+  const [real, { token }] = [
+    await owner.api('GET', `/volumes/${theirs.id}`),
+    (await stranger.api('GET', `/volumes/${own.id}`)).body,
+  ];
+  const { paths } = (await server.api('GET', '/openapi.json')).body;
+  const routes = Object.keys(paths)
+    .filter((path) => path.startsWith('/volumecontent/'))
+    .flatMap((path) => Object.keys(paths[path]).map((method) => [method.toUpperCase(), path]));
+  expect(routes).toHaveLength(7);
+  for (const [method, path] of routes) {
+    for (const secret of [
+      token,
+      token.replace(stranger.id, owner.id).replace(own.id, theirs.id),
+      stranger.key,
+      owner.key,
+    ]) {
+      const ask = (id) =>
+        stranger.api(method, `${path.replace('{id}', id)}?path=/file&force=true`, undefined, {
+          authorization: `Bearer ${secret}`,
+        });
+      const [present, absent] = [await ask(theirs.id), await ask(twinOf(theirs.id))];
+      expect([present.status, present.body]).toEqual([401, absent.body]);
+    }
+  }
+  expect((await owner.api('GET', `/volumes/${theirs.id}`)).body).toEqual(real.body);
+});

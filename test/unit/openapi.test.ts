@@ -4,7 +4,7 @@ import { readFileSync } from 'node:fs';
 import { createServer } from 'node:http';
 import { createRequire } from 'node:module';
 import { Validator } from '@seriousme/openapi-schema-validator';
-import { Sandbox, Volume } from 'e2b';
+import { Sandbox } from 'e2b';
 import { pino } from 'pino';
 import { Registry } from 'prom-client';
 import { afterAll, beforeAll, expect, test, vi } from 'vitest';
@@ -71,10 +71,10 @@ test('it has the bounds and defaults that requests are parsed with', () => {
   });
 });
 
-test('each route needs the key, unless the document says that it does not', async () => {
+test('each route needs the key or a token, unless the document says that it does not', async () => {
   const open = operations().filter(({ security }) => security?.length === 0);
   expect(open.map(({ name }) => name).sort()).toEqual(['GET /health', 'GET /openapi.json', 'PUT /uploads/x']);
-  for (const { name } of operations().filter(({ security }) => !security)) {
+  for (const { name } of operations().filter(({ security }) => security?.length !== 0)) {
     expect([name, await statusOf(name)]).toEqual([name, 401]);
   }
 });
@@ -92,14 +92,10 @@ function publishedByE2b() {
   );
 }
 
-test("each route in the SDK's own description of E2B is in the document, or says that it is not supported", async () => {
+test("each route in the SDK's own description of E2B is in the document", () => {
   const published = publishedByE2b();
   expect(published).toContain('POST /v2/sandboxes');
-  for (const name of published.filter((each) => !names().includes(each))) {
-    expect([name, await statusOf(name)]).toEqual([expect.stringMatching(/ \/(volumes|secrets)/), 501]);
-  }
-  // A volume's content comes with a token of its own, and not as JSON.
-  expect(await statusOf('PUT /volumecontent/v/file', { body: 'bytes' })).toBe(501);
+  expect(published.filter((each) => !names().includes(each))).toEqual([]);
 });
 
 /** With no service behind it, a request that is accepted ends in a 500. */
@@ -123,7 +119,7 @@ function openObjects(schema, path) {
 test("each route that is not E2B's refuses an unknown field, as its description says, and E2B's do not", async () => {
   // The JS SDK's description lacks these.
   const theirs = [...publishedByE2b(), 'GET /health', 'GET /templates/x/builds', 'GET /unstable/sandboxes/x/record'];
-  theirs.push(...names().filter((name) => / \/events\/|\/paused-retention$/.test(name)));
+  theirs.push(...names().filter((name) => / \/(events|volumecontent)\/|\/paused-retention$/.test(name)));
   expect(names().filter((name) => !theirs.includes(name))).toContain('POST /keys');
   for (const { name, description, requestBody } of operations()) {
     const isOurs = !theirs.includes(name);
@@ -189,8 +185,6 @@ test('a near miss in the query is refused too, and what only a newer SDK knows i
 });
 
 test.each([
-  ['Volumes are', () => Volume.create('v')],
-  ['Volumes are', () => Volume.destroy('v')],
   ['Workload identity is', () => Sandbox.create({ iam: { tokens: { t: { audience: 'a', tokenType: 'JWT-SVID' } } } })],
   ['MCP gateway: the option mcp is', () => Sandbox.create({ mcp: {} })],
 ])('the SDK is told "%s not supported", and asks only once', async (subject, call) => {

@@ -1,4 +1,6 @@
 import { once } from 'node:events';
+import { PassThrough } from 'node:stream';
+import { text } from 'node:stream/consumers';
 import { expect, onTestFinished, test, vi } from 'vitest';
 import { AenvError, ERROR_KINDS } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
@@ -28,7 +30,7 @@ async function connected(handlers) {
   });
   const host = { name: 'one', url: `https://127.0.0.1:${server.address().port}` };
   const call = (method, request, options) => channel.call(host, method, request, { timeoutMs: 60_000, ...options });
-  return { call, warnings, sockets };
+  return { call, warnings, sockets, channel, host };
 }
 
 const handlersOn = (supervisor) => rpcHandlers({ host: { supervisor } });
@@ -124,4 +126,40 @@ test('reserve passes on a refusal', async () => {
   };
   const { call } = await connected(handlersOn({ reserve }));
   expect(await call('reserve', RESERVE)).toEqual({ refusal: 'The host is full.' });
+});
+
+const FILE = { id: '00000000-0000-4000-8000-000000000000', path: '/é\n' };
+const NEVER = new AbortController().signal;
+
+test('a download breaks off if its content fails, and its content is ended if its caller hangs up', async () => {
+  let source;
+  const { channel, host } = await connected({ readInVolume: (_request, call) => call.send(8, source) });
+  function download() {
+    (source = new PassThrough()).write('half');
+    return channel.download(host, 'readInVolume', FILE, NEVER);
+  }
+  const { size, content } = await download();
+  expect(size).toBe(8);
+  source.destroy(new Error('unreadable'));
+  await expect(text(content)).rejects.toThrow();
+  (await download()).content.destroy();
+  await expect.poll(() => source.destroyed).toBe(true);
+});
+
+test('an upload reaches its handler before its first byte, and ends in an error there if its caller hangs up', async () => {
+  const reached = Promise.withResolvers();
+  const { channel, host } = await connected({
+    writeInVolume(request, call) {
+      const reading = text(call.receive());
+      reached.resolve({ request, reading });
+      return reading;
+    },
+  });
+  const [content, left] = [new PassThrough(), new AbortController()];
+  const uploading = channel.upload(host, 'writeInVolume', FILE, content, left.signal);
+  const { request, reading } = await reached.promise;
+  expect(request).toEqual(FILE);
+  content.write('half');
+  left.abort();
+  await Promise.all([expect(uploading).rejects.toThrow(), expect(reading).rejects.toThrow('broke off')]);
 });

@@ -6,6 +6,7 @@ import { parentPort, workerData } from 'node:worker_threads';
 import { createLogger } from '../../config/logger.ts';
 import type { TlsIdentity } from '../../config/tls.ts';
 import { AGENT_PORT } from '../../domain/guest.ts';
+import { tieToClient } from '../../fleet/relay/index.ts';
 import { AgentClient } from '../../host/agent/client.ts';
 import type { StepCalls } from '../../host/timeline/steps.ts';
 import { BACKLOG, hostServer } from '../server.ts';
@@ -34,7 +35,9 @@ const rpc: RequestListener = (req, res) => {
     pipeline(answer, res.writeHead(answer.statusCode ?? 500, answer.headers), () => undefined);
   });
   // A call that stays open holds a reservation until its caller hangs up.
-  res.once('close', () => res.writableFinished || call.destroy());
+  tieToClient({ req, res }, call);
+  // An upload's first byte may be late.
+  if (headers['transfer-encoding']) call.flushHeaders();
   req.pipe(call.on('error', () => res.destroy()));
 };
 

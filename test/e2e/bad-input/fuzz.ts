@@ -1,4 +1,4 @@
-import { Sandbox } from 'e2b';
+import { Sandbox, Volume } from 'e2b';
 import * as fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { randomId } from '../../../domain/ids.ts';
@@ -10,10 +10,10 @@ const REQUESTS_PER_ROUTE = sized(25, 400);
 const HANG_MS = 60_000;
 
 export function fuzzTests(world) {
-  async function ask(method, { url, headers, body }) {
+  async function ask(method, { url, headers, body }, token) {
     const answer = await fetch(world.server.url + url, {
       method,
-      headers: { ...headers, 'x-api-key': world.server.env.E2B_API_KEY },
+      headers: { ...headers, 'x-api-key': world.server.env.E2B_API_KEY, authorization: `Bearer ${token}` },
       body,
       signal: AbortSignal.timeout(HANG_MS),
     });
@@ -42,21 +42,35 @@ export function fuzzTests(world) {
     return [teamID, name];
   }
 
+  /** With a few things in it. */
+  async function spareVolume() {
+    const volume = await Volume.create(randomId());
+    await volume.writeFile('/folder/file', 'text', { force: true });
+    return volume;
+  }
+
   test(
     'no request that is made from the OpenAPI document gets a 5xx or hangs',
     { tags: ['full'], timeout: sized(240_000, 1_800_000) },
     async () => {
       const [subject, failures, statuses] = [{ id: 'none' }, [], {}];
       for (const route of world.routes) {
-        const known = route.path.startsWith('/admin/teams/') ? await spareTeam() : await furnish(subject);
-        const requests = requestsFor(route, world.components, known);
+        const volume = route.path.startsWith('/volume') ? await spareVolume() : undefined;
+        const known = volume
+          ? [volume.volumeId, volume.name, '/', '/folder', '/folder/file', '/folder/file/below', '/new']
+          : await (route.path.startsWith('/admin/teams/') ? spareTeam() : furnish(subject));
+        // A token opens one volume, so any other id would never get past it.
+        const isContent = route.path.startsWith('/volumecontent/');
+        const path = isContent ? route.path.replace('{id}', volume.volumeId) : route.path;
+        const requests = requestsFor({ ...route, path }, world.components, known);
         for (const request of await fc.sample(requests, { seed: SEED, numRuns: REQUESTS_PER_ROUTE })) {
-          const { status, text } = await ask(route.method, request).catch((error) => ({
+          const { status, text } = await ask(route.method, request, volume?.token).catch((error) => ({
             status: 599,
             text: error.message,
           }));
           statuses[status] = (statuses[status] ?? 0) + 1;
-          const isExplained = status < 400 || text.startsWith(`{"code":${status},"message":"`);
+          const code = isContent ? '"[a-z_]+"' : status;
+          const isExplained = status < 400 || new RegExp(`^\\{"code":${code},"message":"`).test(text);
           if (status >= 500 || !isExplained) {
             failures.push(
               `${route.method} ${request.url.slice(0, 200)} ${request.body?.slice(0, 400)}: ${status} ${text}`,

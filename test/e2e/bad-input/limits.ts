@@ -30,6 +30,8 @@ export function limitTests(world) {
     ['variables', 400, /262144 bytes/, ...create({ envVars: pairs(4, 65_536) })],
     ['a policy', 400, /16384 bytes/, ...create({ network: { denyOut: Array(2000).fill('192.0.2.0/24') } })],
     ['a TTL', 400, /timeout.*31536000/, ...create({ timeout: 31_536_001 })],
+    ["a volume's name", 400, /name.*128/, 'POST', '/volumes', { name: 'x'.repeat(129) }],
+    ["a volume's size", 400, /sizeMB.*16777216/, 'POST', '/volumes', { name: 'large', sizeMB: 2 ** 24 + 1 }],
     ['forks', 400, /count.*100/, 'POST', `/sandboxes/${'a'.repeat(20)}/fork`, { count: 101 }],
   ])('past the limit on %s, the refusal states it', async ([, code, message, ...call]) => {
     const { status, body } = await world.server.api(...call);

@@ -32,7 +32,13 @@ const ACTIONS = {
     equal((await fetch(url, { method: 'POST', body })).status, 200);
     equal(await textAt(await sandbox.downloadUrl('signed')), 'uploaded');
     equal(await sandbox.files.read('signed'), 'uploaded');
-    await rejects(Volume.create('data'), /not supported/);
+  },
+
+  async volume() {
+    const volume = await Volume.create('by-domain');
+    await volume.writeFile('/file', 'text');
+    equal(await (await Volume.connect(volume.volumeId)).readFile('/file'), 'text');
+    equal(await Volume.destroy(volume.volumeId), true);
   },
 
   /** The current folder has `index.html`. */

@@ -74,7 +74,6 @@ export function sdks(world) {
     expect([await sandbox.isRunning(), await sandbox.kill()]).toEqual([false, false]);
     await expect(Sandbox.connect(sandboxId)).rejects.toBeInstanceOf(sdk.SandboxNotFoundError);
     await expect(Sandbox.create({ apiKey: 'e2b_00' })).rejects.toBeInstanceOf(sdk.AuthenticationError);
-    await expect(sdk.Volume.create('data')).rejects.toThrow(/not supported/);
   });
 
   for (const [flavour, tags] of PYTHON_FLAVOURS) {

@@ -76,8 +76,6 @@ async def main():
     equal([await done(sandbox.is_running()), await done(sandbox.kill())], [False, False])
     await raised(e2b.SandboxNotFoundException, lambda: Sandbox.connect(sandbox.sandbox_id))
     await raised(e2b.AuthenticationException, lambda: Sandbox.create(api_key="e2b_00"))
-    refusal = await raised(Exception, lambda: (e2b.AsyncVolume if IS_ASYNC else e2b.Volume).create("data"))
-    assert "not supported" in str(refusal), refusal
     print("done")
 
 

@@ -1,6 +1,6 @@
 // One of everything that a team can own. A feature that keeps state adds its own here.
 import { randomUUID } from 'node:crypto';
-import { Sandbox } from 'e2b';
+import { Sandbox, Volume } from 'e2b';
 import { expect } from 'vitest';
 import { randomId } from '../../../domain/ids.ts';
 import { DEFAULT_TEAM_ID } from '../../../domain/teams.ts';
@@ -89,6 +89,12 @@ export const KINDS = {
     return { id: (await ok(team, 'POST', '/secrets', { name, value: 'value' })).secretID, name };
   },
 
+  async volume(team) {
+    const volume = await Volume.create(freshName(), team.options);
+    await volume.writeFile('/file', 'text');
+    return { id: volume.volumeId, name: volume.name };
+  },
+
   async webhook(team) {
     const fields = {
       name: 'hook',
@@ -109,6 +115,7 @@ export const KIND_OF_PATH = [
   [/^(\/v2)?\/templates\//, 'template'],
   [/^\/imports\//, 'import'],
   [/^\/secrets\//, 'secret'],
+  [/^\/volumes\//, 'volume'],
   [/^\/events\/webhooks\//, 'webhook'],
   [/^(\/unstable)?\/teams\//, 'team'],
 ];
@@ -116,7 +123,7 @@ export const KIND_OF_PATH = [
 /** All that the owner sees of its things, and that stays the same by itself. */
 export async function viewsOf(team, { sandbox, paused, snapshot, template, waitingBuild, secret, webhook }) {
   const paths = [
-    ...['/v2/sandboxes', '/templates', '/secrets', '/events/webhooks'],
+    ...['/v2/sandboxes', '/templates', '/secrets', '/volumes', '/events/webhooks'],
     ...[sandbox, paused].flatMap(({ id }) => [`/sandboxes/${id}/steps`, `/events/sandboxes/${id}`]),
     ...[template, waitingBuild].map(({ id }) => `/templates/${id}`),
     `/templates/${template.id}/tags`,
