@@ -6,15 +6,16 @@ const HEARTBEAT_MS = 1_000;
 
 /**
  * Wraps an activity's work. It heartbeats, so that a dead worker's task is retried within seconds, and an `AenvError`
- * crosses to the workflow as a failure whose type is its kind.
+ * crosses to the workflow as a failure whose type is its kind. The heartbeats carry what the work last reported.
  */
 export const activity =
-  <Input, Output>(work: (input: Input, context: Context) => Promise<Output>) =>
+  <Input, Output>(work: (input: Input, context: Context, report: (progress: unknown) => void) => Promise<Output>) =>
   async (input: Input): Promise<Output> => {
     const context = Context.current();
-    const timer = setInterval(() => context.heartbeat(), HEARTBEAT_MS);
+    let progress: unknown;
+    const timer = setInterval(() => context.heartbeat(progress), HEARTBEAT_MS);
     try {
-      return await work(input, context);
+      return await work(input, context, (latest) => (progress = latest));
     } catch (error) {
       if (!(error instanceof AenvError)) throw error;
       const { message, kind } = error;

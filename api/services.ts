@@ -24,6 +24,7 @@ import { SandboxRecords } from '../store/sandbox-records.ts';
 import { TeamSecrets } from '../store/team-secrets.ts';
 import { VolumeRecords } from '../store/volumes.ts';
 import { Webhooks } from '../store/webhooks.ts';
+import { ExportService } from './exports/service.ts';
 import { AuditLog } from './http/audit.ts';
 import { Keyring } from './http/keyring.ts';
 import { Locator } from './proxy/locator.ts';
@@ -65,6 +66,7 @@ export interface Services extends ServiceOptions {
   catalogOf: (caller: Pick<Caller, 'team' | 'isRoot'>) => TeamCatalog;
   builds: BuildService;
   images: ImageTemplates;
+  exports: ExportService;
   registry: HostRegistry;
   fleet: Fleet;
   durable: DurableSnapshots;
@@ -128,6 +130,7 @@ export function createServices(options: ServiceOptions): Services {
     catalogOf: (caller) => new TeamCatalog(catalog, keyring, caller),
     builds,
     images: new ImageTemplates({ client, store, secret, builds }),
+    exports: new ExportService({ client, store, secret, placement, storage }),
     registry,
     fleet,
     durable,

@@ -17,8 +17,10 @@ async function holdingsOf(services: Services, team: Team): Promise<string[]> {
     countTemplates(services, team),
     volumes.list(team),
   ]);
+  const exports = (await services.exports.list(team)).filter(({ state, archive }) => state === 'running' || archive);
   const holdings: [count: number, what: string][] = [
     [starting.length + load.sandboxes + paused.length, `sandboxes (\`aenv team kill ${name}\`)`],
+    [exports.length, `exports or their archives (\`AENV_TEAM=${name} aenv export ls\`)`],
     [templates + runningBuilds, `templates or builds (\`AENV_TEAM=${name} aenv template ls\`)`],
     [snapshots, `snapshots (\`AENV_TEAM=${name} aenv snapshot ls\`)`],
     [stored.length, `volumes (\`AENV_TEAM=${name} aenv volume ls\`)`],
@@ -51,6 +53,7 @@ export async function removeTeam(services: Services, team: Team): Promise<void> 
     webhooks.removeTeam(team.id),
     storage.forget(team.id),
     volumes.records.removeIfEmpty(team.id),
+    services.exports.records.removeTeam(team.id),
   ]);
   // Last, so that a crash leaves a team to remove again, and nothing without an owner.
   await keyring.removeTeam(team);

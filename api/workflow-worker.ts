@@ -2,6 +2,7 @@ import { hostname } from 'node:os';
 import { ApplicationFailure } from '@temporalio/common';
 import { createBuildRecordActivities } from '../activities/build-records.ts';
 import { createCatalogActivities } from '../activities/catalog.ts';
+import { createExportRecordActivities } from '../activities/exports.ts';
 import { createFleetActivities } from '../activities/fleet.ts';
 import { createGcActivities } from '../activities/gc.ts';
 import type { RegistryActivities } from '../activities/images.ts';
@@ -54,6 +55,7 @@ function sharedActivities(services: Services): object {
     ...createIndexActivities(indexer),
     ...createBuildRecordActivities({ client, builds, logs: new BuildLogs(store), catalog, secret }),
     ...createImportActivities((...call) => pullAll(services, ...call)),
+    ...createExportRecordActivities(services.exports.records, meter),
     ...createRecoveryActivities(new SandboxRecords(store), durable),
     ...createGcActivities(collector, (graceMs) => collectVolumes(services, graceMs)),
     ...createFleetActivities({ client, registry, placement, durable, leaseMs: leaseMs(settings.hostLostSeconds) }),

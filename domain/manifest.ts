@@ -1,9 +1,10 @@
 import { z } from 'zod';
 import type { Drive } from './drives.ts';
-import { Layer } from './layer.ts';
+import { Layer, LayerId } from './layer.ts';
 import { Resources, Vmm } from './machine.ts';
 import { HostName, SnapshotId } from './names.ts';
 import { DRIVES_FORMAT, FORMAT, Format } from './record.ts';
+import { TeamId } from './teams.ts';
 import { VolumeMount } from './volumes.ts';
 
 export const MIB = 1024 * 1024;
@@ -11,14 +12,30 @@ export const MIB = 1024 * 1024;
 export const Environment = z.record(z.string(), z.string());
 export type Environment = z.infer<typeof Environment>;
 
+/** The image that a disk began as. */
+export const Origin = z.object({
+  /** The team that pulled it. No other learns its name. */
+  teamId: TeamId.optional(),
+  /** With the digest of its manifest. Absent unless it came from a registry. */
+  image: z.string().optional(),
+  /** The disk's layers up to this one hold the image, and nothing else. */
+  topLayer: LayerId,
+});
+export type Origin = z.infer<typeof Origin>;
+
 /** What a command gets unless it asks otherwise. */
 export const GuestConfig = z.object({
   user: z.string(),
   workdir: z.string().optional(),
   /** The image's variables. */
   env: Environment,
-  /** The variables given at create, encrypted. They win over the image's. */
+  /** The variables that builds have set and those given at create, encrypted. They win over the image's. */
   sealedEnv: z.string().optional(),
+  /** Once a sandbox has run: those of `sealedEnv` that builds have set, or empty text if there are none. */
+  sealedBuildEnv: z.string().optional(),
+  /** The image's `ContainerSettings` as builds have changed them, encrypted. */
+  sealedSettings: z.string().optional(),
+  origin: Origin.optional(),
   /** Its init is the image's systemd, which a boot starts again. */
   init: z.literal(true).optional(),
   /** The template was saved although its image's own command had failed. */
@@ -84,6 +101,12 @@ export const layersOf = ({ disk, drives = [], memory }: Manifest): Layer[] => [
   ...(memory?.layers ?? []),
   ...(memory?.modules?.layers ?? []),
 ];
+
+/** Undefined for a sandbox's snapshot from release 0.1.0, whose own variables cannot be told from its template's. */
+export function sealedBuildEnvOf({ guest, disk }: Manifest): string | undefined {
+  const mayBeMixed = guest.sealedEnv !== undefined && disk.at(-1)?.owner !== undefined;
+  return guest.sealedBuildEnv ?? (mayBeMixed ? undefined : (guest.sealedEnv ?? ''));
+}
 
 /** The manifest with `change` applied to each of its chains. */
 export async function mapChains(manifest: Manifest, change: (chain: Layer[]) => Promise<Layer[]>): Promise<Manifest> {

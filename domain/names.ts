@@ -33,5 +33,6 @@ export const sandboxWorkflowId = (id: string): string => `sandbox/${id}`;
 export const hostWorkflowId = (host: string): string => `host/${host}`;
 export const persistWorkflowId = (snapshotId: string): string => `snapshot/${snapshotId}`;
 export const importWorkflowId = (id: string): string => `import/${id}`;
+export const exportWorkflowId = (id: string): string => `export/${id}`;
 export const buildWorkflowId = (buildId: string): string => `build/${buildId}`;
 export const deliveryWorkflowId = (webhookId: string, eventId: string): string => `webhook/${webhookId}/${eventId}`;

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { ERROR_KINDS } from '../domain/errors.ts';
 import { HostedSandbox, HostHealth, HostReport, Offer, OfferRequest } from '../domain/hosts/host.ts';
 import { AwaitedCall, DiffRequest, Done, FileRequest, ReserveRequest, StartRequest } from '../domain/hosts/requests.ts';
+import { Origin } from '../domain/manifest.ts';
 import { Id, SnapshotId } from '../domain/names.ts';
 import { Metric } from '../domain/telemetry.ts';
 import { Diff, FilePart } from '../domain/timeline/changes.ts';
@@ -61,6 +62,9 @@ export const HOST_RPC = {
   },
   diff: { request: DiffRequest, response: Diff },
   readFile: { request: FileRequest, response: FilePart },
+
+  /** Null also if this host did not make the snapshot. */
+  snapshotOrigin: { request: z.object({ id: SnapshotId }), response: Origin.nullable() },
 
   // Volumes. Every host that serves them has the same folder.
 

@@ -25,6 +25,7 @@ import {
   setupOptions,
   toolchain,
   udevFiles,
+  umociProgram,
 } from '../test/support/toolchain.ts';
 import { validators } from '../test/support/validators.ts';
 import { cargoTests, staticChecks, vitest, type Check } from './checks.ts';
@@ -76,6 +77,7 @@ async function setUpTests(): Promise<void> {
   await validators();
   await udevFiles();
   await nfsTools();
+  await umociProgram();
   await ensurePackages(setupOptions, DOWNLOAD_PACKAGES); // For the tests of downloading.
   await workflowBundle(setupOptions.cacheDir);
 
@@ -94,7 +96,7 @@ async function setUpExtras(args: string[] = []): Promise<void> {
   const runs = (file: string): boolean => filters.length === 0 || filters.some((filter) => file.includes(filter));
   if (runs(INTERPRETER_TEST)) await ensureInterpreterLayers(setupOptions);
   if (runs('test/e2e/init.test.ts')) await systemdFiles();
-  if (runs('test/e2e/docker.test.ts')) await setUpStack();
+  if (runs('test/e2e/docker.test.ts') || runs('test/e2e/export.test.ts')) await setUpStack();
   if (runs(UBLK_TEST)) await ensureLabSystem(setupOptions);
   if (runs(UPGRADE_TEST) && !RELEASE_MISSING) await releaseProgram();
 }

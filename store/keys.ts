@@ -34,6 +34,11 @@ export const keys = {
   /** Empty objects whose names end in the ids of a template's builds, newest first. */
   templateBuilds: (templateId: string): string => `index/builds/${sharded(templateId)}/`,
   upload: (id: string): string => `uploads/${sharded(id)}`,
+  allExports: 'exports/',
+  exports: (teamId: string): string => `exports/${teamId}.json`,
+  /** Each attempt at an export writes an archive of its own. */
+  archives: (exportId: string): string => `archives/${sharded(exportId)}/`,
+  archive: (exportId: string, archiveId: string): string => `${keys.archives(exportId)}${archiveId}.tar`,
   /** Stands for a layer that is read from its registry, and lives as long as that layer would. */
   remoteLayer: (id: string): string => `remote-layers/${sharded(id)}.json`,
   /** The folder of all that is recorded of a sandbox. */

@@ -102,6 +102,8 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
     diff: (request, call) => inspector.diff(request, call.whileOpen()),
     readFile: (request, call) => inspector.read(request, call.whileOpen()),
 
+    snapshotOrigin: async ({ id }) => (await snapshots.find(id))?.guest.origin ?? null,
+
     ...volumeHandlers(host),
 
     pins: () => inventory.pins(),

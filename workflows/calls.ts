@@ -10,6 +10,7 @@ import {
 import type { BaseActivities } from '../activities/base.ts';
 import type { BuildStepActivities } from '../activities/build-steps.ts';
 import type { CatalogActivities } from '../activities/catalog.ts';
+import type { ExportActivities, ExportRecordActivities } from '../activities/exports.ts';
 import type { FleetActivities } from '../activities/fleet.ts';
 import type { HookActivities } from '../activities/hooks.ts';
 import type { ImageActivities } from '../activities/images.ts';
@@ -21,8 +22,14 @@ import { plainSummary } from '../domain/labels.ts';
 import { hostQueue } from '../domain/names.ts';
 import { messageOf } from '../util/errors.ts';
 
-type SharedActivities = FleetActivities & CatalogActivities & RecoveryActivities;
-type HostActivities = MachineActivities & HookActivities & PersistActivities & BaseActivities & ImageActivities & BuildStepActivities;
+type SharedActivities = FleetActivities & CatalogActivities & RecoveryActivities & ExportRecordActivities;
+type HostActivities = MachineActivities &
+  HookActivities &
+  PersistActivities &
+  BaseActivities &
+  ImageActivities &
+  BuildStepActivities &
+  ExportActivities;
 
 export const HEARTBEAT_TIMEOUT = '10s';
 

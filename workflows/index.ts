@@ -2,6 +2,7 @@ export { buildBaseTemplate } from './base-template.ts';
 export { convertLayer, inspectImage } from './build/images.ts';
 export { importImages } from './build/import.ts';
 export { buildTemplate } from './build/workflow.ts';
+export { exportSnapshot } from './export.ts';
 export { collectGarbage } from './gc.ts';
 export { watchOverHost } from './host.ts';
 export { persistSnapshot } from './persist.ts';

@@ -10,7 +10,7 @@ const MAX_WAITING = 10_000;
 const MAX_TEXT = 256;
 const HIDDEN = '[hidden]';
 /** Any other text may be a secret, as a value or in a URL, so a new route's fields are hidden until they are named here. */
-const SHOWN_TEXT = ['name', 'team'];
+const SHOWN_TEXT = ['name', 'team', 'image'];
 const ID_FIELD = /^id$|ID$/;
 
 type Action = Pick<Route, 'method' | 'path'>;

@@ -1,3 +1,4 @@
+import { exportRoutes } from '../exports/routes.ts';
 import { withOpenApi } from '../http/openapi.ts';
 import type { Route } from '../http/route.ts';
 import type { Services } from '../services.ts';
@@ -45,6 +46,7 @@ const GROUPS = [
   tagRoutes,
   buildRoutes,
   importRoutes,
+  exportRoutes,
   uploadRoutes,
   volumeRoutes,
   volumeContentRoutes,

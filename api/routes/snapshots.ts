@@ -73,17 +73,24 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
     template && isOfKind(entry.build, kind) && entry.tag === (onlyTag ?? entry.tag) ? { ...entry, template } : [],
   );
 
+/** A template or a checkpoint will do too. */
+export async function resolveSnapshot(
+  timeline: Services['timeline'],
+  visible: TeamCatalog,
+  text: string,
+): Promise<ResolvedTemplate> {
+  const reference = parseTemplateReference(text);
+  const found = (await timeline.resolve(visible.team, text)) ?? (reference && (await visible.resolve(reference)));
+  if (!found) throw snapshotNotFound(text);
+  return found;
+}
+
 /** Users' snapshots, which are templates. */
 export function snapshotRoutes(services: Services): Route[] {
   const { catalog, catalogOf, database, durable, sandboxes, storage, timeline, views } = services;
 
-  /** A template or a checkpoint will do too. */
-  async function resolve(visible: TeamCatalog, text: string): Promise<ResolvedTemplate> {
-    const reference = parseTemplateReference(text);
-    const found = (await timeline.resolve(visible.team, text)) ?? (reference && (await visible.resolve(reference)));
-    if (!found) throw snapshotNotFound(text);
-    return found;
-  }
+  const resolve = (visible: TeamCatalog, text: string): Promise<ResolvedTemplate> =>
+    resolveSnapshot(timeline, visible, text);
 
   /** That of one of the team's sandboxes, or else of what `resolve` finds. */
   async function snapshotToPersist(visible: TeamCatalog, id: string): Promise<SnapshotRef> {

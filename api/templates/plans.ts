@@ -206,7 +206,7 @@ async function stageSource(
 }
 
 async function dockerWork(build: DockerBuild, visible: TeamCatalog): Promise<Work> {
-  const { stages, init, startCmd, startMayFail, readyCmd, readyPort, secrets, force = false } = build;
+  const { stages, init, startCmd, startMayFail, readyCmd, readyPort, settings, secrets, force = false } = build;
   let count = 0;
   const planned: Work['stages'] = [];
   const parents: (Build | undefined)[] = [];
@@ -232,7 +232,7 @@ async function dockerWork(build: DockerBuild, visible: TeamCatalog): Promise<Wor
     mayFail: startMayFail || undefined,
     init: init ? ('always' as const) : undefined,
   };
-  return { stages: planned, drives: drivesFor(build.attachedDrives, parents.at(-1)), start, force, secrets };
+  return { stages: planned, drives: drivesFor(build.attachedDrives, parents.at(-1)), start, settings, force, secrets };
 }
 
 export async function workOf(

@@ -67,6 +67,11 @@ export class Api {
     await this.#call(method, path, body);
   }
 
+  /** An answer that is read as a stream. */
+  open(path: string, headers: Record<string, string>): Promise<IncomingMessage> {
+    return send(new URL(this.url + path), { method: 'GET', headers: { ...this.#headers, ...headers } });
+  }
+
   /** Every page. */
   list<T>(path: string, item: z.ZodType<T>, filters: Record<string, string | undefined> = {}): Promise<T[]> {
     return this.pages(path, z.array(item), filters);

@@ -11,6 +11,7 @@ const shell = () => import('./shell.ts');
 const transfer = () => import('./transfer.ts');
 const templates = () => import('./templates.ts');
 const snapshots = () => import('./snapshots.ts');
+const imageExports = () => import('./exports.ts');
 const timeline = () => import('./timeline.ts');
 const nodes = () => import('./nodes.ts');
 const keys = () => import('./keys.ts');
@@ -271,7 +272,7 @@ function addTimelineCommands(program: Command): void {
 }
 
 function addSnapshotCommands(program: Command): void {
-  const snapshot = program.command('snapshot').alias('snap').description('create, list and delete snapshots');
+  const snapshot = program.command('snapshot').alias('snap').description('create, list, export and delete snapshots');
   snapshot
     .command('create <id>')
     .description('save a sandbox as a snapshot that others can start from')
@@ -295,6 +296,33 @@ function addSnapshotCommands(program: Command): void {
     .alias('rm')
     .description('delete snapshots')
     .action(calling(snapshots, 'remove'));
+  snapshot
+    .command('export <snapshot> <destination>')
+    .description('write a snapshot, a template or a checkpoint as an OCI image, to a registry or a file.tar')
+    .option('--force', 'replace a tag that stands for another image, or the file')
+    .option('--tag <image>', "the image's name in the file (default: localhost/ and the file's name)")
+    .option('-d, --detach', 'do not wait for the export')
+    .addOption(seconds('stop waiting after this long'))
+    .action(calling(imageExports, 'start'));
+
+  const exported = program.command('export').description('list, follow and stop what `snapshot export` has begun');
+  exported
+    .command('list')
+    .alias('ls')
+    .description('list exports')
+    .addOption(output())
+    .action(calling(imageExports, 'list'));
+  exported
+    .command('watch <id> [file]')
+    .description('follow an export, and save its archive')
+    .option('--force', 'replace the file')
+    .addOption(seconds('stop waiting after this long'))
+    .action(calling(imageExports, 'watch'));
+  exported
+    .command('delete <id...>')
+    .alias('rm')
+    .description('cancel exports that run, or delete those that have ended and their archives')
+    .action(calling(imageExports, 'remove'));
 }
 
 function addVolumeCommands(program: Command): void {

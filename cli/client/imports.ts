@@ -1,11 +1,10 @@
 // Hands a list of images to the server, and follows its import.
 import { type ImportProgress, ImportView } from '../../domain/builds/import.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { parseImageReference } from '../../domain/images/reference.ts';
 import { type Api, poll, route } from './api.ts';
 import type { SubmitOptions } from './builds.ts';
 import { readImageList } from './image-list.ts';
-import { loginFor } from './logins.ts';
+import { loginsFor } from './logins.ts';
 import { note, print } from './output.ts';
 import { withProgress } from './progress.ts';
 import { resourceFields } from './resources.ts';
@@ -16,14 +15,6 @@ export interface ImportOptions extends Partial<SubmitOptions> {
 
 const countsOf = ({ pulled, present, failed }: ImportProgress): string =>
   `${pulled} pulled, ${present} already there, ${failed} failed`;
-
-async function loginsFor(images: string[]): Promise<object> {
-  const registries = Map.groupBy(images, (image) => parseImageReference(image).registry);
-  const logins = [];
-  for (const [registry, [first = '']] of registries)
-    logins.push([registry, await loginFor(first, process.env)] as const);
-  return Object.fromEntries(logins);
-}
 
 /** Leaving early does not stop the import. */
 export async function watch(api: Api, id: string, { timeout }: { timeout?: number }): Promise<void> {

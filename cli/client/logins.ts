@@ -19,3 +19,12 @@ export async function loginFor(
   if (!login) return undefined;
   return 'identityToken' in login ? { username: TOKEN_USER, password: login.identityToken } : login;
 }
+
+/** By registry. */
+export async function loginsFor(images: string[]): Promise<object> {
+  const registries = Map.groupBy(images, (image) => parseImageReference(image).registry);
+  const logins = [];
+  for (const [registry, [first = '']] of registries)
+    logins.push([registry, await loginFor(first, process.env)] as const);
+  return Object.fromEntries(logins);
+}

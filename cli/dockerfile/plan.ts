@@ -83,7 +83,7 @@ class Planner {
     if (!last) throw invalid(`${this.#file.name} has no stage "${target ?? ''}"; check --target.`);
     if (image !== undefined) this.#replaced = this.#rootOf(last);
     const { state } = await this.#build(last);
-    return { stages: this.#stages, ...commandsOf(state) };
+    return { stages: this.#stages, ...commandsOf(state), settings: state.settings };
   }
 
   #global(word: string): string {

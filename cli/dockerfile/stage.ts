@@ -1,5 +1,6 @@
 import type { DockerStep, InspectedImage } from '../../domain/builds/docker.ts';
 import { isProxyArg } from '../../domain/builds/variables.ts';
+import { type ContainerSettings, withChanges } from '../../domain/images/settings.ts';
 import { argvOf, healthArgv, runArgv } from './commands.ts';
 import { planCopy } from './copy.ts';
 import { type MountScope, planRunFlags } from './mounts.ts';
@@ -20,6 +21,8 @@ export interface StageState {
   health?: string[];
   /** The Dockerfile has named a command. An image's own, which is mostly a shell, is not started. */
   starts: boolean;
+  /** What it changes of its image's, for an export. */
+  settings?: ContainerSettings;
 }
 
 export const stateOf = ({ env, entrypoint, cmd, shell }: Omit<InspectedImage, 'image'>): StageState => ({
@@ -120,14 +123,9 @@ export class Stage {
       case 'VOLUME':
         // A container finds a folder there.
         for (const word of jsonForm(rest) ?? splitWords(rest, escape)) {
-          const from = { filesHash: await uploads.addItems([]) };
-          steps.push({
-            type: 'COPY',
-            label,
-            from,
-            sources: ['.'],
-            dest: `/${this.#required(keyword, word)}/`.replace(/\/+/g, '/'),
-          });
+          const [from, path] = [{ filesHash: await uploads.addItems([]) }, this.#required(keyword, word)];
+          steps.push({ type: 'COPY', label, from, sources: ['.'], dest: `/${path}/`.replace(/\/+/g, '/') });
+          this.#describe({ volumes: [path] });
         }
         return;
       case 'ARG':
@@ -137,7 +135,11 @@ export class Stage {
     }
   }
 
-  /** EXPOSE, LABEL, MAINTAINER and STOPSIGNAL describe an image, and change nothing in a sandbox. */
+  #describe(changes: ContainerSettings): void {
+    this.state.settings = withChanges(this.state.settings ?? {}, changes);
+  }
+
+  /** EXPOSE, LABEL and STOPSIGNAL change nothing in a sandbox, and MAINTAINER nothing at all. */
   #configure(instruction: Instruction): void {
     const { keyword, rest } = instruction;
     const { state } = this;
@@ -147,12 +149,24 @@ export class Stage {
     } else if (keyword === 'CMD') {
       state.cmd = argvOf(rest, state.shell);
       state.starts = this.#hasCmd = true;
+      this.#describe({ cmd: state.cmd });
     } else if (keyword === 'ENTRYPOINT') {
       state.entrypoint = argvOf(rest, state.shell);
       state.starts = true;
       if (!this.#hasCmd) state.cmd = [];
+      this.#describe({ entrypoint: state.entrypoint, cmd: state.cmd });
     } else if (keyword === 'HEALTHCHECK') {
       state.health = healthArgv(instruction, state.shell);
+    } else if (keyword === 'EXPOSE') {
+      const ports = splitWords(rest, this.#scope.escape).flatMap((word) => this.#literal(word).match(/\S+/g) ?? []);
+      this.#describe({ exposedPorts: ports.map((port) => (port.includes('/') ? port.toLowerCase() : `${port}/tcp`)) });
+    } else if (keyword === 'LABEL') {
+      const pairs = envPairs(rest, this.#scope.escape);
+      this.#describe({
+        labels: Object.fromEntries(pairs.map(([key, value]) => [this.#literal(key), this.#literal(value)])),
+      });
+    } else if (keyword === 'STOPSIGNAL') {
+      this.#describe({ stopSignal: this.#literal(rest) });
     }
   }
 

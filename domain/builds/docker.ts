@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { attachedDrives, DriveImage } from '../drives.ts';
+import { ContainerSettings, isSmallEnough } from '../images/settings.ts';
 import { BuildSecrets, FilesHash, FilesOrigin, MAX_MOUNTS, Mount } from './mounts.ts';
 
 export { FilesHash };
@@ -116,6 +117,8 @@ export const DockerBuild = z.strictObject({
   readyCmd: Command.optional(),
   /** A port that must accept a connection, for images with no tool that could check it. */
   readyPort: z.int().min(1).max(65_535).optional(),
+  /** What the Dockerfile changes of its image's. */
+  settings: ContainerSettings.refine(isSmallEnough, 'must be at most 256 KiB').optional(),
   force: z.boolean().optional(),
   /** For the steps that mount them. */
   secrets: BuildSecrets.optional(),

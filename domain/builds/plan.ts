@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { WantedDrive } from '../drives.ts';
 import type { Need } from '../hosts/placement.ts';
 import { RegistryCredentials } from '../images/credentials.ts';
+import { ContainerSettings } from '../images/settings.ts';
 import { Vmm } from '../machine.ts';
 import { SnapshotRef } from '../manifest.ts';
 import { TeamId } from '../teams.ts';
@@ -85,6 +86,7 @@ export const BuildPlan = z.object({
   /** They are attached after the last step. `inherited` stands for those of the template that it is built on. */
   drives: z.union([z.array(PlannedDrive).min(1), z.literal('inherited')]).optional(),
   start: StartPlan,
+  settings: ContainerSettings.optional(),
   /** Whether the start command runs again even if no step has changed. */
   force: z.boolean(),
   /** Present if it only starts its one stage's template again, on a host that can restore what `vmm` saves. */

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { ContainerSettings } from './settings.ts';
 
 /** Docker stops at 127. */
 export const MAX_IMAGE_LAYERS = 128;
@@ -20,6 +21,7 @@ export type ImageLayer = z.infer<typeof ImageLayer>;
 
 /** What an image does not set is empty or absent. */
 export const ImageConfig = z.object({
+  ...ContainerSettings.shape,
   env: z.record(z.string(), z.string()),
   workdir: z.string(),
   /** A name or a number, and perhaps `:` and a group. */

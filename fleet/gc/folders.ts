@@ -15,6 +15,7 @@ const itself = (key: string): string => key;
 
 /** The folders that are swept, each with the key whose mark keeps one of its objects. Nothing else is ever touched. */
 export const SWEPT_FOLDERS: Record<string, (key: string) => string> = {
+  'archives/': itself,
   'build-plans/': itself,
   'builds/': (key) => keys.build(key.split('/')[2] ?? ''),
   'cache/': itself,

@@ -3,6 +3,7 @@ import { isId, sandboxWorkflowId } from '../../domain/names.ts';
 import { isKey } from '../../store/key-rule.ts';
 import { keys } from '../../store/keys.ts';
 import { forEach, inParallel } from '../../util/streams.ts';
+import { markExports } from './exports.ts';
 import { idOf, SWEPT_FOLDERS } from './folders.ts';
 import { reviewHolds } from './holds.ts';
 import { hostFolder, type RemoteInventory } from './hosts.ts';
@@ -107,6 +108,8 @@ export async function mark(pass: Pass): Promise<(key: string) => boolean> {
   await markNames(pass);
   await markSandboxes(pass);
   await markPersists(pass);
+  // After names, since a snapshot may lose its name once its export has begun.
+  await markExports(pass);
   await markRecords(pass);
   await inParallel(hosts, async (host) => marks.addAll(await host.pins()));
   await markSnapshots(pass, new Set([...builders, ...doubts.makers]));

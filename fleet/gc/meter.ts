@@ -10,6 +10,7 @@ import { ownerOf } from '../../domain/teams.ts';
 import { Template } from '../../domain/template.ts';
 import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
 import { BASE_TEMPLATE_ID } from '../../store/catalog.ts';
+import { TeamExports, unexpired } from '../../store/exports.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { withoutSuperseded } from '../../store/versions.ts';
@@ -77,6 +78,7 @@ export class StorageMeter {
     if (await database.run((db) => getMeta(db, MEASURED))) return;
     const tally = await this.begin();
     await this.#addListed(tally, 'templates/');
+    for await (const key of this.#options.store.list(keys.allExports)) await this.#addExports(tally, idOf(key));
     await this.#addManifests(tally);
     await this.record(tally);
   }
@@ -86,6 +88,7 @@ export class StorageMeter {
     const tally = await this.begin(teamId);
     const owner = ownerOf({ id: teamId });
     for (const index of [keys.builtIndex(owner), keys.snapshotIndex(owner)]) await this.#addListed(tally, index);
+    await this.#addExports(tally, teamId);
     await this.#addManifests(tally);
     await this.#replace(tally, teamId);
   }
@@ -102,6 +105,11 @@ export class StorageMeter {
       if (sandbox) tally.addSandbox(sandbox, id);
       else await this.#addTemplates(tally, [BASE_TEMPLATE_ID]);
     });
+  }
+
+  /** Adds a team's archives, as `addTemplate` does. */
+  addExports(teamId: string): Promise<void> {
+    return this.#add((tally) => this.#addExports(tally, teamId));
   }
 
   async #add(addHolders: (tally: Tally) => Promise<void>): Promise<void> {
@@ -157,6 +165,11 @@ export class StorageMeter {
       const tags = await Promise.all(template.tags.map((entry) => withoutSuperseded(store, entry)));
       tally.addTemplate({ ...template, tags });
     });
+  }
+
+  async #addExports(tally: Tally, teamId: string): Promise<void> {
+    const record = await new Doubts().read(this.#options.store, keys.exports(teamId), TeamExports, () => undefined);
+    for (const each of unexpired(record?.exports)) tally.addExport(teamId, each);
   }
 
   async #addManifests(tally: Tally): Promise<void> {

@@ -1,4 +1,5 @@
 import { type Hold, PLATFORM } from '../../db/stored-objects.ts';
+import type { Export } from '../../domain/exports.ts';
 import { layersOf, type Manifest } from '../../domain/manifest.ts';
 import { CLIENT_STATE, type Sandbox } from '../../domain/sandbox.ts';
 import { teamIdOf } from '../../domain/teams.ts';
@@ -20,7 +21,7 @@ interface Holder extends Hold {
 const precedes = (a: Holder, b: Holder): boolean =>
   (KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind) || a.since - b.since) < 0;
 
-/** Works out which layers and VMM states each team holds. Add the holders first, and then their manifests. */
+/** Works out which layers, VMM states and archives each team holds. Add the holders first, and then their manifests. */
 export class Tally {
   readonly begunAt = Date.now();
   /** By team, and then by key. */
@@ -65,19 +66,29 @@ export class Tally {
     if (facts.checkpoints) this.#checkpointed.set(facts.id, holder);
   }
 
+  addExport(teamId: string, { id, templateId, archive, createdAt }: Export): void {
+    const holder: Holder = { teamId, templateId, kind: 'private', since: Date.parse(createdAt) };
+    if (archive) this.#heldBy(teamId).set(keys.archive(id, archive.id), holder);
+  }
+
   /** One that no holder names is ignored. */
   addManifest(manifest: Manifest): void {
     const objects = layersOf(manifest).map(({ id }) => keys.layer(id));
     if (manifest.memory) objects.push(keys.vmmState(manifest.id));
     const sandbox = this.#checkpointed.get(sandboxOfUnnumbered(manifest.id) ?? '');
     for (const holder of [...(this.#bySnapshot.get(manifest.id) ?? []), ...(sandbox ? [sandbox] : [])]) {
-      const held = this.held.get(holder.teamId) ?? new Map<string, Holder>();
-      this.held.set(holder.teamId, held);
+      const held = this.#heldBy(holder.teamId);
       for (const key of objects) {
         const other = held.get(key);
         if (!other || precedes(holder, other)) held.set(key, holder);
       }
     }
+  }
+
+  #heldBy(teamId: string): Map<string, Holder> {
+    const held = this.held.get(teamId) ?? new Map<string, Holder>();
+    this.held.set(teamId, held);
+    return held;
   }
 
   #hold(snapshotId: string, holder: Holder): void {

@@ -25,6 +25,13 @@ export const TRUST_VARIABLES = {
   NODE_EXTRA_CA_CERTS: CERTIFICATE,
 };
 
+/** What an image without a bundle gets, before the authority. */
+export const publicAuthorities = (): string => rootCertificates.join('\n');
+
+/** The bundles that a sandbox's own variables name. */
+export const namedBundles = (env: Partial<Record<string, string>>): string[] =>
+  Object.keys(TRUST_VARIABLES).flatMap((name) => (env[name]?.startsWith('/') ? env[name] : []));
+
 /** Undefined for what is not there, or is of another kind. */
 const unlessAbsent = <T>(call: Promise<T>): Promise<T | undefined> =>
   call.catch((error: unknown) => {
@@ -56,14 +63,14 @@ export async function installTrust(
     return bytes.toString('latin1');
   }
 
-  const named = Object.keys(TRUST_VARIABLES).flatMap((name) => (env[name]?.startsWith('/') ? env[name] : []));
+  const named = namedBundles(env);
   const paths = [
     ...new Set([CERTIFICATE, BUNDLE, ...OTHER_BUNDLES, ...named, ...(await certifiBundles(agent, signal))]),
   ];
   // All are read before any is written, since several may be links to one file.
   const bundles = new Map(await Promise.all(paths.map(async (path) => [path, await read(path)] as const)));
   // The variables name this bundle, so it must hold the public authorities too.
-  const publicOnes = OTHER_BUNDLES.map((path) => bundles.get(path)).find(Boolean) ?? rootCertificates.join('\n');
+  const publicOnes = OTHER_BUNDLES.map((path) => bundles.get(path)).find(Boolean) ?? publicAuthorities();
 
   for (const [path, found] of bundles) {
     const text = path === CERTIFICATE ? '' : (found ?? (path === BUNDLE ? publicOnes : undefined));

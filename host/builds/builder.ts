@@ -2,11 +2,22 @@ import { sourceStageOf, type PlannedAction } from '../../domain/builds/plan.ts';
 import { type BuildSize, FINAL_STEP } from '../../domain/builds/record.ts';
 import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
+import { withChanges } from '../../domain/images/settings.ts';
 import type { Resources } from '../../domain/machine.ts';
 import { type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { type Owned, scopeOf } from '../../domain/teams.ts';
 import { AgentError, isAgentError } from '../agent/errors.ts';
-import { addedVariables, cacheDisk, cacheKey, diskOf, layerIdsOf, saveDisk, saveResized } from './disks.ts';
+import {
+  addedVariables,
+  cacheDisk,
+  cacheKey,
+  containerSettings,
+  diskOf,
+  layerIdsOf,
+  saveDisk,
+  saveResized,
+  withVariables,
+} from './disks.ts';
 import { attachDrives, type Attachment } from './drives.ts';
 import { type GuestAccess, residueOf, type Settings, type StepContext } from './guest.ts';
 import { startInit } from './init.ts';
@@ -136,7 +147,14 @@ export class Builder {
       const cached = step.force ? undefined : await cache.disk(key);
       if (cached) {
         log.write(`CACHED ${step.title}`);
-        await saveDisk(this.#tools, snapshotId, cached, plan.size);
+        // Another image may have the same layers.
+        const { origin, sealedSettings } = from.guest;
+        await saveDisk(
+          this.#tools,
+          snapshotId,
+          { ...cached, guest: { ...cached.guest, origin, sealedSettings } },
+          plan.size,
+        );
         return {};
       }
       const own = this.#holding(request.from, from);
@@ -186,7 +204,8 @@ export class Builder {
     const { resources } = from;
     const drives = resources.drives ? [resources.drives, layerIdsOf(from)] : [];
     const work = [resources.cpuCount, resources.memoryMiB, plan.start, platform, ...scopeOf(plan), ...drives];
-    const key = cacheKey(secret, diskOf(from), work);
+    const settings = withChanges(containerSettings(secret, from.guest), plan.settings ?? {});
+    const key = cacheKey(secret, diskOf(from), [...work, settings, from.guest.origin?.image?.split('@')[1]]);
     if (await snapshots.find(snapshotId)) return { snapshotId, resources, cacheKey: key };
 
     return logs.during(buildId, FINAL_STEP, async (log): Promise<FinishAnswer> => {
@@ -208,7 +227,13 @@ export class Builder {
         );
         log.write('Taking the snapshot');
         const capture = { id: own.id, epoch: 1, operation, snapshotId, memory: true, stop: true };
-        await supervisor.capture({ ...capture, guest: { ...from.guest, init, startFailed: hasFailed || undefined } });
+        const guest = {
+          ...from.guest,
+          init,
+          startFailed: hasFailed || undefined,
+          sealedSettings: secret.encrypt(settings),
+        };
+        await supervisor.capture({ ...capture, guest });
       });
       return done ? { snapshotId, resources, cacheKey: key } : { boot: 'own', died: true };
     });
@@ -265,10 +290,9 @@ export class Builder {
   ): Promise<void> {
     const { secret, supervisor } = this.#tools;
     const guest: GuestConfig = {
-      ...from.guest,
+      ...(variables ? withVariables(secret, from.guest, variables) : from.guest),
       user: user ?? from.guest.user,
       workdir: workdir ?? undefined,
-      ...(variables && { sealedEnv: secret.encrypt({ ...addedVariables(secret, from.guest), ...variables }) }),
     };
     if (wrote) await supervisor.capture({ id, epoch: 1, operation, snapshotId, memory: false, stop: false, guest });
     else await saveDisk(this.#tools, snapshotId, { ...diskOf(from), guest }, size);

@@ -1,6 +1,7 @@
 // A build goes from one disk-only snapshot on its host to the next.
 import { randomUUID } from 'node:crypto';
 import type { BuildSize } from '../../domain/builds/record.ts';
+import { ContainerSettings } from '../../domain/images/settings.ts';
 import { Environment, type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
@@ -22,6 +23,17 @@ export const layerIdsOf = ({ disk, drives = [] }: Pick<Manifest, 'disk' | 'drive
 
 export const addedVariables = (secret: ClusterSecret, { sealedEnv }: GuestConfig): Environment =>
   sealedEnv === undefined ? {} : secret.decrypt(sealedEnv, Environment);
+
+export const containerSettings = (secret: ClusterSecret, { sealedSettings }: GuestConfig): ContainerSettings =>
+  sealedSettings === undefined ? {} : secret.decrypt(sealedSettings, ContainerSettings);
+
+/** `guest` once a step has set these. */
+export function withVariables(secret: ClusterSecret, guest: GuestConfig, variables: Environment): GuestConfig {
+  const added = (sealed: string | undefined): string =>
+    secret.encrypt({ ...(sealed && secret.decrypt(sealed, Environment)), ...variables });
+  const sealedBuildEnv = guest.sealedBuildEnv === undefined ? undefined : added(guest.sealedBuildEnv);
+  return { ...guest, sealedEnv: added(guest.sealedEnv), sealedBuildEnv };
+}
 
 /** Names the result of doing `work` on a disk. It is keyed, because a plain hash would let secrets be guessed. */
 export function cacheKey(secret: ClusterSecret, from: CachedDisk, work: unknown): string {

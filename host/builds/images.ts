@@ -12,6 +12,7 @@ import {
   shortDigest,
 } from '../../domain/images/image.ts';
 import { formatImageReference, parseImageReference } from '../../domain/images/reference.ts';
+import { withChanges } from '../../domain/images/settings.ts';
 import type { Layer, LayerId } from '../../domain/layer.ts';
 import { type GuestConfig, MIB } from '../../domain/manifest.ts';
 import { type Owned, scopeOf } from '../../domain/teams.ts';
@@ -77,6 +78,10 @@ const conversionName = (digest: Digest | undefined, parent: Layer[], scope: stri
 
 /** Where the teams other than `default` leave their conversions for each other. */
 const ANY_TEAM = ['any-team'];
+
+/** An archive may give its image any name, so only a registry's counts. */
+const pinnedName = ({ name, digest, rootDigest }: SealedImage): string | undefined =>
+  rootDigest && formatImageReference({ ...parseImageReference(name), tag: undefined, digest });
 
 const mib = (bytes: number): string => (bytes / MIB).toFixed(1);
 
@@ -175,12 +180,16 @@ export class Images {
   /** Saves an image's layers as a disk of the build's size, with the settings that Docker would give a container. */
   async saveDisk(buildId: string, snapshotId: string, layers: Layer[], image?: SealedImage): Promise<void> {
     const { builds, secret } = this.#tools;
-    const { size } = await builds.plan(buildId);
-    const { env, user, workdir } = image ? secret.decrypt(image.sealedConfig, ImageConfig) : NO_CONFIG;
+    const { size, teamId } = await builds.plan(buildId);
+    const config = image ? secret.decrypt(image.sealedConfig, ImageConfig) : NO_CONFIG;
+    const { env, user, workdir } = config;
+    const topLayer = layers.at(-1)?.id;
     const guest: GuestConfig = {
       env,
       user: user || 'root',
       workdir: workdir.startsWith('/') ? workdir : `/${workdir}`,
+      sealedSettings: secret.encrypt(withChanges(config, {})),
+      origin: topLayer === undefined ? undefined : { teamId, image: image && pinnedName(image), topLayer },
     };
     await this.#saveSized({ snapshotId, size }, { disk: layers, guest }, image, size.diskMiB ?? DEFAULT_DISK);
   }

@@ -31,7 +31,8 @@ export interface Authorization {
 
 export interface ChallengeContext {
   http: Pick<Http, 'send'>;
-  repository: string;
+  /** Such as `repository:app:pull`. */
+  scopes: string[];
   login: Login | undefined;
 }
 
@@ -57,13 +58,15 @@ const basicHeader = (login: Login | undefined): string | undefined =>
     : undefined;
 
 function requestToken(realm: URL, service: string | undefined, context: ChallengeContext): Promise<HttpResponse> {
-  const { http, repository, login } = context;
-  const wanted = { ...(service && { service }), scope: `repository:${repository}:pull` };
+  const { http, scopes, login } = context;
+  const wanted = { ...(service && { service }), scope: scopes.join(' ') };
   if (login && 'identityToken' in login) {
     const grant = { grant_type: 'refresh_token', refresh_token: login.identityToken, client_id: 'aenv' };
     return http.send(realm, { form: new URLSearchParams({ ...grant, ...wanted }) });
   }
-  for (const [name, value] of Object.entries(wanted)) realm.searchParams.set(name, value);
+  if (service) realm.searchParams.set('service', service);
+  realm.searchParams.delete('scope');
+  for (const scope of scopes) realm.searchParams.append('scope', scope);
   return http.send(realm, { authorization: basicHeader(login) });
 }
 

@@ -1,6 +1,6 @@
 // Runs `aenv-convert`, whose commands native/crates/convert/src/main.rs lists.
 import { pipeline } from 'node:stream/promises';
-import { execa } from 'execa';
+import { execa, type Result } from 'execa';
 import { z } from 'zod';
 import { AenvError, ERROR_KINDS } from '../../domain/errors.ts';
 import { quoted } from '../../domain/images/reference.ts';
@@ -36,8 +36,14 @@ export async function runConverter(call: ConverterCall, args: string[], input?: 
   const result = await child;
   signal?.throwIfAborted();
   if (broken) throw broken.error;
+  return answerOf(failure, result);
+}
 
-  const answer = parseJson(result.stdout);
+type Ending = Pick<Result, 'failed' | 'code' | 'signal' | 'exitCode'> & { stdout: string; stderr: string };
+
+/** The last line that the program printed, unless that or its end says that it failed. */
+export function answerOf(failure: string, result: Ending): unknown {
+  const answer = parseJson(result.stdout.slice(result.stdout.lastIndexOf('\n') + 1));
   const refusal = Refusal.safeParse(answer).data?.failure;
   if (refusal) throw new AenvError(refusal.kind, `${failure}: ${refusal.reason}.`);
   if (!result.failed) return answer;

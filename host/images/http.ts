@@ -1,5 +1,6 @@
 // Single HTTP exchanges with registries, their token services and their storage.
 import { isIP } from 'node:net';
+import { Readable } from 'node:stream';
 import { LRUCache } from 'lru-cache';
 import { Agent, EnvHttpProxyAgent, request, type Dispatcher } from 'undici';
 import { z } from 'zod';
@@ -15,6 +16,10 @@ import type { Chunks } from './source.ts';
 
 const MAX_REDIRECTS = 10;
 const REDIRECTS = [301, 302, 303, 307, 308];
+/** The others would turn a write into a read. */
+const REDIRECTS_OF_WRITES = [307, 308];
+/** A registry may copy a large blob within its storage before it answers. */
+const COMMIT_MS = 600_000;
 const TRANSIENT = [408, 425, 500, 502, 503, 504, 520, 521, 522, 523, 524];
 const MAX_ERROR_BYTES = 64 << 10;
 const CHECKED_HOSTS = { max: 1_000, ttl: 10_000 };
@@ -23,10 +28,12 @@ const ErrorBody = z.object({ errors: z.array(z.object({ message: z.string() })) 
 
 export interface HttpRequest {
   /** @default GET */
-  method?: 'HEAD';
+  method?: 'HEAD' | 'POST' | 'PUT' | 'DELETE';
   headers?: Record<string, string>;
   /** Goes only to the origin that was asked first. */
   authorization?: string;
+  /** Called again for each redirect. */
+  body?: () => Chunks | Buffer;
   /** Makes the request a POST, which is not redirected. */
   form?: URLSearchParams;
   /** The name of a team that may reach only public addresses. */
@@ -68,11 +75,14 @@ function networkError({ host }: URL, cause: unknown): AenvError {
 
 function refusal({ host }: URL, team: string, why: string): AenvError {
   const remedy = `the operator allows that with \`aenv team set ${team} --private-registries\``;
-  return new AenvError('forbidden', `${host} ${why}, and team ${team} may pull only from public ones; ${remedy}.`);
+  return new AenvError('forbidden', `${host} ${why}, and team ${team} may use only public ones; ${remedy}.`);
 }
 
 /** For a status that the caller has no better words for. It uses up the body. */
-export async function statusError(response: HttpResponse): Promise<AenvError> {
+export async function statusError(
+  response: HttpResponse,
+  remedy = 'check that it is a container registry and holds the image',
+): Promise<AenvError> {
   const { status, url } = response;
   const body = await collect(response.body, MAX_ERROR_BYTES).catch(() => undefined);
   const said = ErrorBody.safeParse(parseJson(body ?? '')).data?.errors[0]?.message;
@@ -82,7 +92,7 @@ export async function statusError(response: HttpResponse): Promise<AenvError> {
     return new RetryLater(`${answer}; wait for its rate limit, give credentials or use a mirror.`, retryAfter);
   }
   if (TRANSIENT.includes(status)) return new RetryLater(`${answer}; try again later.`, retryAfter);
-  return new AenvError('failed', `${answer}; check that it is a container registry and holds the image.`);
+  return new AenvError('failed', `${answer}; ${remedy}.`);
 }
 
 export class Http {
@@ -109,11 +119,12 @@ export class Http {
 
   async send(first: URL, options: HttpRequest): Promise<HttpResponse> {
     let { authorization } = options;
+    const followed = (options.method ?? 'HEAD') === 'HEAD' ? REDIRECTS : REDIRECTS_OF_WRITES;
     for (let url = first, redirects = 0; redirects <= MAX_REDIRECTS; redirects++) {
       if (url.origin !== first.origin) authorization = undefined;
       const response = await this.#exchange(url, { ...options, authorization });
       const location = response.header('location');
-      if (!REDIRECTS.includes(response.status) || location === undefined || options.form) return response;
+      if (!followed.includes(response.status) || location === undefined || options.form) return response;
       await response.discard();
       url = followLink(url, location);
     }
@@ -146,10 +157,15 @@ export class Http {
       if (error instanceof PrivateAddress) throw refusal(url, team ?? '', 'is at a private address');
       throw error instanceof AenvError ? error : networkError(url, error);
     };
+    const dispatcher = await this.#dispatcherFor(url, team).catch(fail);
+    const content = options.body?.();
     const response = await request(url, {
-      dispatcher: await this.#dispatcherFor(url, team).catch(fail),
+      dispatcher,
       method: form ? 'POST' : (method ?? 'GET'),
-      body: form?.toString(),
+      body:
+        form?.toString() ??
+        (Buffer.isBuffer(content) ? content : content && Readable.from(content, { objectMode: false })),
+      headersTimeout: content && COMMIT_MS,
       headers: {
         'user-agent': 'aenv',
         ...headers,

@@ -16,6 +16,7 @@ export const MANIFEST_TYPES = [
 
 const Text = z.string().nullish();
 const Texts = z.array(z.string()).nullish();
+const Keys = z.record(z.string(), z.unknown()).transform(Object.keys).optional().catch(undefined);
 
 export const Descriptor = ImageBlob.extend({
   mediaType: z.string().max(255).default(''),
@@ -36,7 +37,14 @@ export const Config = z.object({
   os: Text,
   architecture: Text,
   config: z
-    .object({ Env: Texts, WorkingDir: Text, User: Text, Entrypoint: Texts, Cmd: Texts, Shell: Texts, OnBuild: Texts })
+    .object({
+      ...{ Env: Texts, WorkingDir: Text, User: Text, Entrypoint: Texts, Cmd: Texts, Shell: Texts, OnBuild: Texts },
+      // No sandbox needs these, so a malformed one does not fail a pull.
+      ExposedPorts: Keys,
+      Volumes: Keys,
+      Labels: z.record(z.string(), z.string()).optional().catch(undefined),
+      StopSignal: z.string().optional().catch(undefined),
+    })
     .nullish(),
   rootfs: z.object({ diff_ids: z.array(ImageBlob.shape.digest).nullish() }),
 });

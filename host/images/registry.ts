@@ -3,11 +3,12 @@ import type { RegistryCredentials } from '../../domain/images/credentials.ts';
 import { DOCKER_HUB, type ImageReference } from '../../domain/images/reference.ts';
 import type { Puller } from '../../domain/teams.ts';
 import { loginOf } from './credentials.ts';
-import { dockerLogin } from './docker-config.ts';
+import { dockerLogin, type Login } from './docker-config.ts';
 import { endpointOf, parseMirror, type Endpoint } from './endpoint.ts';
 import { Http } from './http.ts';
 import { ManifestCache } from './manifest-cache.ts';
 import { RegistrySource } from './registry-source.ts';
+import { RegistryTarget } from './registry-target.ts';
 import { Repository, type RepositoryOptions } from './repository.ts';
 import { DEFAULT_RETRY, type RetryPolicy } from './retry.ts';
 import { digestOf } from './source.ts';
@@ -30,6 +31,8 @@ export interface RegistryClientOptions {
 export interface Registries {
   /** Cheap, and sends nothing. Without `credentials`, those in Docker's config are used if the team may. */
   source(reference: ImageReference, credentials?: RegistryCredentials): RegistrySource;
+  /** No team pushes with a login of the host's, which was put there to read with, nor to the mirror. */
+  target(reference: ImageReference, login?: Login): RegistryTarget;
 }
 
 /** Make one for the process: it holds the connections, the tokens and the manifests. */
@@ -47,11 +50,24 @@ export class RegistryClient {
   }
 
   for(puller: Puller): Registries {
-    return { source: (reference, credentials) => this.#source(puller, reference, credentials) };
+    return {
+      source: (reference, credentials) => this.#source(puller, reference, credentials),
+      target: (reference, login) => this.#target(puller, reference, login),
+    };
   }
 
   close(): Promise<void> {
     return this.#http.close();
+  }
+
+  #target({ name, privateRegistries }: Puller, reference: ImageReference, login?: Login): RegistryTarget {
+    const publicOnlyFor = privateRegistries ? undefined : name;
+    const send: Http['send'] = (url, request) => this.#http.send(url, { ...request, publicOnlyFor });
+    const options = { http: { send }, endpoint: endpointOf(reference), findLogin: () => Promise.resolve(login) };
+    return new RegistryTarget(reference, {
+      open: (mountFrom) => new Repository({ ...options, push: { mountFrom } }),
+      retry: { ...DEFAULT_RETRY, ...this.#options.retry },
+    });
   }
 
   #source(puller: Puller, reference: ImageReference, credentials?: RegistryCredentials): RegistrySource {

@@ -11,6 +11,11 @@ export interface RepositoryRequest extends Pick<HttpRequest, 'method' | 'headers
   missing: string;
 }
 
+export interface WriteRequest extends Pick<HttpRequest, 'method' | 'headers' | 'body' | 'signal'> {
+  /** Below the repository, or where the registry wants an upload. */
+  path: string | URL;
+}
+
 export interface RepositoryOptions {
   http: Pick<Http, 'send'>;
   endpoint: Endpoint;
@@ -18,6 +23,8 @@ export interface RepositoryOptions {
   findLogin: () => Promise<Login | undefined>;
   /** The name of a team that may not use the host's logins. */
   noHostLoginsFor?: string;
+  /** It asks to push too, and to read that repository of the same registry. */
+  push?: { mountFrom?: string };
 }
 
 /** One repository as one login sees it: what it has learnt is never used for another. */
@@ -26,6 +33,7 @@ export class Repository {
   readonly #endpoint: Endpoint;
   readonly #findLogin: () => Promise<Login | undefined>;
   readonly #noHostLoginsFor: string | undefined;
+  readonly #push: RepositoryOptions['push'];
   /** Where the registry last redirected each path. Going straight there halves the cost of a range read. */
   readonly #shortcuts = new Map<string, URL>();
   #protocol: string;
@@ -33,7 +41,8 @@ export class Repository {
   #authorizing: Promise<void> | undefined;
   #hasLogin = false;
 
-  constructor({ http, endpoint, findLogin, noHostLoginsFor }: RepositoryOptions) {
+  constructor({ http, endpoint, findLogin, noHostLoginsFor, push }: RepositoryOptions) {
+    this.#push = push;
     this.#http = http;
     this.#endpoint = endpoint;
     this.#findLogin = findLogin;
@@ -52,11 +61,22 @@ export class Repository {
       await response.discard();
       throw new AenvError('not-found', request.missing);
     }
-    if ([401, 403].includes(response.status) && this.#isOwn(response)) {
-      await response.discard();
-      throw this.#denied();
-    }
-    throw await statusError(response);
+    throw await this.#failure(response);
+  }
+
+  /** One attempt, which succeeds or throws. Its answer's body has been dropped. */
+  async write(request: WriteRequest): Promise<HttpResponse> {
+    const response = await this.#sendAuthorized(request);
+    if (response.status >= 300)
+      throw await this.#failure(response, 'check that it is a registry that takes OCI images');
+    await response.discard();
+    return response;
+  }
+
+  async #failure(response: HttpResponse, remedy?: string): Promise<AenvError> {
+    if (![401, 403].includes(response.status) || !this.#isOwn(response)) return statusError(response, remedy);
+    await response.discard();
+    return this.#denied();
   }
 
   #url(path: string): URL {
@@ -70,6 +90,10 @@ export class Repository {
   #denied(): AenvError {
     // Not `unauthenticated`, which a client would take to be about its API key.
     const { host, repository } = this.#endpoint;
+    if (this.#push) {
+      const remedy = this.#hasLogin ? 'check the login and the name' : 'give a login, as with `docker login`';
+      return new AenvError('invalid', `${host} refused a push to ${repository}; ${remedy}.`);
+    }
     const team = this.#noHostLoginsFor;
     // Whether the host has a login for it is not the team's to learn.
     const more = team
@@ -91,7 +115,7 @@ export class Repository {
     return undefined;
   }
 
-  async #sendAuthorized(request: RepositoryRequest): Promise<HttpResponse> {
+  async #sendAuthorized(request: WriteRequest): Promise<HttpResponse> {
     if (this.#authorization && this.#authorization.expiresAt < Date.now()) this.#authorization = undefined;
     const tried = this.#authorization;
     let response = await this.#send(request, tried);
@@ -112,13 +136,18 @@ export class Repository {
   async #authorize(refusal: HttpResponse): Promise<void> {
     const login = await this.#findLogin();
     this.#hasLogin = login !== undefined;
-    const { repository } = this.#endpoint;
-    this.#authorization = await answerChallenge(refusal, { http: this.#http, repository, login });
+    const scopes = [`repository:${this.#endpoint.repository}:${this.#push ? 'pull,push' : 'pull'}`];
+    if (this.#push?.mountFrom) scopes.push(`repository:${this.#push.mountFrom}:pull`);
+    this.#authorization = await answerChallenge(refusal, { http: this.#http, scopes, login });
     if (!this.#authorization) throw this.#denied();
   }
 
-  async #send(request: RepositoryRequest, authorization: Authorization | undefined): Promise<HttpResponse> {
+  async #send(request: WriteRequest, authorization: Authorization | undefined): Promise<HttpResponse> {
     const { path, ...options } = request;
+    if (path instanceof URL) {
+      const isOwn = path.origin === this.#url('').origin;
+      return this.#http.send(path, { ...options, authorization: isOwn ? authorization?.header : undefined });
+    }
     const url = this.#url(path);
     try {
       return await this.#http.send(url, { ...options, authorization: authorization?.header });

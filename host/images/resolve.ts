@@ -8,6 +8,7 @@ import {
   type ResolvedImage,
 } from '../../domain/images/image.ts';
 import { quoted } from '../../domain/images/reference.ts';
+import { isSmallEnough } from '../../domain/images/settings.ts';
 import {
   AnyManifest,
   Config,
@@ -22,8 +23,6 @@ import {
 import { digestMismatch, digestOf } from './source.ts';
 
 const MAX_INDEX_DEPTH = 4;
-/** A resolved image is copied into histories, whose payloads are bounded. */
-const MAX_SETTINGS_BYTES = 256 << 10;
 /** Oldest first, because that runs on the most hosts. */
 const AMD64_VARIANTS = ['', 'v1', 'v2', 'v3', 'v4'];
 const CONFIG_TYPES = [
@@ -127,7 +126,10 @@ function settingsOf(name: string, { config }: Config): ImageConfig {
     shell: config?.Shell ?? undefined,
     onBuild: config?.OnBuild ?? undefined,
   };
-  if (Buffer.byteLength(JSON.stringify(settings)) <= MAX_SETTINGS_BYTES) return settings;
+  const { ExposedPorts: exposedPorts, Volumes: volumes, Labels: labels, StopSignal: stopSignal } = config ?? {};
+  const described = { ...settings, exposedPorts, volumes, stopSignal };
+  const fitting = [{ ...described, labels }, described, settings].find(isSmallEnough);
+  if (fitting) return fitting;
   throw new AenvError('invalid', `The variables and command of ${name} pass 256 KiB; move the large ones into files.`);
 }
 

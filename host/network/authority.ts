@@ -81,10 +81,15 @@ export class Authority {
     this.#serverKey = privateKey.export({ type: 'pkcs8', format: 'pem' }).toString();
   }
 
-  /** Whether a PEM bundle has the certificate, whichever process signed it. */
-  isIn(bundle: string): boolean {
+  /** Some lines of the certificate, which are the same whichever process signed it. */
+  get mark(): string {
     // The first line has the length, and these go on to beyond the public key.
-    return bundle.includes(this.certificate.split('\n').slice(2, 7).join('\n'));
+    return this.certificate.split('\n').slice(2, 7).join('\n');
+  }
+
+  /** Whether a PEM bundle has the certificate. */
+  isIn(bundle: string): boolean {
+    return bundle.includes(this.mark);
   }
 
   /** What a TLS server needs for that name. */

@@ -1,4 +1,4 @@
-import { Environment, type GuestConfig } from '../../domain/manifest.ts';
+import { Environment, type GuestConfig, type Manifest, sealedBuildEnvOf } from '../../domain/manifest.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { type Tokens, tokensOf } from '../../fleet/relay/access.ts';
 import { TRUST_VARIABLES } from '../agent/trust.ts';
@@ -24,7 +24,8 @@ export interface RunningSandbox extends EnvdSandbox, PortSandbox, Tokens, Pick<G
 const decrypt = (secret: ClusterSecret, sealed: string | undefined): Environment =>
   sealed === undefined ? {} : secret.decrypt(sealed, Environment);
 
-export function withEnv(secret: ClusterSecret, config: GuestConfig, added: string | undefined): GuestConfig {
+export function withEnv(secret: ClusterSecret, manifest: Manifest, added: string | undefined): GuestConfig {
+  const config = { ...manifest.guest, sealedBuildEnv: sealedBuildEnvOf(manifest) ?? '' };
   // Unsealing first fails the start, and not a later command, if the secret is wrong.
   const env = { ...decrypt(secret, config.sealedEnv), ...decrypt(secret, added) };
   return added === undefined ? config : { ...config, sealedEnv: secret.encrypt(env) };

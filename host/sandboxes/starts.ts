@@ -74,7 +74,7 @@ export class Starts {
         : request.returning === true;
       admission.admit(id, resources, { regardless, waking: wanted.waking, whileDraining: isBuild(entry) });
       pool.noteDemand(request);
-      const guestConfig = withEnv(secret, config, request.sealedEnv);
+      const guestConfig = withEnv(secret, manifest, request.sealedEnv);
       const egress = unsealEgress(secret, request);
       const volumes = request.volumeMounts ?? (memory?.volumes && []);
       const starting = prepared.run(id, { egress, volumes, init: !memory && config.init && !isBuild(entry) });

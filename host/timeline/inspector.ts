@@ -85,6 +85,12 @@ export class Inspector {
     });
   }
 
+  /** A snapshot's root disk, for a reader that takes long and keeps what `use` is given. */
+  async flushed(job: Omit<Job, 'cleanup'>, snapshotId: string): Promise<Stack> {
+    const { disk, resources } = await this.#limit(() => this.#disksOf(job, snapshotId));
+    return { layers: disk, bytes: resources.diskMiB * MIB };
+  }
+
   #run<T>(sandboxId: string, signal: AbortSignal, work: (job: Job) => Promise<T>): Promise<T> {
     const { snapshots, logger } = this.#options;
     return this.#limit(() =>
@@ -104,7 +110,7 @@ export class Inspector {
   }
 
   /** With the writes that were still in the snapshot's memory. */
-  async #disksOf(job: Job, snapshotId: string): Promise<Disks> {
+  async #disksOf(job: Omit<Job, 'cleanup'>, snapshotId: string): Promise<Disks> {
     const { blocks, snapshots, vmm } = this.#options;
     const manifest = await snapshots.load(snapshotId);
     job.use(layersOf(manifest).map(({ id }) => id));
@@ -132,7 +138,7 @@ export class Inspector {
   }
 
   /** Runs a copy of the snapshot, with no network, for as long as it takes to freeze its file systems. */
-  async #flush({ sandboxId, signal: wanted }: Job, manifest: Manifest, into: Disks): Promise<void> {
+  async #flush({ sandboxId, signal: wanted }: Omit<Job, 'cleanup'>, manifest: Manifest, into: Disks): Promise<void> {
     const { blocks, launcher } = this.#options;
     const timeout = AbortSignal.timeout(FLUSH_TIMEOUT_MS);
     const signal = AbortSignal.any([wanted, timeout]);

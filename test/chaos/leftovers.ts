@@ -5,6 +5,7 @@ import { paginateListObjectsV2 } from '@aws-sdk/client-s3';
 import { Sandbox } from 'e2b';
 import { leftBy } from '../support/leftovers.ts';
 import { S3_BUCKET } from '../support/s3.ts';
+import { deleteExports } from './exports.ts';
 import { createFrom, createFromName, kill } from './operations.ts';
 import { checkAndRemoveTeam } from './team.ts';
 
@@ -71,6 +72,7 @@ export async function checkLeftovers(client, atStart) {
       return true;
     });
   await checkAndDeleteAll(client);
+  await deleteExports(client);
   await checkAndRemoveTeam(client);
   await untilNone('the open workflows', () => openWorkflows(rig));
   // A host that has replaced a lost one had no record at the start.

@@ -17,6 +17,7 @@ export class Model {
   unclaimed = 0;
   /** How many are under way. */
   builds = 0;
+  isExporting = false;
   #harmEnds = 0;
   #deaths = new Map();
   #losses = [];

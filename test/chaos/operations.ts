@@ -1,6 +1,7 @@
 // What the clients do. An operation with `on` gets a sandbox in one of those states to itself.
 import { Sandbox, Template } from 'e2b';
 import { Contents, DISK, MEMORY, textOf } from './contents.ts';
+import { exportSnapshot } from './exports.ts';
 import { Violation } from './model.ts';
 import { HOUR_MS } from './rig.ts';
 import { rotateSecret, RULES } from './team.ts';
@@ -376,6 +377,15 @@ export const OPERATIONS = {
   kill: { weight: 20, on: EITHER, when: ({ model }) => model.living().length > POPULATION.least, run: kill },
   race: { weight: 8, on: RUNNING, run: race },
   list: { weight: 6, run: list },
+  export: {
+    weight: 1,
+    when: (client) => hasSnapshots(client) && !client.model.isExporting,
+    async run(client) {
+      client.model.isExporting = true;
+      await withSnapshot(client, (snapshot) => exportSnapshot(client, snapshot));
+      client.model.isExporting = false;
+    },
+  },
   'rotate-secret': { weight: 3, run: rotateSecret },
   build: {
     weight: 1,

@@ -56,7 +56,7 @@ async function perform(server, context) {
     conversation = await recordConversation(agentAddress(server, sandbox));
   });
   Object.assign(named, ...(await Promise.all([building, living, scenes.longLife(server)])));
-  Object.assign(named, await scenes.delivery(server));
+  Object.assign(named, await scenes.delivery(server), await scenes.exported(server));
   Object.assign(
     named,
     ...(await Promise.all([scenes.endings(server), scenes.fromImage(server), scenes.lostHost(server)])),

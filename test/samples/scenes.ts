@@ -3,6 +3,7 @@ import { equal, rejects } from 'node:assert/strict';
 import { Sandbox, Template, waitForFile } from 'e2b';
 import {
   deliveryWorkflowId,
+  exportWorkflowId,
   hostWorkflowId,
   importWorkflowId,
   sandboxWorkflowId,
@@ -101,6 +102,23 @@ export async function fromImage(server) {
   const { importID } = await call(server, 'POST', '/imports', { images: ['busybox:1', 'absent:1'], ...SMALL });
   await server.temporal.workflow.getHandle(importWorkflowId(importID)).result();
   return { 'sandbox-from-image': sandboxWorkflowId(sandboxID), 'import-images': importWorkflowId(importID) };
+}
+
+export async function exported(server) {
+  const sandbox = await Sandbox.create('sample', LONG);
+  const { snapshotId: snapshotID } = await sandbox.createSnapshot();
+  await sandbox.kill();
+  const start = async (body) => (await call(server, 'POST', '/exports', { snapshotID, ...body })).exportID;
+  const ended = (id) => server.temporal.workflow.getHandle(exportWorkflowId(id)).result();
+  const [finished, failed] = [
+    await start({ image: 'sample', archive: true }),
+    await start({ image: `${RECEIVER}:1/sample` }),
+  ];
+  const cancelled = await start({ image: 'cancelled', archive: true });
+  await call(server, 'DELETE', `/exports/${cancelled}`);
+  await Promise.all([ended(finished), rejects(ended(failed)), rejects(ended(cancelled))]);
+  const ids = Object.entries({ finished, failed, cancelled });
+  return Object.fromEntries(ids.map(([name, id]) => [`export-${name}`, exportWorkflowId(id)]));
 }
 
 export async function lostHost(server) {

@@ -36,21 +36,26 @@ export interface TestRegistry {
   downloads: Download[];
   /** Every manifest request that was answered, such as `GET app latest`. Docker Hub counts the GETs. */
   manifestRequests: string[];
+  /** The digest of every blob that was sent to it, and not mounted. */
+  uploads: string[];
+  /** Deletes a blob's data, as a registry's own collector might. */
+  lose(digest: string): Promise<void>;
   /** The sum of `downloads`, for one blob or for all. */
   downloaded(digest?: string): { requests: number; bytes: number };
   stop(): Promise<void>;
 }
 
-/** Returns a function that signs a token for a scope such as `repository:app:pull`. */
-async function createIssuer(certificatePath: string): Promise<(scope: string) => string> {
+/** Returns a function that signs a token for scopes such as `repository:app:pull`. */
+async function createIssuer(certificatePath: string): Promise<(...scopes: string[]) => string> {
   const keyPath = `${certificatePath}.key`;
   const flags = ['-x509', '-newkey', 'ec', '-pkeyopt', 'ec_paramgen_curve:P-256', '-nodes', '-subj', `/CN=${SERVICE}`];
   await execa('openssl', ['req', ...flags, '-keyout', keyPath, '-out', certificatePath]);
   const key = await readFile(keyPath);
   const header = { alg: 'ES256', x5c: [new X509Certificate(await readFile(certificatePath)).raw.toString('base64')] };
-  return (scope) => {
-    const [type, name, actions = ''] = scope.split(':');
-    const access = [{ type, name, actions: actions.split(',') }];
+  return (...scopes) => {
+    const access = scopes
+      .map((scope) => scope.split(':'))
+      .map(([type, name, actions = '']) => ({ type, name, actions: actions.split(',') }));
     const claims = { iss: SERVICE, aud: SERVICE, exp: Math.floor(Date.now() / 1000) + 3600, jti: randomUUID(), access };
     const signed = [header, claims].map((part) => Buffer.from(JSON.stringify(part)).toString('base64url')).join('.');
     return `${signed}.${sign('sha256', Buffer.from(signed), { key, dsaEncoding: 'ieee-p1363' }).toString('base64url')}`;
@@ -79,11 +84,11 @@ async function pushTo(base: string, authorization: string, tag: string, root: Te
   await send('PUT', `manifests/${tag}`, root.bytes, root.mediaType);
 }
 
-type Counts = Pick<TestRegistry, 'downloads' | 'manifestRequests'>;
+type Counts = Pick<TestRegistry, 'downloads' | 'manifestRequests' | 'uploads'>;
 
 function forward(
   socketPath: string,
-  { downloads, manifestRequests }: Counts,
+  { downloads, manifestRequests, uploads }: Counts,
   from: IncomingMessage,
   to: ServerResponse,
 ): void {
@@ -92,6 +97,8 @@ function forward(
     const status = answer.statusCode ?? 502;
     const manifest = /^\/v2\/(.+)\/manifests\/(.+)$/.exec(path ?? '');
     if (manifest && status === 200) manifestRequests.push([method, ...manifest.slice(1)].join(' '));
+    if (method === 'PUT' && status === 201)
+      uploads.push(...new URL(path, 'http://localhost').searchParams.getAll('digest'));
     const digest = /\/blobs\/(sha256:\w+)$/.exec(path ?? '')?.[1];
     if (digest && method === 'GET' && status < 300) {
       const download = { digest, bytes: 0, isRange: status === 206 };
@@ -109,13 +116,13 @@ export async function startRegistry({ auth }: { auth?: 'basic' | 'bearer' } = {}
   const at = (name: string): string => join(folder, name);
   const issue = auth === 'bearer' ? await createIssuer(at('issuer.pem')) : undefined;
   const downloads: Download[] = [];
-  const counts: Counts = { downloads, manifestRequests: [] };
+  const counts: Counts = { downloads, manifestRequests: [], uploads: [] };
 
   const front = createServer((from, to) => {
     const url = new URL(from.url ?? '/', 'http://localhost');
     if (!issue || url.pathname !== '/token') forward(at('socket'), counts, from, to);
     else if (from.headers.authorization !== BASIC_HEADER) to.writeHead(401).end();
-    else to.end(JSON.stringify({ token: issue(url.searchParams.get('scope') ?? ''), expires_in: 3600 }));
+    else to.end(JSON.stringify({ token: issue(...url.searchParams.getAll('scope')), expires_in: 3600 }));
   });
   await once(front.listen(0, '127.0.0.1'), 'listening');
   const host = `127.0.0.1:${(front.address() as AddressInfo).port}`;
@@ -150,6 +157,8 @@ export async function startRegistry({ auth }: { auth?: 'basic' | 'bearer' } = {}
     host,
     ...counts,
     stop,
+    lose: (digest) =>
+      rm(at(`data/docker/registry/v2/blobs/sha256/${digest.slice(7, 9)}/${digest.slice(7)}`), { recursive: true }),
     async push(name, image) {
       const [repository, tag = 'latest'] = name.split(':');
       const authorization = issue ? `Bearer ${issue(`repository:${repository}:pull,push`)}` : BASIC_HEADER;

@@ -84,6 +84,20 @@ export async function registryProgram(): Promise<string> {
   return join(folder, 'docker-registry');
 }
 
+/** The OCI project's own tool for unpacking images. */
+export async function umociProgram(): Promise<string> {
+  const folder = await ensureStep(setupOptions, {
+    name: 'umoci',
+    title: 'Fetching umoci',
+    inputs: 'umoci',
+    async build({ draft, scratch, run }) {
+      await unpackPackages({ scratch, run }, ['umoci'], 'files');
+      await rename(join(scratch, 'files/usr/bin/umoci'), join(draft, 'umoci'));
+    },
+  });
+  return join(folder, 'umoci');
+}
+
 /** SeaweedFS's `weed`, which serves S3. Undefined on a machine with neither that program nor micromamba. */
 export async function s3Program(): Promise<string | undefined> {
   const step: Step<undefined> = {

@@ -158,6 +158,16 @@ describe('instructions', () => {
     expect((await plan(`FROM a\n${text}`)).startCmd).toEqual(startCmd);
   });
 
+  test('what describes the image is kept for an export, through the stages that it descends from', async () => {
+    const text = `FROM a AS one\nARG P="80 53/UDP"\nEXPOSE $P\nLABEL a=1 "b c"="d $P"\nCMD ["x"]
+FROM a AS unused\nEXPOSE 1
+FROM one\nEXPOSE 80 6000-6010\nLABEL a 2 3\nVOLUME /data\nSTOPSIGNAL SIGQUIT\nENTRYPOINT ["run"]`;
+    expect((await plan(text)).settings).toEqual({
+      ...{ entrypoint: ['run'], cmd: [], exposedPorts: ['80/tcp', '53/udp', '6000-6010/tcp'], volumes: ['/data'] },
+      ...{ labels: { a: '2 3', 'b c': 'd 80 53/UDP' }, stopSignal: 'SIGQUIT' },
+    });
+  });
+
   test("an image's SHELL is inherited, and its ONBUILD runs at FROM but not at COPY --from", async () => {
     const settings = { bash: { shell: ['bash', '-ec'] }, triggers: { onBuild: ['RUN make'] } };
     const inspect = async (image) => ({ ...IMAGE, image, ...settings[image] });

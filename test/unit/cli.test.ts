@@ -157,6 +157,6 @@ describe('the program, with no server', () => {
       try() { COMP_WORDS=(aenv "$@"); COMP_CWORD=$#; _aenv; echo "\${COMPREPLY[*]}"; }
       try sn; try snap ''; try start --de; try ls --output ''`;
     const { stdout } = await execa('bash', ['-c', script, process.execPath], { env: { AENV }, lines: true });
-    expect(stdout).toEqual(['snapshot', 'create list retry delete help', '--detach', 'table json']);
+    expect(stdout).toEqual(['snapshot', 'create list retry delete export help', '--detach', 'table json']);
   });
 });

@@ -1,4 +1,4 @@
-// Which addresses a team's pulls reach. The registries are in a namespace of the test's own, at public and private ones.
+// Which addresses a team's pulls and pushes reach. The registries are in a namespace of the test's own, at public and private ones.
 import { once } from 'node:events';
 import { createServer as createProxy } from 'node:http';
 import { createServer } from 'node:https';
@@ -8,10 +8,12 @@ import { pipeline } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
 import { setDefaultCACertificates } from 'node:tls';
 import { execa } from 'execa';
-import { afterAll, beforeAll, beforeEach, expect, test, vi } from 'vitest';
+import { afterAll, beforeAll, beforeEach, expect, onTestFinished, test, vi } from 'vitest';
 import { isInPublicRange } from '../../../domain/closed-ranges.ts';
+import { parseImageReference } from '../../../domain/images/reference.ts';
+import { RegistryClient } from '../../../host/images/index.ts';
 import { Certificates } from '../../support/certificates.ts';
-import { listen, serveImage, sources } from '../../support/image-server.ts';
+import { listen, NO_LOGINS, serveImage, sources } from '../../support/image-server.ts';
 import { file, image, layer } from '../../support/images.ts';
 import { HOST, PRIVATE, PUBLIC, startOutside } from '../../support/outside.ts';
 import { requireNoRouteOut } from '../../support/server.ts';
@@ -39,6 +41,7 @@ const FORWARD = `
 
 const data = layer([file('a', 'one')]);
 const app = image([data]);
+const absent = layer([file('b', 'two')]);
 const at = (host, repository = 'app') => `${host}:${PORT}/${repository}`;
 
 let outside, forwarder, certificates;
@@ -46,10 +49,15 @@ const servers = [];
 /** The addresses that have been connected to. */
 const reached = new Set();
 
-/** The repository `moved` has its blobs at the private address, and `guarded` its token service. */
+/** The repository `moved` has its blobs at the private address, and `guarded` its token service. All uploads end up there. */
 function serve(req, res) {
   const elsewhere = `https://${PRIVATE}:${PORT}`;
   if (req.url.startsWith('/token')) res.end('{"token":"t"}');
+  else if (req.method === 'POST')
+    res.writeHead(202, { location: req.url.includes('moved') ? `${elsewhere}/up` : '/up' }).end();
+  else if (req.method === 'PUT')
+    res.writeHead(req.headers.host.startsWith(PRIVATE) ? 201 : 307, { location: `${elsewhere}/up` }).end();
+  else if (req.url.endsWith(absent.digest)) res.writeHead(404).end();
   else if (req.url.startsWith('/v2/moved/blobs/'))
     res.writeHead(307, { location: elsewhere + req.url.replace('moved', 'app') }).end();
   else if (req.url.startsWith('/v2/guarded/') && !req.headers.authorization) {
@@ -148,4 +156,19 @@ test('an IPv6 address is public only if it is global, or stands for a public IPv
   const carried = (address) => [`::ffff:${address}`, `64:ff9b::${address}`];
   expect([...closed, ...carried(PRIVATE)].filter(isInPublicRange)).toEqual([]);
   expect(['2a00::1', ...carried(PUBLIC)].every(isInPublicRange)).toBe(true);
+});
+
+test.for([
+  ['to a private registry', at(PRIVATE)],
+  ['whose upload location is private', at(PUBLIC, 'moved')],
+  ['that is redirected to a private address', at(PUBLIC)],
+])('a push %s needs the same right as a pull', async ([, name]) => {
+  const client = new RegistryClient({ env: NO_LOGINS });
+  onTestFinished(() => client.close());
+  const blob = { ...absent, read: () => absent.bytes };
+  const push = (team) => client.for(team).target(parseImageReference(name)).putBlob(blob, new AbortController().signal);
+  await expect(push(RED)).rejects.toMatchObject(REFUSED);
+  expect(reached).not.toContain(PRIVATE);
+  await push(TRUSTED);
+  expect(reached).toContain(PRIVATE);
 });

@@ -84,6 +84,15 @@ export const KINDS = {
     return { id };
   },
 
+  async export(team) {
+    const { exportID: id } = await ok(team, 'POST', '/exports', {
+      snapshotID: 'base',
+      image: `${RECEIVER}:1/${freshName()}`,
+    });
+    await eventually(async () => (await ok(team, 'GET', `/exports/${id}`)).state === 'failed');
+    return { id };
+  },
+
   async secret(team) {
     const name = freshName();
     return { id: (await ok(team, 'POST', '/secrets', { name, value: 'value' })).secretID, name };
@@ -114,6 +123,7 @@ export const KIND_OF_PATH = [
   [/^\/snapshots\//, 'snapshot'],
   [/^(\/v2)?\/templates\//, 'template'],
   [/^\/imports\//, 'import'],
+  [/^\/exports\//, 'export'],
   [/^\/secrets\//, 'secret'],
   [/^\/volumes\//, 'volume'],
   [/^\/events\/webhooks\//, 'webhook'],
@@ -123,7 +133,7 @@ export const KIND_OF_PATH = [
 /** All that the owner sees of its things, and that stays the same by itself. */
 export async function viewsOf(team, { sandbox, paused, snapshot, template, waitingBuild, secret, webhook }) {
   const paths = [
-    ...['/v2/sandboxes', '/templates', '/secrets', '/volumes', '/events/webhooks'],
+    ...['/v2/sandboxes', '/templates', '/exports', '/secrets', '/volumes', '/events/webhooks'],
     ...[sandbox, paused].flatMap(({ id }) => [`/sandboxes/${id}/steps`, `/events/sandboxes/${id}`]),
     ...[template, waitingBuild].map(({ id }) => `/templates/${id}`),
     `/templates/${template.id}/tags`,

@@ -6,7 +6,6 @@ use std::io;
 
 const NOBODY: u32 = 65_534;
 const MAX_MEMORY_BYTES: u64 = 2 << 30;
-const MAX_CPU_SECONDS: u64 = 120;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 const ALLOWED: [c_long; 14] = [
@@ -41,13 +40,13 @@ fn filter() -> Vec<sock_filter> {
     steps
 }
 
-pub fn confine() -> io::Result<()> {
+pub fn confine(cpu_seconds: u64) -> io::Result<()> {
     let mut steps = filter();
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: each pointer is to a value that outlives its call, and the process has one thread.
     unsafe {
         for (resource, most) in
-            [(libc::RLIMIT_AS, MAX_MEMORY_BYTES), (libc::RLIMIT_CPU, MAX_CPU_SECONDS), (libc::RLIMIT_CORE, 0)]
+            [(libc::RLIMIT_AS, MAX_MEMORY_BYTES), (libc::RLIMIT_CPU, cpu_seconds), (libc::RLIMIT_CORE, 0)]
         {
             check(libc::setrlimit(resource, &libc::rlimit { rlim_cur: most, rlim_max: most }))?;
         }

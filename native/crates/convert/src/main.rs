@@ -6,6 +6,7 @@
 mod apply;
 mod confine;
 mod diff;
+mod export;
 mod ext4;
 mod failure;
 mod input;
@@ -19,6 +20,7 @@ use input::{BUFFER_BYTES, Input};
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{self, BufReader};
+use std::os::fd::FromRawFd;
 use std::path::Path;
 use std::process::ExitCode;
 use tree::Tree;
@@ -30,7 +32,13 @@ const USAGE: &str = "usage:
   aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd
   aenv-convert diff <before> <after> paths|text        compare two disks; stdin has [path, written ranges] as JSON
   aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex
-  aenv-convert link <disk>                             print the first symbolic link on the path that is on stdin";
+  aenv-convert link <disk>                             print the first symbolic link on the path that is on stdin
+  aenv-convert export <disk> [<image's disk>]          write a layer to descriptor 3; stdin has the request as JSON";
+
+const READING_CPU_SECONDS: u64 = 120;
+/// Enough to compress the largest layer.
+const EXPORT_CPU_SECONDS: u64 = 3600;
+const LAYER_DESCRIPTOR: i32 = 3;
 
 fn apply(disk: &Path, max_bytes: u64, max_entries: u64) -> Result<Value> {
     let mut tree = Tree::new(FileSystem::open_for_editing(disk)?, max_entries)?;
@@ -75,10 +83,14 @@ fn inspect(disk: &Path) -> Result<Value> {
 }
 
 /// The disks are a guest's, so nothing of them is read before this process is confined.
-fn open_confined<const N: usize>(disks: [&str; N]) -> Result<Vec<FileSystem>> {
-    let files = disks.into_iter().map(File::open).collect::<io::Result<Vec<_>>>()?;
-    confine::confine()?;
+fn open_confined_for(cpu_seconds: u64, disks: &[&str]) -> Result<Vec<FileSystem>> {
+    let files = disks.iter().map(File::open).collect::<io::Result<Vec<_>>>()?;
+    confine::confine(cpu_seconds)?;
     files.into_iter().map(|file| FileSystem::on(file, false)).collect()
+}
+
+fn open_confined<const N: usize>(disks: [&str; N]) -> Result<Vec<FileSystem>> {
+    open_confined_for(READING_CPU_SECONDS, &disks)
 }
 
 fn compare(before: &str, after: &str, with_text: bool) -> Result<Value> {
@@ -120,6 +132,19 @@ fn first_link(disk: &str) -> Result<Value> {
     Ok(json!({}))
 }
 
+/// Lines of progress come before its answer.
+fn export(disks: &[&str]) -> Result<Value> {
+    // SAFETY: the call only reads the descriptor's flags.
+    if unsafe { libc::fcntl(LAYER_DESCRIPTOR, libc::F_GETFD) } < 0 {
+        return Err(Failure::failed(format!("descriptor {LAYER_DESCRIPTOR} is not open")));
+    }
+    // SAFETY: it is open, and this process has opened nothing yet, so it was inherited.
+    let layer = unsafe { File::from_raw_fd(LAYER_DESCRIPTOR) };
+    let request = export::Request::read(BufReader::new(io::stdin())).map_err(io::Error::from)?;
+    let disks = open_confined_for(EXPORT_CPU_SECONDS, disks)?;
+    export::export(&disks[0], disks.get(1), &request, layer)
+}
+
 fn run(arguments: &[&str]) -> Option<Result<Value>> {
     Some(match *arguments {
         ["prepare", disk] => prepare(Path::new(disk)),
@@ -129,6 +154,7 @@ fn run(arguments: &[&str]) -> Option<Result<Value>> {
         ["diff", before, after, shown @ ("paths" | "text")] => compare(before, after, shown == "text"),
         ["read", disk, offset, length] => read(disk, offset.parse().ok()?, length.parse().ok()?),
         ["link", disk] => first_link(disk),
+        ["export", ref disks @ ..] if matches!(disks.len(), 1 | 2) => export(disks),
         _ => return None,
     })
 }

@@ -20,7 +20,7 @@ const MAX_ALL_TEXT_BYTES: u64 = 16 << 20;
 pub struct Written(pub Vec<(u64, u64)>);
 
 impl Written {
-    fn within(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    pub fn within(&self, bytes: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let first = self.0.partition_point(|(_, end)| *end <= bytes.start);
         let overlapping = self.0[first..].iter().take_while(move |(start, _)| *start < bytes.end);
         overlapping.map(move |(start, end)| bytes.start.max(*start)..bytes.end.min(*end))

@@ -46,7 +46,7 @@ pub struct Time {
     pub nanoseconds: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attributes {
     pub permissions: u16,
     pub uid: u32,
@@ -55,7 +55,7 @@ pub struct Attributes {
 }
 
 #[repr(C)]
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Inode {
     mode: u16,
     uid_low: u16,
@@ -91,6 +91,7 @@ pub struct Inode {
 
 pub const INODE_BYTES: usize = 256;
 const EXTRA_BYTES: u16 = 32;
+const MODIFIED_EXTRA_END: u16 = 12;
 const _: () = assert!(size_of::<Inode>() == INODE_BYTES && cfg!(target_endian = "little"));
 
 impl Inode {
@@ -116,6 +117,19 @@ impl Inode {
         }
     }
 
+    /// A time before 1970 becomes 1970, as it does under Docker.
+    pub fn attributes(&self) -> Attributes {
+        let extra = if self.extra_size >= MODIFIED_EXTRA_END { self.time_extras[1] } else { 0 };
+        let seconds = i64::from(self.times[2] as i32) + (i64::from(extra & 3) << 32);
+        let nanoseconds = (extra >> 2).min(999_999_999);
+        Attributes {
+            permissions: self.mode & !TYPE_MASK,
+            uid: u32::from(self.uid_high) << 16 | u32::from(self.uid_low),
+            gid: u32::from(self.gid_high) << 16 | u32::from(self.gid_low),
+            modified: u64::try_from(seconds).map_or(Time::default(), |seconds| Time { seconds, nanoseconds }),
+        }
+    }
+
     /// None for an inode that has no name.
     pub fn file_type(&self) -> Option<FileType> {
         (1..8).filter_map(FileType::from_code).find(|it| self.links > 0 && it.mode_bits() == self.mode & TYPE_MASK)
@@ -137,6 +151,14 @@ impl Inode {
 
     pub fn set_size(&mut self, bytes: u64) {
         (self.size_low, self.size_high) = (bytes as u32, (bytes >> 32) as u32);
+    }
+
+    /// Its major and minor number.
+    pub fn device(&self) -> (u32, u32) {
+        match self.map {
+            [0, wide, ..] => (wide >> 8 & 0xfff, wide & 0xff | wide >> 12 & !0xff),
+            [narrow, ..] => (narrow >> 8 & 0xff, narrow & 0xff),
+        }
     }
 
     pub fn set_device(&mut self, major: u32, minor: u32) {

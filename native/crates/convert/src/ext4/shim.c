@@ -118,7 +118,7 @@ struct summary {
   uint64_t blocks, free_blocks;
   uint32_t block_size, inode_size, blocks_per_group, inodes_per_group, groups, inodes, free_inodes;
   uint8_t log_groups_per_flex, hash_version;
-  _Bool clean, checksummed, editable;
+  _Bool clean, needs_recovery, checksummed, editable;
 };
 
 void shim_summarize(ext2_filsys fs, struct summary *summary) {
@@ -137,6 +137,7 @@ void shim_summarize(ext2_filsys fs, struct summary *summary) {
       .hash_version = super->s_def_hash_version,
       .clean = super->s_state == EXT2_VALID_FS && !super->s_last_orphan &&
                !ext2fs_has_feature_journal_needs_recovery(super),
+      .needs_recovery = ext2fs_has_feature_journal_needs_recovery(super),
       .checksummed = ext2fs_has_feature_metadata_csum(super),
       .editable = ext2fs_has_feature_extents(super) && ext2fs_has_feature_filetype(super) &&
                   ext2fs_has_feature_dir_index(super) && ext2fs_has_feature_xattr(super) &&

@@ -23,6 +23,8 @@ pub struct Summary {
     pub hash_version: u8,
     /// Whether the file system was unmounted or frozen, with nothing left to recover.
     pub clean: bool,
+    /// Whether its journal may hold changes that its other blocks lack.
+    pub needs_recovery: bool,
     pub checksummed: bool,
     /// Whether its features are the ones that this crate can write.
     pub editable: bool,
@@ -33,6 +35,7 @@ pub const BLOCK_FLAG_READ_ONLY: c_int = 8;
 
 type VisitBlock = unsafe extern "C" fn(Handle, *mut u64, i64, u64, c_int, *mut c_void) -> c_int;
 type VisitEntry = unsafe extern "C" fn(*const u8, c_int, c_int, *mut c_char, *mut c_void) -> c_int;
+type VisitXattr = unsafe extern "C" fn(*const c_char, *const u8, usize, *mut c_void) -> c_int;
 
 unsafe extern "C" {
     pub fn shim_open(device: *mut c_void, writable: bool, fs: *mut Handle) -> Code;
@@ -94,6 +97,8 @@ unsafe extern "C" {
 
     pub fn ext2fs_xattrs_open(fs: Handle, ino: u32, xattrs: *mut Handle) -> Code;
     pub fn ext2fs_xattrs_read(xattrs: Handle) -> Code;
+    pub fn ext2fs_xattrs_iterate(xattrs: Handle, visit: VisitXattr, context: *mut c_void) -> Code;
+    pub fn ext2fs_xattr_get(xattrs: Handle, name: *const c_char, value: *mut *mut u8, length: *mut usize) -> Code;
     pub fn ext2fs_xattr_set(xattrs: Handle, name: *const c_char, value: *const u8, length: usize) -> Code;
     pub fn ext2fs_xattrs_close(xattrs: *mut Handle) -> Code;
     pub fn ext2fs_free_ext_attr(fs: Handle, ino: u32, inode: *mut Inode) -> Code;

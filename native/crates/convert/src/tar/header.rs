@@ -13,7 +13,7 @@ pub const SIZE: Range<usize> = 124..136;
 pub const MODIFIED: Range<usize> = 136..148;
 pub const MAJOR: Range<usize> = 329..337;
 pub const MINOR: Range<usize> = 337..345;
-const CHECKSUM: Range<usize> = 148..156;
+pub const CHECKSUM: Range<usize> = 148..156;
 
 pub struct Header(pub [u8; RECORD]);
 

@@ -4,6 +4,9 @@
 mod header;
 mod pax;
 mod sparse;
+mod writer;
+
+pub use writer::Writer;
 
 use crate::ext4::{Attributes, Time};
 use crate::failure::{Failure, Result};
