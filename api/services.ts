@@ -8,6 +8,7 @@ import type { Database } from '../db/database.ts';
 import { LoadHistory } from '../db/load.ts';
 import { Reservations } from '../db/reservations.ts';
 import { SandboxIndex } from '../db/sandboxes.ts';
+import { Stats } from '../db/stats.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import type { Caller } from '../domain/teams.ts';
 import { DurableSnapshots } from '../fleet/durable-snapshots.ts';
@@ -77,6 +78,7 @@ export interface Services extends ServiceOptions {
   index: SandboxIndex;
   indexer: Indexer;
   load: LoadHistory;
+  stats: Stats;
   starts: TemplateStarts;
   storage: TeamStorage;
   volumes: Volumes;
@@ -95,6 +97,8 @@ export function createServices(options: ServiceOptions): Services {
   const durable = new DurableSnapshots(store, client);
   const routes = new RouteCache();
   const index = new SandboxIndex(database);
+  const stats = new Stats(database, index);
+  index.on('end', (...end) => stats.noteEnd(...end));
   const indexer = new Indexer({
     client,
     database,
@@ -141,6 +145,7 @@ export function createServices(options: ServiceOptions): Services {
     index,
     indexer,
     load: new LoadHistory(database, index),
+    stats,
     starts: new TemplateStarts({ fleet, placement, durable, builds, secret, logger }),
     storage,
     volumes: new Volumes({ ...ofVolumes, storage, index }),

@@ -19,7 +19,8 @@ import { HOUR_MS } from './rig.ts';
 const IDLE_SECONDS = 30;
 const BATCH = 100;
 /** What goes on whether or not there are requests. `fleet-idle` counts it, and `fleet-calls` does not. */
-const PERIODIC = /^hosts' |compareMachines|ListWorkflowExecutions|"host" = |count\(\*\)|"(meta|load_steps|hosts)"/;
+const PERIODIC =
+  /^hosts' |compareMachines|rpc\/report|ListWorkflowExecutions|"host" = |count\(\*\)|"(meta|load_steps|hosts|stats|failed_uploads)"/;
 
 /** Gives `onCall` the text of each statement on its way to PostgreSQL. */
 async function watchDatabase({ port, url }, onCall) {

@@ -1,7 +1,7 @@
 import { AuditEntry } from '../domain/audit.ts';
 import { deleteBefore } from './batches.ts';
 import type { Database } from './database.ts';
-import type { Cursor } from './sandboxes.ts';
+import type { Cursor } from './sandbox-lists.ts';
 
 export interface AuditQuery {
   /** Inclusive, in milliseconds. */

@@ -1,4 +1,4 @@
-import { Kysely, sql } from 'kysely';
+import { Kysely, type RawBuilder, sql } from 'kysely';
 import { Migrator } from 'kysely/migration';
 import { AenvError } from '../domain/errors.ts';
 import { resourcesOf } from '../domain/sandbox.ts';
@@ -256,6 +256,54 @@ const MIGRATIONS: Record<string, Migration> = {
       .columns(['key', 'public_since'])
       .where('public_since', 'is not', null)
       .execute();
+  },
+
+  async '011-console'(db, { text, integer }) {
+    const { schema } = db;
+    await schema.alterTable('sandboxes').addColumn('ancestor_id', text).execute();
+    for (let after: string | undefined = ''; after !== undefined;) {
+      const forks: RawBuilder<{ id: string; facts: string; status: string }> = sql`select id, facts, status
+        from sandboxes where id > ${after} and facts like '%"parent":%' order by id limit 1000`;
+      const { rows } = await forks.execute(db);
+      for (const row of rows) {
+        await sql`update sandboxes set ancestor_id = ${sandboxOf(row).facts.parent ?? null} where id = ${row.id}`.execute(
+          db,
+        );
+      }
+      after = rows.at(-1)?.id;
+    }
+    await schema
+      .createIndex('sandboxes_ancestor')
+      .on('sandboxes')
+      .columns(['ancestor_id', 'started_at', 'id'])
+      .where(sql.ref('ancestor_id'), 'is not', null)
+      .execute();
+    await schema.dropIndex('sandbox_metadata_pair').execute();
+    await schema
+      .createIndex('sandbox_metadata_pair_started')
+      .on('sandbox_metadata')
+      .columns(['pair', 'started_at', 'sandbox_id'])
+      .execute();
+    await schema
+      .createTable('stats')
+      .addColumn('step', integer, (column) => column.notNull())
+      .addColumn('scope', text, (column) => column.notNull())
+      .addColumn('time', integer, (column) => column.notNull())
+      .addColumn('name', text, (column) => column.notNull())
+      .addColumn('value', integer, (column) => column.notNull())
+      .addPrimaryKeyConstraint('stats_key', ['scope', 'step', 'time', 'name'])
+      .execute();
+    await schema.createIndex('stats_time').on('stats').columns(['step', 'time']).execute();
+    await schema
+      .createTable('failed_uploads')
+      .addColumn('snapshot_id', text, (column) => column.primaryKey())
+      .addColumn('host', text, (column) => column.notNull())
+      .addColumn('team_id', text)
+      .addColumn('sandbox_id', text)
+      .addColumn('error', text, (column) => column.notNull())
+      .addColumn('failed_at', integer, (column) => column.notNull())
+      .execute();
+    await schema.createIndex('failed_uploads_team').on('failed_uploads').columns(['team_id', 'snapshot_id']).execute();
   },
 };
 

@@ -1,45 +1,14 @@
+import { EventEmitter } from 'node:events';
 import type { Expression, ExpressionBuilder, Kysely, Selectable, SelectQueryBuilder, SqlBool } from 'kysely';
 import type { Size } from '../domain/machine.ts';
-import { metadataHashes } from '../domain/metadata.ts';
-import {
-  CLIENT_STATE,
-  type ClientState,
-  type EndReason,
-  resourcesOf,
-  Sandbox,
-  SandboxState,
-  type StatusChange,
-} from '../domain/sandbox.ts';
+import { ancestorOf, type EndReason, resourcesOf, Sandbox, type StatusChange } from '../domain/sandbox.ts';
 import { teamIdOf } from '../domain/teams.ts';
 import { isIntent } from '../domain/transitions.ts';
 import type { Database } from './database.ts';
+import { countRows, type Cursor, type ListFilter, type ListQuery, listRows, pairsOf } from './sandbox-lists.ts';
 import type { Tables } from './tables.ts';
 
-/** The planner picks the rarest of so many pairs to begin with. It takes long to order more joins. */
-const JOINED_PAIRS = 4;
 const DELETED_AT_ONCE = 500;
-
-/** A place in the order of sandboxes. */
-export interface Cursor {
-  time: number;
-  id: string;
-}
-
-export interface ListQuery {
-  /** Absent for all teams. */
-  teamId?: string;
-  states: ClientState[];
-  /** Adds the sandboxes that ended in that time, which is inclusive and in milliseconds. */
-  ended?: { from: number; to?: number; reasons?: EndReason[] };
-  templateId?: string;
-  metadata: Record<string, string>;
-  /** Inclusive, in milliseconds. */
-  startedAfter?: number;
-  order: 'asc' | 'desc';
-  /** Absent for all of them. */
-  limit?: number;
-  after?: Cursor;
-}
 
 export interface IndexedSandbox extends Sandbox {
   /** In milliseconds. */
@@ -47,10 +16,8 @@ export interface IndexedSandbox extends Sandbox {
 }
 
 type Row = Selectable<Tables['sandboxes']>;
+export type StateCount = Pick<Row, 'team_id' | 'state'> & { count: number };
 type Rows = ExpressionBuilder<Tables, 'sandboxes'>;
-
-/** Hashed, because PostgreSQL indexes no long text, and stores no NUL. 128 bits never collide. */
-const pairsOf = (metadata: Record<string, string>): string[] => metadataHashes(metadata, 32);
 
 export const sandboxOf = ({ facts, status }: Pick<Row, 'facts' | 'status'>): Sandbox =>
   Sandbox.parse({ facts: JSON.parse(facts) as unknown, status: JSON.parse(status) as unknown });
@@ -87,32 +54,15 @@ function behind(eb: Rows, { startedAt, status: { state, revision } }: StatusChan
 const running = (db: Kysely<Tables>): SelectQueryBuilder<Tables, 'sandboxes', object> =>
   db.selectFrom('sandboxes').where('ended_at', 'is', null).where('state', '=', 'running');
 
-function hasPairs(eb: Rows, pairs: string[]): Expression<SqlBool> {
-  const own = eb
-    .selectFrom('sandbox_metadata as m')
-    .whereRef('m.sandbox_id', '=', 'sandboxes.id')
-    .whereRef('m.started_at', '=', 'sandboxes.started_at');
-  const joined = pairs.slice(0, JOINED_PAIRS).map((pair) => eb.exists(own.where('m.pair', '=', pair).select('m.pair')));
-  const rest = pairs.slice(JOINED_PAIRS);
-  if (rest.length === 0) return eb.and(joined);
-  const found = own.where('m.pair', 'in', rest).select(({ fn }) => fn.countAll<number>().as('count'));
-  return eb.and([...joined, eb(found, '=', rest.length)]);
-}
-
-function isListed(eb: Rows, { states: wanted, ended }: ListQuery): Expression<SqlBool> {
-  const states = SandboxState.options.filter((state) => wanted.some((name) => name === CLIENT_STATE[state]));
-  const kinds = states.length > 0 ? [eb.and([eb('ended_at', 'is', null), eb('state', 'in', states)])] : [];
-  if (!ended) return eb.or(kinds);
-  const { from, to = Number.MAX_SAFE_INTEGER, reasons } = ended;
-  const inTime = [eb('ended_at', 'is not', null), eb.between('ended_at', from, to)];
-  return eb.or([...kinds, eb.and([...inTime, ...(reasons ? [eb('end_reason', 'in', reasons)] : [])])]);
-}
-
-/** The sandbox index: each workflow's latest status, by which the API reads. Writes may come twice, and in any order. */
-export class SandboxIndex {
+/**
+ * The sandbox index: each workflow's latest status, by which the API reads. Writes may come twice, and in any order. Only
+ * the write that ends a sandbox's row emits `end`.
+ */
+export class SandboxIndex extends EventEmitter<{ end: [teamId: string, reason: EndReason, at: number] }> {
   readonly #database: Database;
 
   constructor(database: Database) {
+    super();
     this.#database = database;
   }
 
@@ -125,29 +75,37 @@ export class SandboxIndex {
   }
 
   async list(query: ListQuery): Promise<{ sandboxes: IndexedSandbox[]; next?: Cursor }> {
-    const { teamId, templateId, startedAfter, order, limit, after } = query;
-    const rows = await this.#database.run((db) => {
-      let select = db
-        .selectFrom('sandboxes')
-        .select(['id', 'started_at', 'ended_at', 'facts', 'status'])
-        .where((eb) => isListed(eb, query))
-        .where((eb) => hasPairs(eb, pairsOf(query.metadata)))
-        .orderBy('started_at', order)
-        .orderBy('id', order);
-      if (teamId !== undefined) select = select.where('team_id', '=', teamId);
-      if (templateId !== undefined) select = select.where('template_id', '=', templateId);
-      if (startedAfter !== undefined) select = select.where('started_at', '>=', startedAfter);
-      if (after) {
-        select = select.where((eb) =>
-          eb(eb.refTuple('started_at', 'id'), order === 'asc' ? '>' : '<', eb.tuple(after.time, after.id)),
-        );
-      }
-      return (limit === undefined ? select : select.limit(limit + 1)).execute();
-    });
-    const page = rows.slice(0, limit);
+    const rows = await this.#database.run((db) => listRows(db, query));
+    const page = rows.slice(0, query.limit);
     const last = rows.length > page.length ? page.at(-1) : undefined;
     const sandboxes = page.map((row) => ({ ...sandboxOf(row), endedAt: row.ended_at ?? undefined }));
     return { sandboxes, next: last && { time: last.started_at, id: last.id } };
+  }
+
+  count(filter: ListFilter): Promise<number> {
+    return this.#database.run((db) => countRows(db, filter));
+  }
+
+  /** Those of these sandboxes that others have started from. */
+  async withDescendants(ids: string[]): Promise<Set<string>> {
+    const rows = await this.#database.run((db) =>
+      db
+        .selectFrom('sandboxes')
+        .select((eb) => [
+          'id',
+          eb
+            .selectFrom('sandboxes as below')
+            .select('below.id')
+            .whereRef('below.ancestor_id', '=', 'sandboxes.id')
+            // Without an order, PostgreSQL hopes to meet one early in a scan of the table.
+            .orderBy('below.started_at')
+            .limit(1)
+            .as('below'),
+        ])
+        .where('id', 'in', ids)
+        .execute(),
+    );
+    return new Set(rows.flatMap(({ id, below }) => (below === null ? [] : id)));
   }
 
   /** When each of these ended, in milliseconds: Infinity if it has not. One that has no row is left out. */
@@ -235,6 +193,19 @@ export class SandboxIndex {
     return new Map(rows.map(({ state, count }) => [state, count]));
   }
 
+  /** The open sandboxes by team and state. With a limit, only so many are looked at. */
+  countOpen({ teamId, limit }: { teamId?: string; limit?: number } = {}): Promise<StateCount[]> {
+    return this.#database.run((db) => {
+      let open = db.selectFrom('sandboxes').select(['team_id', 'state']).where('ended_at', 'is', null);
+      if (teamId !== undefined) open = open.where('team_id', '=', teamId);
+      return db
+        .selectFrom((limit === undefined ? open : open.limit(limit)).as('open'))
+        .select(({ fn }) => ['team_id', 'state', fn.countAll<number>().as('count')])
+        .groupBy(['team_id', 'state'])
+        .execute();
+    });
+  }
+
   /** The revision of each open sandbox. */
   async revisions(): Promise<Map<string, number>> {
     const rows = await this.#database.run((db) =>
@@ -251,12 +222,13 @@ export class SandboxIndex {
       started_at,
       team_id: teamIdOf(facts),
       template_id: facts.templateId,
+      ancestor_id: ancestorOf(facts) ?? null,
       facts: JSON.stringify(facts),
       ...sizeColumns(resourcesOf({ facts, status })),
     };
     const columns = { ...row, ...statusColumns({ status }, endedAt) };
-    const upsert = async (db: Kysely<Tables>): Promise<void> => {
-      await db
+    const upsert = (db: Kysely<Tables>): Promise<object | undefined> =>
+      db
         .insertInto('sandboxes')
         .values({ id, ...columns })
         .onConflict((conflict) =>
@@ -265,18 +237,20 @@ export class SandboxIndex {
             .doUpdateSet(columns)
             .where((eb) => eb.or([eb('sandboxes.started_at', '<', started_at), behind(eb, { id, startedAt, status })])),
         )
-        .execute();
-    };
+        .returning('id')
+        .executeTakeFirst();
     const pairs = pairsOf(facts.metadata).map((pair) => ({ sandbox_id: id, started_at, pair }));
-    if (pairs.length === 0) return this.#database.run(upsert);
-    await this.#database.transaction(async (db) => {
-      await upsert(db);
+    const withPairs = async (db: Kysely<Tables>): Promise<object | undefined> => {
+      const written = await upsert(db);
       await db
         .insertInto('sandbox_metadata')
         .values(pairs)
         .onConflict((conflict) => conflict.doNothing())
         .execute();
-    });
+      return written;
+    };
+    const changed = await (pairs.length === 0 ? this.#database.run(upsert) : this.#database.transaction(withPairs));
+    if (changed && status.state === 'ended' && status.end) this.emit('end', row.team_id, status.end.reason, endedAt);
   }
 
   /** Brings a sandbox's row up to date. False if there is none. */
@@ -288,8 +262,10 @@ export class SandboxIndex {
         .set({ ...statusColumns(change, Date.now()), ...(change.status.size && sizeColumns(change.status.size)) })
         .where('id', '=', id)
         .where((eb) => behind(eb, change))
-        .returning('id')
+        .returning('team_id')
         .executeTakeFirst();
+      const { state, end } = change.status;
+      if (changed && state === 'ended' && end) this.emit('end', changed.team_id, end.reason, Date.now());
       const ahead = db.selectFrom('sandboxes').select('id').where('id', '=', id);
       return Boolean(changed ?? (await ahead.where('started_at', '>=', Date.parse(startedAt)).executeTakeFirst()));
     });

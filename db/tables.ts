@@ -13,6 +13,8 @@ export interface Tables {
   hosts: HostTable;
   reservations: ReservationTable;
   team_load: LoadStep & { team_id: string };
+  stats: StatTable;
+  failed_uploads: FailedUploadTable;
 }
 
 /** An object of the store, by its key, and a team that holds it. Times are in milliseconds. */
@@ -99,6 +101,7 @@ export interface SandboxTable {
   started_at: number;
   team_id: string;
   template_id: string;
+  ancestor_id: string | null;
   facts: string;
   cpus: number;
   memory_mib: number;
@@ -139,4 +142,23 @@ export interface LoadStep {
   time: number;
   running: number;
   started: number;
+}
+
+/** One figure of a team, a host or the fleet, in the `step` seconds from `time`. */
+export interface StatTable {
+  step: number;
+  scope: string;
+  time: number;
+  name: string;
+  value: number;
+}
+
+/** What the hosts last reported. One that no sandbox made has no team. */
+export interface FailedUploadTable {
+  snapshot_id: string;
+  host: string;
+  team_id: string | null;
+  sandbox_id: string | null;
+  error: string;
+  failed_at: number;
 }

@@ -4,7 +4,7 @@ import { Attempt, type AttemptStatus, type DeliveryStats, type DeliveryView } fr
 import { slicesOf } from './batches.ts';
 import type { Database } from './database.ts';
 import { oldestKept } from './events.ts';
-import type { Cursor } from './sandboxes.ts';
+import type { Cursor } from './sandbox-lists.ts';
 import type { Tables } from './tables.ts';
 
 const HOUR_MS = 3_600_000;

@@ -23,6 +23,18 @@ export type KeyView = z.infer<typeof KeyView>;
 export const NewKey = KeyView.extend({ key: z.string() });
 export type NewKey = z.infer<typeof NewKey>;
 
+/** `GET /whoami`. */
+export const Identity = z.object({
+  key: z.string().describe("The key's name"),
+  team: TeamName,
+  teamID: TeamId,
+  isRoot: z.boolean(),
+  readOnly: z.boolean(),
+  teams: z.array(z.object({ teamID: TeamId, name: TeamName })).describe('Those that it may act for'),
+  seesHosts: z.boolean().describe('Whether it may call /nodes'),
+});
+export type Identity = z.infer<typeof Identity>;
+
 const StoredKey = Key.extend({ sha256: z.hash('sha256'), teamId: TeamId.optional(), readOnly: z.boolean().optional() });
 export type StoredKey = z.infer<typeof StoredKey>;
 

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { Space } from './hosts/host.ts';
 import { EndReason } from './sandbox.ts';
 
 /**
@@ -11,6 +12,19 @@ export type Durability = z.infer<typeof Durability>;
 /** In `GET /snapshots[/{id}]`, in `GET /sandboxes/{id}` of a paused sandbox, and the answer to a retry. */
 export const DurabilityReport = z.object({ durability: Durability, durabilityError: z.string().optional() });
 export type DurabilityReport = z.infer<typeof DurabilityReport>;
+
+/** An item of `GET /failed-snapshots`. */
+export const FailedSnapshot = z
+  .object({
+    snapshotID: z.string().describe('For POST /snapshots/{id}/retry'),
+    sandboxID: z.string().optional().describe('The sandbox that was paused, forked or saved. Absent for a build'),
+    teamID: z.uuid().optional(),
+    node: z.string(),
+    error: z.string(),
+    failedAt: z.iso.datetime(),
+  })
+  .meta({ id: 'FailedSnapshot' });
+export type FailedSnapshot = z.infer<typeof FailedSnapshot>;
 
 /** `unreachable` does not answer, and has not been silent for long enough to be `lost`. */
 export const NodeState = z.enum(['ready', 'draining', 'drained', 'unreachable', 'lost']);
@@ -35,6 +49,8 @@ export const NodeView = z.object({
       warmCount: z.int(),
       /** Snapshots that only this node holds. */
       localSnapshotCount: z.int(),
+      memory: Space.optional().describe('Its real memory'),
+      disk: Space.optional().describe('The disk of its home'),
     })
     .optional(),
 });
@@ -67,3 +83,24 @@ export const SandboxEvents = z.object({
   temporalUrl: z.string().optional(),
 });
 export type SandboxEvents = z.infer<typeof SandboxEvents>;
+
+/** `GET /sandboxes/{id}/ports`. */
+export const OpenPorts = z.object({
+  public: z.boolean().describe('False if a request needs the traffic access token'),
+  ports: z.array(z.object({ port: z.int(), host: z.string().describe('The name that leads to it') })),
+});
+export type OpenPorts = z.infer<typeof OpenPorts>;
+
+/** An item of `GET /templates/{id}/versions`. */
+export const TemplateVersion = DurabilityReport.extend({
+  tag: z.string(),
+  buildID: z.uuid(),
+  createdAt: z.iso.datetime(),
+  source: z.string().optional().describe("Of a pull: the image's full reference, or the archive's path"),
+  sandboxID: z.string().optional().describe('Of a snapshot'),
+  cpuCount: z.int(),
+  memoryMB: z.int(),
+  diskSizeMB: z.int(),
+  storedBytes: z.int().optional().describe('Of all its layers, which others may share. Absent until it is durable'),
+}).meta({ id: 'TemplateVersion' });
+export type TemplateVersion = z.infer<typeof TemplateVersion>;

@@ -88,6 +88,8 @@ export const SandboxFacts = z.object({
   buildId: z.string().optional(),
   /** The sandbox that this one was forked from. */
   parent: Id.optional(),
+  /** The sandbox of its team whose snapshot it started from, or whose checkpoint at that step. A fork has its parent's. */
+  source: z.object({ sandboxId: Id, step: z.int().optional() }).optional(),
   startedAt: z.iso.datetime(),
   /** At its start. `resourcesOf` gives those of now. */
   resources: Resources,
@@ -116,6 +118,9 @@ export const SandboxFacts = z.object({
   requestDigest: z.string().optional(),
 });
 export type SandboxFacts = z.infer<typeof SandboxFacts>;
+
+/** The sandbox above it in its tree. */
+export const ancestorOf = ({ parent, source }: SandboxFacts): string | undefined => parent ?? source?.sandboxId;
 
 export const SandboxStatus = z.object({
   /** Rises with each change, so that a reader can tell which of two copies is newer. */

@@ -6,7 +6,7 @@ import { AwaitedCall, DiffRequest, Done, FileRequest, ReserveRequest, StartReque
 import { Origin } from '../domain/manifest.ts';
 import { Id, SnapshotId } from '../domain/names.ts';
 import { Metric } from '../domain/telemetry.ts';
-import { Diff, FilePart } from '../domain/timeline/changes.ts';
+import { Diff, FilePart, Folder } from '../domain/timeline/changes.ts';
 import { Entry } from '../domain/timeline/record.ts';
 import { ChangeRequest, CreationRequest, PathRequest, VolumeLimit } from '../domain/volume-requests.ts';
 import { VolumeEntry, VolumeId, VolumeUsage } from '../domain/volumes.ts';
@@ -62,6 +62,9 @@ export const HOST_RPC = {
   },
   diff: { request: DiffRequest, response: Diff },
   readFile: { request: FileRequest, response: FilePart },
+  listFolder: { request: FileRequest, response: Folder },
+  /** The TCP ports on which a running guest listens. This does not count as its traffic. */
+  listeningPorts: { request: SandboxRef, response: z.array(z.int()) },
 
   /** Null also if this host did not make the snapshot. */
   snapshotOrigin: { request: z.object({ id: SnapshotId }), response: Origin.nullable() },

@@ -22,6 +22,7 @@ import { ensureBaseTemplate } from './base-template.ts';
 import { buildActivities } from './builds.ts';
 import { DiskReclaimer } from './disk-reclaimer.ts';
 import { Drain } from './drain.ts';
+import { FailedUploads } from './failed-uploads.ts';
 import { Membership } from './membership.ts';
 import { MemoryReclaimer } from './memory-reclaimer.ts';
 import { addHostMetrics, phaseTimer } from './metrics.ts';
@@ -86,6 +87,17 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
   const retries = new PersistRetries({ host: name, snapshots, durable, store, logger });
   const orphans = new OrphanReclaimer({ client, supervisor, logger });
   const sampler = new Sampler(supervisor, host.recorder, logger);
+  const failedUploads = new FailedUploads();
+  const handlers = rpcHandlers({
+    host,
+    membership,
+    drain,
+    orphans,
+    sampler,
+    secret,
+    failedUploads,
+    home: settings.home,
+  });
   const traffic = await serveHost(
     server,
     {
@@ -95,7 +107,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
       directory: join(settings.home, 'host'),
       key: channelKey(secret, name),
       tls: options.tls,
-      rpc: rpcServer(rpcHandlers({ host, membership, drain, orphans, sampler, secret }), logger),
+      rpc: rpcServer(handlers, logger),
       logger,
     },
     cleanup,
@@ -106,7 +118,7 @@ export async function startWorker(options: WorkerOptions, cleanup: Cleanup): Pro
     ...createMachineActivities(supervisor),
     ...createHookActivities(host.hooks),
     ...builds.host,
-    ...createPersistActivities(host, settings.persistAttempts),
+    ...createPersistActivities(host, settings.persistAttempts, failedUploads),
     ...createBaseActivities({ base: toolchain.base, blocks, snapshots }, supervisor),
   };
   const activities = {

@@ -1,12 +1,17 @@
+import { totalmem } from 'node:os';
+import { AenvError } from '../domain/errors.ts';
 import type { HostedSandbox, HostHealth, HostReport } from '../domain/hosts/host.ts';
 import type { Done } from '../domain/hosts/requests.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { signatureMatches } from '../fleet/relay/signed-url.ts';
 import type { Host } from '../host/index.ts';
+import { listeningPorts } from '../host/ports/listening.ts';
 import type { Outcome } from '../host/sandboxes/supervisor.ts';
+import { diskSpace } from '../store/disk-space.ts';
 import { messageOf } from '../util/errors.ts';
 import type { Drain } from './drain.ts';
+import type { FailedUploads } from './failed-uploads.ts';
 import type { Membership } from './membership.ts';
 import { makeOffer } from './offers.ts';
 import type { OrphanReclaimer } from './orphans.ts';
@@ -21,6 +26,8 @@ export interface RpcHandlerOptions {
   orphans: Pick<OrphanReclaimer, 'compare'>;
   sampler: Sampler;
   secret: ClusterSecret;
+  failedUploads: FailedUploads;
+  home: string;
 }
 
 const hosted = (sandbox: HostedSandbox | undefined): HostedSandbox | null => (sandbox ? { id: sandbox.id } : null);
@@ -31,7 +38,8 @@ function done(outcome: Outcome | undefined): Done | null {
 }
 
 /** What a host does for each method of `fleet/rpc.ts`. */
-export function rpcHandlers({ host, membership, drain, orphans, sampler, secret }: RpcHandlerOptions): RpcHandlers {
+export function rpcHandlers(options: RpcHandlerOptions): RpcHandlers {
+  const { host, membership, drain, orphans, sampler, secret, failedUploads, home } = options;
   const { admission, supervisor, snapshots, inventory, recorder, inspector } = host;
 
   function health(): HostHealth {
@@ -43,7 +51,9 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
   }
 
   async function report(): Promise<HostReport> {
-    const localSnapshotCount = (await snapshots.notDurable()).length;
+    const local = await snapshots.notDurable();
+    const localSnapshotCount = local.length;
+    const { totalBytes, freeBytes } = diskSpace(home);
     const sandboxIds = supervisor.running().map(({ id }) => id);
     return {
       ...health(),
@@ -52,6 +62,9 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
       warmCount: host.pool.warmCount,
       localSnapshotCount,
       drain: drain.progress(localSnapshotCount),
+      memory: { totalBytes: totalmem(), freeBytes: process.availableMemory() },
+      disk: { totalBytes, freeBytes },
+      failedUploads: failedUploads.among(local),
     };
   }
 
@@ -101,6 +114,14 @@ export function rpcHandlers({ host, membership, drain, orphans, sampler, secret 
     },
     diff: (request, call) => inspector.diff(request, call.whileOpen()),
     readFile: (request, call) => inspector.read(request, call.whileOpen()),
+    listFolder: (request, call) => inspector.list(request, call.whileOpen()),
+    listeningPorts({ id }) {
+      const sandbox = supervisor.find(id);
+      if (!sandbox) throw new AenvError('unavailable', `Sandbox ${id} has just stopped or moved; try again.`);
+      return listeningPorts(sandbox).catch((cause: unknown) => {
+        throw new AenvError('unavailable', `Sandbox ${id} did not tell its ports: ${messageOf(cause)}`, { cause });
+      });
+    },
 
     snapshotOrigin: async ({ id }) => (await snapshots.find(id))?.guest.origin ?? null,
 

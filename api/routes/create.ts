@@ -6,6 +6,7 @@ import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox
 import { metadataHashes } from '../../domain/metadata.ts';
 import { sizeAsked, sizeRefusal } from '../../domain/sizes.ts';
 import { ownerOf, scopeOf, type Team } from '../../domain/teams.ts';
+import { parseCheckpointName } from '../../domain/timeline/checkpoints.ts';
 import type { Reserve } from '../../fleet/placement.ts';
 import { CodedError, parse, unsupported } from '../http/errors.ts';
 import { type Call, type Route, route } from '../http/route.ts';
@@ -65,9 +66,15 @@ async function requireChance(services: Services, team: Team, key: string | undef
   });
 }
 
+/** `begunAt` is when its call began, by `performance.now()`. */
+export function noteStart({ load, stats }: Pick<Services, 'load' | 'stats'>, teamId: string, begunAt: number): void {
+  load.noteStart(teamId);
+  stats.noteStart(teamId, performance.now() - begunAt);
+}
+
 /** The routes that make sandboxes. With an idempotency key the id follows from it, so a repeat finds the first. */
 export function createRoutes(services: Services): Route[] {
-  const { images, load, quotas, sandboxes, secret, settings, starts, storage, timeline, views } = services;
+  const { images, quotas, sandboxes, secret, settings, starts, storage, timeline, views } = services;
 
   const create =
     (defaultTimeout: number, cold = false) =>
@@ -80,6 +87,7 @@ export function createRoutes(services: Services): Route[] {
       refuseUnsupported(body);
       const onTimeout = onTimeoutOf(body);
       const options = parse(z.object({ metadata: MetadataOptions }), { metadata: body.metadata ?? {} }).metadata;
+      const begunAt = performance.now();
       const key = headers['idempotency-key'];
       const size = sizeOf(body);
       const drives = body.attachedDrives ?? [];
@@ -122,6 +130,10 @@ export function createRoutes(services: Services): Route[] {
         templateId: template.id,
         templateName: template.name,
         buildId: build.id,
+        source:
+          build.sandboxId !== undefined && visible.owns(template)
+            ? { sandboxId: build.sandboxId, step: parseCheckpointName(body.templateID)?.step }
+            : undefined,
         resources,
         maxSize: build.maxSize,
         metadata: body.metadata ?? {},
@@ -178,7 +190,7 @@ export function createRoutes(services: Services): Route[] {
           'That Idempotency-Key had another body before.',
         );
       }
-      if (!exists) load.noteStart(team.id);
+      if (!exists) noteStart(services, team.id, begunAt);
       return views.connection(reply);
     };
 

@@ -7,13 +7,24 @@ import { type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import { sandboxNotFound } from '../sandboxes/reads.ts';
 import type { Services } from '../services.ts';
+import { noteStart } from './create.ts';
 import { ForkBody, IdempotencyHeaders } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
 
 const ForkResult = z.union([z.object({ sandbox: Connection }), z.object({ error: ErrorBody })]);
 
 /** With an idempotency key the forks' ids follow from it, so a repeat finds the first ones. */
-export const forkRoutes = ({ index, load, quotas, sandboxes, secret, storage, views, logger }: Services): Route[] =>
+export const forkRoutes = ({
+  index,
+  load,
+  quotas,
+  sandboxes,
+  secret,
+  stats,
+  storage,
+  views,
+  logger,
+}: Services): Route[] =>
   route(
     'POST /sandboxes/{id}/fork',
     {
@@ -24,7 +35,7 @@ export const forkRoutes = ({ index, load, quotas, sandboxes, secret, storage, vi
       answer: z.array(ForkResult),
     },
     async ({ params: { id }, body: { count, timeout }, headers: { 'idempotency-key': key }, caller, res }) => {
-      const { team } = caller;
+      const [{ team }, begunAt] = [caller, performance.now()];
       const timeoutSeconds = ttlFor(team, timeout, DEFAULT_TIMEOUT_SECONDS);
       // This also fails early while the database is down, when a fork would start and then be answered with an error.
       const parent = await index.find(id);
@@ -38,7 +49,7 @@ export const forkRoutes = ({ index, load, quotas, sandboxes, secret, storage, vi
         const results = children.map((child) =>
           sandboxes.started(child).then(
             (reply) => {
-              load.noteStart(team.id);
+              noteStart({ load, stats }, team.id, begunAt);
               return { sandbox: views.connection(reply) };
             },
             (error: unknown) => ({ error: errorBody(error, logger) }),

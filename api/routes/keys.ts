@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { KeyName, KeyView, NewKey } from '../../domain/api-keys.ts';
+import { Identity, KeyName, KeyView, NewKey } from '../../domain/api-keys.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
@@ -11,6 +11,24 @@ const KeyBody = Named.extend({
 
 export const keyRoutes = ({ keyring }: Services): Route[] =>
   [
+    route(
+      'GET /whoami',
+      { summary: 'Say what the key is, and what it may do', answer: Identity },
+      async ({ caller }) => {
+        const { key, team, isRoot, readOnly } = caller;
+        const teams = (isRoot ? await keyring.teams() : [team]).map(({ id, name }) => ({ teamID: id, name }));
+        return {
+          key,
+          team: team.name,
+          teamID: team.id,
+          isRoot,
+          readOnly,
+          teams,
+          seesHosts: isRoot || !keyring.hasTeams,
+        };
+      },
+    ),
+
     route('GET /keys', { summary: 'List the added API keys', admin: true, answer: z.array(KeyView) }, () =>
       keyring.list(),
     ),

@@ -6,6 +6,9 @@ import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { CommaList, MAX_PAGE } from './paging.ts';
 
+const SamplesQuery = TimeWindow.extend({
+  fresh: z.stringbool('must be true or false').default(true).describe('False takes no new sample of an idle guest'),
+});
 const LatestQuery = z.object({
   sandbox_ids: CommaList.pipe(z.array(z.string().max(64)).max(MAX_PAGE)).describe(
     `Up to ${MAX_PAGE}, with commas between`,
@@ -18,11 +21,11 @@ export const metricRoutes = ({ fleet, index, timeline }: Services): Route[] =>
       'GET /sandboxes/{id}/metrics',
       {
         summary: "Give a sandbox's samples, the oldest first, also after its end",
-        query: TimeWindow,
+        query: SamplesQuery,
         answer: z.array(Metric),
       },
       async ({ params: { id }, query }) => {
-        const { metrics } = await timeline.recordOf(await timeline.get(id), { sample: true });
+        const { metrics } = await timeline.recordOf(await timeline.get(id), { sample: query.fresh });
         return metrics.filter(within(query)).sort((a, b) => a.timestampUnix - b.timestampUnix);
       },
     ),

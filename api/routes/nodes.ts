@@ -1,3 +1,4 @@
+import type { Response } from 'express';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { NodeDetail, type NodeState, NodeView } from '../../domain/fleet-api.ts';
@@ -6,6 +7,19 @@ import { HostName, hostWorkflowId, REMOVE_HOST_SIGNAL } from '../../domain/names
 import { signalIfOpen } from '../../temporal/open-workflows.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
+import { paged, Paging } from './paging.ts';
+
+export const NodesQuery = z.object({
+  limit: Paging.shape.limit.unwrap().optional().describe('By default all'),
+  nextToken: HostName.optional(),
+});
+
+/** In the order of their names. */
+export function pageOfHosts(res: Response, all: HostRecord[], query: z.infer<typeof NodesQuery>): HostRecord[] {
+  const { limit = Infinity, nextToken = '' } = query;
+  const rest = all.filter(({ name }) => name >= nextToken).sort((a, b) => (a.name < b.name ? -1 : 1));
+  return paged(res, rest.slice(0, limit), rest[limit]?.name);
+}
 
 const RemoveQuery = z.object({
   force: z.stringbool('must be true or false').default(false).describe('Also if it answers and is not empty'),
@@ -32,6 +46,8 @@ const viewOf = (host: HostRecord, report: HostReport | undefined): NodeView => (
     allocatedMemoryMB: report.load.allocatedMemoryMiB,
     warmCount: report.warmCount,
     localSnapshotCount: report.localSnapshotCount,
+    memory: report.memory,
+    disk: report.disk,
   },
 });
 
@@ -57,10 +73,14 @@ export function nodeRoutes({ client, fleet, registry }: Services): Route[] {
   }
 
   return [
-    route('GET /nodes', { summary: 'List the hosts', admin: 'fleet', answer: z.array(NodeView) }, async () => {
-      const hosts = await fleet.read();
-      return Promise.all(hosts.map(async (host) => viewOf(host, await reportOf(host))));
-    }),
+    route(
+      'GET /nodes',
+      { summary: 'List the hosts', admin: 'fleet', query: NodesQuery, answer: z.array(NodeView), paged: true },
+      async ({ query, res }) => {
+        const hosts = pageOfHosts(res, await fleet.read(), query);
+        return Promise.all(hosts.map(async (host) => viewOf(host, await reportOf(host))));
+      },
+    ),
 
     route(
       'GET /nodes/{id}',

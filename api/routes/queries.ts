@@ -1,51 +1,27 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { SandboxEvents } from '../../domain/fleet-api.ts';
-import { isId } from '../../domain/names.ts';
-import { ClientState } from '../../domain/sandbox.ts';
-import type { Caller } from '../../domain/teams.ts';
-import { parseTemplateReference } from '../../domain/template.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxEvents } from '../sandboxes/events.ts';
 import type { Services } from '../services.ts';
+import { filterOf, tokenOf } from './list-filter.ts';
 import { paged } from './paging.ts';
 import { ListQuery } from './sandbox-schemas.ts';
-import { Detail, Listed } from './sandbox-views.ts';
+import { Detail, Listed, Summary } from './sandbox-views.ts';
 
 /** The routes that read sandboxes. */
-export function queryRoutes({ catalogOf, client, durable, index, sandboxes, settings, views }: Services): Route[] {
-  /** A deleted template's sandboxes live on, so a name or id that the catalog lacks is still worth a search. */
-  async function templateIdIn(caller: Caller, text: string): Promise<string> {
-    const [visible, name] = [catalogOf(caller), parseTemplateReference(text)?.name ?? text];
-    return (await visible.find(name))?.id ?? (isId(name) ? name : visible.idOf(name));
-  }
-
+export function queryRoutes(services: Services): Route[] {
+  const { client, durable, index, sandboxes, settings, timeline, views } = services;
   return [
     route(
       'GET /v2/sandboxes',
       { summary: 'List sandboxes', query: ListQuery, answer: z.array(Listed), paged: true },
-      async ({
-        query: { state, template, nextToken, endReason, endedAfter, endedBefore, allTeams, ...query },
-        caller,
-        res,
-      }) => {
-        if (allTeams && !caller.isRoot) throw new AenvError('forbidden', 'allTeams: needs the root key');
-        const states = state?.length ? state : ClientState.options;
-        const reasons = endReason?.length ? endReason : undefined;
-        if ((reasons ?? endedAfter ?? endedBefore) !== undefined && states.some((name) => name !== 'ended')) {
-          throw new AenvError('invalid', 'endReason, endedAfter and endedBefore: need state=ended');
-        }
-        const from = Math.max(endedAfter ?? 0, Date.now() - settings.recordKeepSeconds * 1000);
-        const { sandboxes: page, next } = await index.list({
-          ...query,
-          teamId: allTeams ? undefined : caller.team.id,
-          states: states.filter((name) => name !== 'ended'),
-          ended: state?.includes('ended') ? { from, to: endedBefore, reasons } : undefined,
-          templateId: template ? await templateIdIn(caller, template) : undefined,
-          after: nextToken,
-        });
+      async ({ query, caller, res }) => {
+        const { limit, order, nextToken: after } = query;
+        const filter = await filterOf(services, caller, query);
+        const { sandboxes: page, next } = await index.list({ ...filter, limit, order, after });
         const listed = page.map((sandbox) => views.listed(sandbox));
-        return paged(res, listed, next && `${next.time}-${next.id}`);
+        return paged(res, listed, tokenOf(next));
       },
     ),
 
@@ -74,6 +50,12 @@ export function queryRoutes({ catalogOf, client, durable, index, sandboxes, sett
       const withheld = caller.readOnly && { envdAccessToken: undefined, trafficAccessToken: undefined };
       return { ...views.detail(sandbox, caller), ...durability, ...withheld };
     }),
+
+    route(
+      'GET /sandboxes/{id}/summary',
+      { summary: 'Describe a sandbox in any state, without its tokens', answer: Summary },
+      async ({ params }) => views.summary(await timeline.get(params.id)),
+    ),
 
     route(
       'GET /sandboxes/{id}/events',

@@ -145,6 +145,7 @@ export const ListQuery = Paging.extend({
   allTeams: Flag.optional().describe('For the root key'),
   metadata: MetadataFilter.default({}).describe('A form of percent-encoded keys and values, all of which must match'),
   startedAfter: Time.optional(),
+  startedBefore: Time.optional(),
   order: z.enum(['asc', 'desc']).default('desc'),
   nextToken: z
     .string()

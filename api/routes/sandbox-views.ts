@@ -10,6 +10,7 @@ import { CLIENT_STATE, EndReason, ListedState, resourcesOf, type Sandbox } from 
 import type { ClusterSecret } from '../../domain/secrets.ts';
 import { type Caller, teamIdOf } from '../../domain/teams.ts';
 import type { Reply } from '../../workflows/sandbox/messages.ts';
+import type { Recorded } from '../sandboxes/timeline.ts';
 import { ProxyView, proxyView } from './egress-proxy.ts';
 import { MountView } from './volume-mounts.ts';
 
@@ -65,6 +66,14 @@ export const Detail = Listed.extend({
   pauseMode: z.enum(['full', 'filesystem']).optional(),
 }).meta({ id: 'SandboxDetail' });
 export type Detail = z.infer<typeof Detail>;
+
+export const Summary = Listed.extend({
+  suspended: z.boolean().describe('It is listed as running, and its next request wakes it'),
+  checkpoints: z.enum(['off', 'kept', 'expired']),
+  recordsOutput: z.boolean(),
+  attachedDrives: Detail.shape.attachedDrives,
+  key: z.string().optional().describe('The name of the key that created or forked it'),
+}).meta({ id: 'SandboxSummary' });
 
 export const RunRecord = Listed.pick({
   sandboxID: true,
@@ -132,6 +141,18 @@ export class SandboxViews {
       endedAt: timeOf(sandbox.endedAt),
       endReason: status.end?.reason,
       endDetail: status.end?.detail,
+    };
+  }
+
+  summary(sandbox: Recorded): z.infer<typeof Summary> {
+    const { facts, status, hasCheckpoints } = sandbox;
+    return {
+      ...this.listed(sandbox),
+      suspended: ['suspending', 'suspended', 'waking'].includes(status.state),
+      checkpoints: hasCheckpoints ? 'kept' : facts.checkpoints ? 'expired' : 'off',
+      recordsOutput: facts.recordOutput ?? false,
+      attachedDrives: driveViews(facts.resources.drives),
+      key: facts.key,
     };
   }
 

@@ -2,15 +2,17 @@ import { randomUUID } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import pLimit from 'p-limit';
 import { z } from 'zod';
+import { forgetFailedUpload, listFailedUploads } from '../../db/failed-uploads.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { randomId } from '../../domain/ids.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
-import { isId } from '../../domain/names.ts';
+import { isId, SnapshotId } from '../../domain/names.ts';
 import { DEFAULT_TIMEOUT_SECONDS, resourcesOf, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { DEFAULT_TAG, Fallback, parseTemplateReference, type TagEntry, type Template } from '../../domain/template.ts';
 import { isOfKind, type ResolvedTemplate, type TemplateKind } from '../../store/catalog.ts';
 import { snapshotUpdate } from '../../workflows/sandbox/messages.ts';
+import { reachesAllTeams } from '../http/access.ts';
 import { type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
@@ -37,6 +39,9 @@ const SnapshotNames = z.object({ snapshotID: z.string(), names: z.array(z.string
 const Snapshot = SnapshotNames.extend({
   sandboxID: z.string().optional(),
   createdAt: z.iso.datetime(),
+  cpuCount: z.int(),
+  memoryMB: z.int(),
+  diskSizeMB: z.int(),
   ...DurabilityReport.shape,
   fallback: Fallback.optional(),
 }).meta({ id: 'Snapshot' });
@@ -101,11 +106,21 @@ export function snapshotRoutes(services: Services): Route[] {
     return build.snapshot;
   }
 
+  /** One that `GET /failed-snapshots` lists. */
+  async function failedSnapshot(teamId: string | undefined, id: string): Promise<SnapshotRef | undefined> {
+    if (!SnapshotId.safeParse(id).success) return undefined;
+    const [first] = await listFailedUploads(database, { teamId, from: id, limit: 1 });
+    return first?.snapshot_id === id ? { id, host: first.host } : undefined;
+  }
+
   const describe = (visible: TeamCatalog, versions: Version[]): Promise<z.infer<typeof Snapshot>[]> =>
     pLimit(PARALLEL_READS).map(versions, async ({ template, tag, build, fallback }) => ({
       ...snapshotView(visible, template, tag),
       sandboxID: visible.owns(template) ? build.sandboxId : undefined,
       createdAt: build.createdAt,
+      cpuCount: build.resources.cpuCount,
+      memoryMB: build.resources.memoryMiB,
+      diskSizeMB: build.resources.diskMiB,
       ...(await durable.report(build.snapshot.id)),
       fallback,
     }));
@@ -170,9 +185,11 @@ export function snapshotRoutes(services: Services): Route[] {
     route(
       'POST /snapshots/{id}/retry',
       { summary: 'Try again to make a snapshot or a paused sandbox durable', status: 202, answer: DurabilityReport },
-      async ({ params: { id }, caller }) => {
-        const snapshot = await snapshotToPersist(catalogOf(caller), id);
+      async ({ params: { id }, caller, req }) => {
+        const teamId = reachesAllTeams(caller, req) ? undefined : caller.team.id;
+        const snapshot = (await failedSnapshot(teamId, id)) ?? (await snapshotToPersist(catalogOf(caller), id));
         if ((await durable.report(snapshot.id)).durability !== 'durable') await durable.persist(snapshot);
+        await forgetFailedUpload(database, snapshot.id);
         return durable.report(snapshot.id);
       },
     ),

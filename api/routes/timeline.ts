@@ -1,18 +1,7 @@
-import { posix } from 'node:path';
-import { pipeline } from 'node:stream/promises';
-import type { Response } from 'express';
 import { z } from 'zod';
-import { restores } from '../../domain/compatibility.ts';
-import { AenvError } from '../../domain/errors.ts';
-import type { HostRecord } from '../../domain/hosts/host.ts';
-import type { SnapshotRef } from '../../domain/manifest.ts';
-import { Diff } from '../../domain/timeline/changes.ts';
 import { checkpointName } from '../../domain/timeline/checkpoints.ts';
-import { type Step, StepView } from '../../domain/timeline/steps.ts';
-import type { CallOptions } from '../../fleet/channel/index.ts';
-import { shuffled } from '../../fleet/placement.ts';
+import { hasFailed, type Step, StepView } from '../../domain/timeline/steps.ts';
 import { retentionDays } from '../../temporal/namespace.ts';
-import { parse } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxNotFound } from '../sandboxes/reads.ts';
 import type { Recorded } from '../sandboxes/timeline.ts';
@@ -20,15 +9,10 @@ import type { Services } from '../services.ts';
 import { paged, Paging } from './paging.ts';
 import { RunRecord } from './sandbox-views.ts';
 
-/** A host may first have to fetch the layers, and let a copy of the guest flush its cache. */
-const INSPECTION_TIMEOUT_MS = 600_000;
-const HOSTS_TRIED = 4;
 const DAY_MS = 86_400_000;
+/** A page of failed steps is taken from so many steps. */
+const SEARCHED_STEPS = 1_000;
 
-const StepNumber = z
-  .string()
-  .regex(/^\d{1,9}$/, "must be a step's number, or 0 for the start")
-  .transform(Number);
 const StepsQuery = Paging.extend({
   nextToken: z
     .string()
@@ -36,16 +20,12 @@ const StepsQuery = Paging.extend({
     .transform(Number)
     .optional()
     .describe("The number of the page's first step"),
+  order: z.enum(['asc', 'desc']).default('asc'),
+  failed: z
+    .stringbool('must be true or false')
+    .default(false)
+    .describe(`Only failed steps, from up to ${SEARCHED_STEPS}. So a page may be empty, and not the last`),
 });
-const AbsolutePath = z.string().regex(/^\/[^\0]{0,4095}$/, 'must be an absolute path');
-const DiffQuery = z.object({
-  path: AbsolutePath.default('/').describe('Only this path and what is below it. Links in it are not followed'),
-  from: StepNumber.optional().describe('By default the start'),
-  to: StepNumber.optional().describe('By default now, or the last checkpoint of a sandbox that has ended'),
-  text: z.stringbool('must be true or false').default(false).describe('Adds both versions of each text file'),
-});
-const FileParams = z.object({ step: StepNumber });
-const FileQuery = z.object({ path: AbsolutePath });
 
 function viewOf({ facts, hasCheckpoints }: Recorded, step: Step): StepView {
   const { number, kind, startedAt, endedAt, paths = [], error, stdout, stderr } = step;
@@ -70,107 +50,29 @@ function viewOf({ facts, hasCheckpoints }: Recorded, step: Step): StepView {
   };
 }
 
-function whileWanted(res: Response): CallOptions {
-  const closed = new AbortController();
-  res.once('close', () => closed.abort());
-  return { signal: closed.signal, timeoutMs: INSPECTION_TIMEOUT_MS };
-}
-
-/** The routes that show what a sandbox did, and what that changed. */
-export function timelineRoutes({ client, durable, fleet, timeline, views }: Services): Route[] {
-  /** A sandbox without checkpoints has only its start, and that only until its end. */
-  async function snapshotAt(sandbox: Recorded, step: number): Promise<SnapshotRef> {
-    const { facts, status } = sandbox;
-    if (step > 0 || facts.checkpoints || status.state === 'ended') return timeline.checkpoint(sandbox, step);
-    if (facts.origin) return facts.origin;
-    if (!status.snapshot.id.startsWith(facts.id)) return status.snapshot;
-    throw new AenvError(
-      'conflict',
-      `Sandbox ${facts.id} is from release 0.1.0, which did not keep what it started from.`,
-    );
-  }
-
-  /** Undefined while it has a machine. */
-  async function latestOf(sandbox: Recorded): Promise<SnapshotRef | undefined> {
-    const { state, snapshot } = sandbox.status;
-    if (state === 'ended') return timeline.checkpoint(sandbox, 'newest');
-    return state === 'running' ? undefined : snapshot;
-  }
-
-  async function isHealthy(host: HostRecord): Promise<boolean> {
-    const health = await fleet.tryCall(host, 'health', {});
-    return health !== undefined && health.problem === undefined;
-  }
-
-  /** The sandbox's own host has most of its layers, and may be the only one that has them all. */
-  async function hostFor(sandbox: Recorded, snapshot: SnapshotRef | undefined): Promise<HostRecord> {
-    const own = await fleet.find(sandbox.status.host);
-    if (own && (!snapshot || (await isHealthy(own)))) return own;
-    const manifest = snapshot && (await durable.manifestOf(snapshot.id));
-    const able = (await fleet.live()).filter(
-      (host) => manifest && host.name !== own?.name && restores(host.vmm, manifest.memory?.vmm),
-    );
-    for (const host of shuffled(able).slice(0, HOSTS_TRIED)) if (await isHealthy(host)) return host;
-    throw new AenvError('unavailable', `No healthy host can read sandbox ${sandbox.facts.id}; see \`aenv node ls\`.`);
-  }
-
+/** The routes that show what a sandbox did. */
+export function timelineRoutes({ client, timeline, views }: Services): Route[] {
   return [
     route(
       'GET /sandboxes/{id}/steps',
       {
-        summary: "List a sandbox's steps, the oldest first, also after its end",
+        summary: "List a sandbox's steps, by default the oldest first, also after its end",
         query: StepsQuery,
         answer: z.object({ steps: z.array(StepView) }),
         paged: true,
       },
-      async ({ params, query: { limit, nextToken: first = 1 }, res }) => {
+      async ({ params, query: { limit, nextToken, order, failed }, res }) => {
         const sandbox = await timeline.get(params.id);
         const record = await timeline.recordOf(sandbox);
-        const next = first + limit;
-        const steps = (await timeline.steps(sandbox, record, first, next - 1)).map((step) => viewOf(sandbox, step));
-        return paged(res, { steps }, next <= record.stepCount ? String(next) : undefined);
-      },
-    ),
-
-    route(
-      'GET /sandboxes/{id}/diff',
-      { summary: 'List the files that differ between two steps', query: DiffQuery, answer: Diff },
-      async ({ params: { id }, query, res }) => {
-        const [options, sandbox] = [whileWanted(res), await timeline.get(id)];
-        const from = await snapshotAt(sandbox, query.from ?? 0);
-        const to = await (query.to === undefined ? latestOf(sandbox) : snapshotAt(sandbox, query.to));
-        const request = { id, from: from.id, to: to?.id, path: posix.normalize(query.path), text: query.text };
-        return fleet.channel.call(await hostFor(sandbox, to), 'diff', request, options);
-      },
-    ),
-
-    route(
-      'GET /sandboxes/{id}/steps/{step}/files',
-      {
-        summary: 'Read a file as it was at the end of a step',
-        params: FileParams,
-        query: FileQuery,
-        answer: z.string().meta({ format: 'binary' }).optional(),
-        answerType: 'application/octet-stream',
-      },
-      async ({ params, query: { path }, res }) => {
-        const [options, sandbox] = [whileWanted(res), await timeline.get(params.id)];
-        const snapshot = await snapshotAt(sandbox, parse(FileParams, params).step);
-        const host = await hostFor(sandbox, snapshot);
-        const request = { id: params.id, snapshotId: snapshot.id, path };
-        const { size, hex } = await fleet.channel.call(host, 'readFile', { ...request, offset: 0 }, options);
-        async function* content(): AsyncGenerator<Buffer> {
-          for (let part = hex, offset = 0; part !== '';) {
-            yield Buffer.from(part, 'hex');
-            offset += part.length / 2;
-            part =
-              offset < size ? (await fleet.channel.call(host, 'readFile', { ...request, offset }, options)).hex : '';
-          }
-        }
-        // A guest wrote it, so no browser may take it for a page.
-        res.type('application/octet-stream').set({ 'content-length': size, 'x-content-type-options': 'nosniff' });
-        await pipeline(content(), res).catch(() => res.destroy());
-        return undefined;
+        const { stepCount } = record;
+        const [way, first] = order === 'asc' ? [1, nextToken ?? 1] : [-1, Math.min(nextToken ?? Infinity, stepCount)];
+        const last = Math.max(1, first + way * ((failed ? SEARCHED_STEPS : limit) - 1));
+        const read = await timeline.steps(sandbox, record, Math.max(1, Math.min(first, last)), Math.max(first, last));
+        const found = (order === 'asc' ? read : read.toReversed())
+          .map((step) => viewOf(sandbox, step))
+          .filter((step) => !failed || hasFailed(step));
+        const next = found[limit]?.number ?? last + way;
+        return paged(res, { steps: found.slice(0, limit) }, next >= 1 && next <= stepCount ? String(next) : undefined);
       },
     ),
 

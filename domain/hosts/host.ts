@@ -89,6 +89,15 @@ export type Offer = z.infer<typeof Offer>;
 export const HostHealth = z.object({ problem: z.string().optional() });
 export type HostHealth = z.infer<typeof HostHealth>;
 
+export const Space = z.object({ totalBytes: z.int(), freeBytes: z.int() });
+export type Space = z.infer<typeof Space>;
+
+export const MAX_REPORTED_FAILURES = 100;
+
+/** `at` is in milliseconds since 1970. */
+export const FailedUpload = z.object({ snapshotId: SnapshotId, error: z.string(), at: z.int() });
+export type FailedUpload = z.infer<typeof FailedUpload>;
+
 export const HostReport = HostHealth.extend({
   load: HostLoad,
   sandboxIds: z.array(Id),
@@ -96,6 +105,10 @@ export const HostReport = HostHealth.extend({
   localSnapshotCount: z.int(),
   /** Present while the host drains. Without `waitingFor` the drain has ended. */
   drain: z.object({ waitingFor: z.string().optional() }).optional(),
+  /** Its real memory, and the disk of its home. A worker of an earlier release tells none of these three. */
+  memory: Space.optional(),
+  disk: Space.optional(),
+  failedUploads: z.array(FailedUpload).optional(),
 });
 export type HostReport = z.infer<typeof HostReport>;
 

@@ -113,5 +113,11 @@ export const DiffRequest = z.object({
 });
 export type DiffRequest = z.infer<typeof DiffRequest>;
 
-export const FileRequest = z.object({ id: Id, snapshotId: SnapshotId, path: z.string(), offset: z.int().min(0) });
+/** For a file's bytes or a directory's entries. Without a snapshot, it is for the disk of the running machine. */
+export const FileRequest = z.object({
+  id: Id,
+  snapshotId: SnapshotId.optional(),
+  path: z.string(),
+  offset: z.int().min(0),
+});
 export type FileRequest = z.infer<typeof FileRequest>;

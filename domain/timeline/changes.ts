@@ -18,3 +18,18 @@ export type Diff = z.infer<typeof Diff>;
 
 export const FilePart = z.object({ size: z.int().describe('Of the whole file'), hex: z.string() });
 export type FilePart = z.infer<typeof FilePart>;
+
+export const FOLDER_PAGE = 1_000;
+
+export const FolderEntry = z.object({
+  name: z.string(),
+  type: z.enum(['directory', 'file', 'link', 'other']),
+  size: z.int().describe('In bytes. 0 for all but a file'),
+});
+export type FolderEntry = z.infer<typeof FolderEntry>;
+
+export const Folder = z.object({
+  entries: z.array(FolderEntry).describe(`Up to ${FOLDER_PAGE}: directories first, and then by name`),
+  total: z.int(),
+});
+export type Folder = z.infer<typeof Folder>;

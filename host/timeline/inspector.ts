@@ -10,7 +10,7 @@ import { randomId } from '../../domain/ids.ts';
 import { quoted } from '../../domain/images/reference.ts';
 import type { Vmm } from '../../domain/machine.ts';
 import { type Disks, layersOf, type Manifest, mapWritable, MIB } from '../../domain/manifest.ts';
-import { Diff, FilePart } from '../../domain/timeline/changes.ts';
+import { Diff, FilePart, Folder, FOLDER_PAGE } from '../../domain/timeline/changes.ts';
 import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
 import { Cleanup } from '../../util/cleanup.ts';
 import { runConverter } from '../images/converter.ts';
@@ -74,14 +74,25 @@ export class Inspector {
     });
   }
 
-  read({ id, snapshotId, path, offset }: FileRequest, signal: AbortSignal): Promise<FilePart> {
+  read(request: FileRequest, signal: AbortSignal): Promise<FilePart> {
+    return this.#atPath(request, 'read', FILE_PART_BYTES, signal).then((answer) => FilePart.parse(answer));
+  }
+
+  list(request: FileRequest, signal: AbortSignal): Promise<Folder> {
+    return this.#atPath(request, 'list', FOLDER_PAGE, signal).then((answer) => Folder.parse(answer));
+  }
+
+  /** Runs the command on whichever disk the path leads to. */
+  #atPath(request: FileRequest, command: 'read' | 'list', limit: number, signal: AbortSignal): Promise<unknown> {
+    const { id, snapshotId, path, offset } = request;
     return this.#run(id, signal, async (job) => {
       const failure = `${quoted(path)} cannot be read`;
-      const found = await locate(mountsOf(await this.#disksOf(job, snapshotId)), path, async (stack, inner) => {
+      const disks = await this.#disksOf(job, snapshotId ?? (await this.#present(job)));
+      const found = await locate(mountsOf(disks), path, async (stack, inner) => {
         return Link.parse(await this.#convert(job, failure, ['link', await this.#open(job, stack)], inner)).link;
       });
-      const args = ['read', await this.#open(job, found.stack), String(offset), String(FILE_PART_BYTES)];
-      return FilePart.parse(await this.#convert(job, failure, args, found.path));
+      const args = [command, await this.#open(job, found.stack), String(offset), String(limit)];
+      return this.#convert(job, failure, args, found.path);
     });
   }
 

@@ -4,9 +4,11 @@ import { Database } from '../../db/database.ts';
 import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
 import { LoadHistory } from '../../db/load.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
+import { Stats } from '../../db/stats.ts';
 import { randomId } from '../../domain/ids.ts';
 import { Random } from '../chaos/random.ts';
 import { takeTurn } from '../../db/meta.ts';
+import { addCrowd, crowdId, RARE_TEMPLATE, USUAL_TEMPLATE } from '../support/crowd.ts';
 import { TestPostgres } from '../support/postgres.ts';
 import { folderWith } from '../support/setup.ts';
 
@@ -165,6 +167,89 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     const paused = all.filter(({ status }) => status.state === 'paused').length;
     const counts = await index.counts();
     expect([counts.get('paused'), counts.get('ended')]).toEqual([paused, undefined]);
+  });
+
+  test('among ended sandboxes too, whichever part of a filter is rarest, lists and counts give what a scan does', async () => {
+    const { database, index } = await empty();
+    await addCrowd(database, 1_200, T0);
+    const from = 0;
+    const all = (await index.list({ ...EVERYTHING, ended: { from } })).sandboxes;
+    expect(all).toHaveLength(1_200);
+    const random = new Random('leads');
+    for (let round = 0; round < 60; round++) {
+      const reasons = random.pick([undefined, ['out-of-memory'], ['killed', 'timeout', 'killed']]);
+      const filter = {
+        ...random.pick([
+          { states: [], ended: { from: random.pick([from, T0 - 86_400_000]), reasons } },
+          { states: ['paused'], ended: { from } },
+          { states: ['running'] },
+        ]),
+        teamId: random.pick([undefined, DEFAULT_TEAM_ID]),
+        templateId: random.pick([undefined, RARE_TEMPLATE, USUAL_TEMPLATE]),
+        ancestorId: random.pick([undefined, undefined, undefined, crowdId(0)]),
+        metadata: random.pick([{}, { run: 'first' }, { run: 'first', trial: '3' }]),
+        startedBefore: random.pick([undefined, T0 - 3_600_000]),
+      };
+      const { states, ended, templateId, ancestorId, metadata, startedBefore = Infinity } = filter;
+      const expected = all.filter(
+        ({ facts, status: { state, end }, endedAt }) =>
+          (end ? endedAt >= ended?.from && (ended.reasons?.includes(end.reason) ?? true) : states.includes(state)) &&
+          (templateId ?? facts.templateId) === facts.templateId &&
+          (ancestorId ?? facts.parent) === facts.parent &&
+          Date.parse(facts.startedAt) <= startedBefore &&
+          Object.entries(metadata).every(([key, value]) => facts.metadata[key] === value),
+      );
+      const first = await index.list({ ...filter, order: 'desc', limit: 3 });
+      const second = first.next && (await index.list({ ...filter, order: 'desc', limit: 3, after: first.next }));
+      const found = idsOf([...first.sandboxes, ...(second?.sandboxes ?? [])]);
+      expect([found, await index.count(filter)], JSON.stringify(filter)).toEqual([
+        idsOf(expected.toReversed().slice(0, 6)),
+        expected.length,
+      ]);
+    }
+  });
+
+  test("figures add up all API servers' starts and ends, keep peaks, and expire with their range", async () => {
+    const { database, index } = await empty();
+    const [one, other] = [new Stats(database, index), new Stats(database, index)];
+    index.on('end', (...end) => one.noteEnd(...end));
+    const [ending, staying] = [sandboxWith(), sandboxWith({ state: 'paused' })];
+    for (const sandbox of [ending, staying]) await index.put(sandbox);
+    const now = Date.now();
+    const host = (freeBytes) => new Map([['a', { localSnapshotCount: 3, memory: { totalBytes: 100, freeBytes } }]]);
+    await one.sample(host(25), now);
+    const status = { ...statusAt(2, 'ended'), end: { reason: 'host-lost' } };
+    await Promise.all([index.update({ ...ending.facts, status }), index.put({ ...ending, status })]);
+    await other.sample(host(75), now);
+    for (const ms of [100, 100, 100]) one.noteStart(DEFAULT_TEAM_ID, ms, now);
+    other.noteStart('another', 5_000, now);
+    await other.flush();
+
+    const { now: counts, total, steps } = await one.ofSandboxes(undefined, '1h');
+    expect([counts, total.started, total.ended]).toEqual([
+      { running: 0, suspended: 0, paused: 1 },
+      4,
+      { 'host-lost': 1 },
+    ]);
+    const errors = [total.latencyMs.p50 / 100, total.latencyMs.p99 / 5_000].map((ratio) => Math.abs(ratio - 1));
+    expect(Math.max(...errors)).toBeLessThan(0.12);
+    expect(steps.flatMap(({ most }) => most ?? [])).toEqual([{ running: 1, suspended: 0, paused: 1 }]);
+    expect((await one.ofSandboxes('another', '1h')).total).toMatchObject({ started: 1 });
+    const { backlog, hosts } = await one.ofHosts(['a'], '24h', now);
+    expect([backlog, hosts[0].memoryUsedPct, hosts[0].diskUsedPct].map((list) => list.at(-1))).toEqual([3, 75, null]);
+
+    await one.sample(new Map(), now + 2 * 86_400_000);
+    const startsIn = async (range) => (await one.ofSandboxes(undefined, range, now)).total.started;
+    expect([await startsIn('24h'), await startsIn('7d')]).toEqual([0, 4]);
+  });
+
+  test('of many open sandboxes, the counts are those of the latest sample', async () => {
+    const { database, index } = await empty();
+    await addCrowd(database, 3_000);
+    const stats = new Stats(database, index);
+    await stats.sample(new Map());
+    await index.put(sandboxWith());
+    expect((await stats.ofSandboxes(DEFAULT_TEAM_ID, '1h')).now).toEqual({ running: 300, suspended: 0, paused: 300 });
   });
 
   test('any text is metadata, and each of many pairs must match', async () => {

@@ -57,7 +57,10 @@ describe.for(Object.keys(OWNERS))('what %s owns', (kindOfOwner) => {
       const [, path] = operation.request(operation.path.includes('aliases') ? { name: thing.name } : thing);
       const { status } = await fetch(server.url + path, { headers: { 'x-api-key': owner.key } });
       // A simulated disk has no file system to look into, but the call gets that far.
-      expect(/diff|steps\/1\/files|archive/.test(path) ? [409, 500, 503] : [200, 201], operation.name).toContain(status);
+      expect(
+        /^\/sandboxes\/.*(diff|files)|archive/.test(path) ? [409, 500, 503] : [200, 201],
+        operation.name,
+      ).toContain(status);
     }
   });
 

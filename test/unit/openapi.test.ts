@@ -121,11 +121,13 @@ test("each route that is not E2B's refuses an unknown field, as its description 
   const theirs = [...publishedByE2b(), 'GET /health', 'GET /templates/x/builds', 'GET /unstable/sandboxes/x/record'];
   theirs.push(...names().filter((name) => / \/(events|volumecontent)\/|\/paused-retention$/.test(name)));
   expect(names().filter((name) => !theirs.includes(name))).toContain('POST /keys');
-  for (const { name, description, requestBody } of operations()) {
+  for (const { name, description, parameters, requestBody } of operations()) {
     const isOurs = !theirs.includes(name);
     const answers = [await send(name, undefined, '?novelty=1')];
     // Those two hand their bodies on.
-    if (!/^GET|uploads|extension-params/.test(name)) answers.push(await send(name, { novelty: 1 }));
+    // A query that lacks what it needs would be refused before the body.
+    const query = parameters.some((each) => each.name === 'startedBefore') ? '?startedBefore=2030-01-01T00:00:00Z' : '';
+    if (!/^GET|uploads|extension-params/.test(name)) answers.push(await send(name, { novelty: 1 }, query));
     for (const answer of answers)
       expect(/^400 .*novelty/.test(answer), `${name}: ${answer}`).toBe(
         isOurs || (name.endsWith('/network') && answer === answers[1]),

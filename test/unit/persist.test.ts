@@ -2,6 +2,7 @@ import { asyncLocalStorage } from '@temporalio/activity';
 import { pino } from 'pino';
 import { expect, test } from 'vitest';
 import { createPersistActivities } from '../../activities/persist.ts';
+import { FailedUploads } from '../../worker/failed-uploads.ts';
 import { StoreOutage } from '../../store/outage.ts';
 import { PersistRetries } from '../../worker/persist-retries.ts';
 
@@ -17,7 +18,7 @@ function attempt({ uploadLayers }, snapshotId, cancellationSignal = new AbortCon
 test("refusals for the backlog and a worker's stops use up no tries", async () => {
   const backlog = Promise.withResolvers();
   const uploadLayers = async (id) => (id === 'ours' ? Promise.reject(new StoreOutage('down')) : backlog.promise);
-  const activities = createPersistActivities({ persister: { uploadLayers } }, 3);
+  const activities = createPersistActivities({ persister: { uploadLayers } }, 3, new FailedUploads());
   const isFinal = async (signal) => (await attempt(activities, 'ours', signal)).nonRetryable;
 
   const others = Array.from({ length: 200 }, (_, number) => attempt(activities, `other-${number}`));

@@ -25,6 +25,7 @@ import { temporalClient } from '../../../temporal/connection.ts';
 import { startTemporalWorkers } from '../../../temporal/workers.ts';
 import { Cleanup } from '../../../util/cleanup.ts';
 import { untimed } from '../../../util/timed.ts';
+import { FailedUploads } from '../../../worker/failed-uploads.ts';
 import { Membership } from '../../../worker/membership.ts';
 import { OrphanReclaimer } from '../../../worker/orphans.ts';
 import { rpcHandlers } from '../../../worker/rpc-handlers.ts';
@@ -146,9 +147,12 @@ export class ManyHosts {
       ...parts,
       supervisor,
       recorder: { pending: () => [] },
+      snapshots: { ...parts.snapshots, notDurable: async () => [] },
+      pool: { warmCount: 0 },
       driver: { incompatibility: () => undefined },
     };
-    const rpc = rpcServer(rpcHandlers({ host, membership, orphans, secret }), logger);
+    const reporting = { drain: { progress: () => undefined }, failedUploads: new FailedUploads(), home: fleet.folder };
+    const rpc = rpcServer(rpcHandlers({ host, membership, orphans, secret, ...reporting }), logger);
     await serveHost(server, { supervisor, membership, threads: 0, rpc, logger }, this.#cleanup);
     const count = ({ url: path, headers }) => onCall(headers[HOST_HEADERS.sandbox] ? 'traffic' : path);
     server.on('request', count).on('checkContinue', count);

@@ -10,6 +10,7 @@ const EXAMPLES = {
   url: `http://${RECEIVER}:1`,
   path: '/file',
   step: '1',
+  startedBefore: '2100-01-01T00:00:00Z',
   tag: TAG,
   signatureSecret: 'x'.repeat(32),
   timeout: 3_600,

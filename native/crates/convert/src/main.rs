@@ -10,6 +10,7 @@ mod export;
 mod ext4;
 mod failure;
 mod input;
+mod list;
 mod paths;
 mod tar;
 mod tree;
@@ -31,6 +32,7 @@ const USAGE: &str = "usage:
   aenv-convert inspect <disk>                          print the file system's size and use
   aenv-convert apply <disk> <max bytes> <max entries>  apply the layer on stdin: tar, plain, gzip or zstd
   aenv-convert diff <before> <after> paths|text        compare two disks; stdin has [path, written ranges] as JSON
+  aenv-convert list <disk> <offset> <limit>            print a part of the directory whose path is on stdin
   aenv-convert read <disk> <offset> <length>           print a part of the file whose path is on stdin, in hex
   aenv-convert link <disk>                             print the first symbolic link on the path that is on stdin
   aenv-convert export <disk> [<image's disk>]          write a layer to descriptor 3; stdin has the request as JSON";
@@ -100,6 +102,11 @@ fn compare(before: &str, after: &str, with_text: bool) -> Result<Value> {
     diff::diff(&disks[0], &disks[1], &diff::Written(written), &under, with_text)
 }
 
+fn list(disk: &str, offset: usize, limit: usize) -> Result<Value> {
+    let path = io::read_to_string(io::stdin())?;
+    list::list(&open_confined([disk])?[0], &path, offset, limit)
+}
+
 fn read(disk: &str, offset: u64, length: u32) -> Result<Value> {
     let path = io::read_to_string(io::stdin())?;
     let fs = &open_confined([disk])?[0];
@@ -152,6 +159,7 @@ fn run(arguments: &[&str]) -> Option<Result<Value>> {
         ["inspect", disk] => inspect(Path::new(disk)),
         ["apply", disk, bytes, entries] => apply(Path::new(disk), bytes.parse().ok()?, entries.parse().ok()?),
         ["diff", before, after, shown @ ("paths" | "text")] => compare(before, after, shown == "text"),
+        ["list", disk, offset, limit] => list(disk, offset.parse().ok()?, limit.parse().ok()?),
         ["read", disk, offset, length] => read(disk, offset.parse().ok()?, length.parse().ok()?),
         ["link", disk] => first_link(disk),
         ["export", ref disks @ ..] if matches!(disks.len(), 1 | 2) => export(disks),
