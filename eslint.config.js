@@ -18,7 +18,7 @@ export default defineConfig(
   tseslint.configs.recommended,
   { languageOptions: { globals: nodeGlobals } },
   {
-    files: SOURCE_FOLDERS.map((folder) => `${folder}/**/*.ts`),
+    files: SOURCE_FOLDERS.map((folder) => `${folder}/**/*.{ts,tsx}`),
     extends: [tseslint.configs.strictTypeChecked],
     languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },
     plugins: { aenv: { rules: { folders: folderRule } } },

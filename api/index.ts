@@ -3,9 +3,11 @@ import { AenvError } from '../domain/errors.ts';
 import { SAMPLE_SECONDS } from '../domain/telemetry.ts';
 import { watchForOrphans } from '../fleet/orphans.ts';
 import type { Relayed } from '../fleet/relay/index.ts';
+import { sampleFleet } from '../fleet/sampler.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
 import type { TemporalWorkers } from '../temporal/workers.ts';
 import { repeat } from '../util/timers.ts';
+import { CONSOLE_PATH } from './console/index.ts';
 import { createApp } from './http/app.ts';
 import { explainUnreadable, limitConnections } from './http/connections.ts';
 import { sendError } from './http/errors.ts';
@@ -22,6 +24,7 @@ import { startWorkflowWorker } from './workflow-worker.ts';
 
 export interface ApiServer {
   url: string;
+  consoleUrl: string;
   listen(): Promise<void>;
   /** Starts the Temporal worker that runs the workflows. The caller stops it, before Temporal and the database go. */
   runWorkflows(endpoint: TemporalEndpoint): Promise<TemporalWorkers>;
@@ -62,8 +65,13 @@ export function createApiServer(options: ServiceOptions): ApiServer {
   const stopRefreshing = fleet.keepFresh();
   const closed = new AbortController();
 
+  const urlAt = (address: string): string =>
+    `${tls.identity ? 'https' : 'http'}://${isIPv6(address) ? `[${address}]` : address}:${port}`;
+
   return {
-    url: `${tls.identity ? 'https' : 'http'}://${isIPv6(bind) ? `[${bind}]` : bind}:${port}`,
+    url: urlAt(bind),
+    // Browsers refuse the addresses that stand for all.
+    consoleUrl: urlAt(['0.0.0.0', '::'].includes(bind) ? '127.0.0.1' : bind) + CONSOLE_PATH,
     listen: () => listenAt(server, settings),
     runWorkflows: (endpoint) => startWorkflowWorker(services, endpoint),
     async admit() {
@@ -77,6 +85,9 @@ export function createApiServer(options: ServiceOptions): ApiServer {
       );
       void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
         services.load.sample().catch((err: unknown) => logger.debug({ err }, 'could not record the load')),
+      );
+      void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
+        sampleFleet(services).catch((err: unknown) => logger.debug({ err }, 'could not sample the fleet')),
       );
       void repeat(RENEW_MS, closed.signal, () =>
         services.quotas.tend().catch((err: unknown) => logger.debug({ err }, 'could not renew the reservations')),

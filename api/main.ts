@@ -30,7 +30,7 @@ export async function runApi(settings: Settings): Promise<number> {
     await apiServer.admit();
     // Last, since load balancers take an open port for a server that is ready.
     await apiServer.listen();
-    logger.info(`Serving on ${apiServer.url}.`);
+    logger.info(`Serving on ${apiServer.url}, with the console on ${apiServer.consoleUrl}`);
     await Promise.race([stop, workflows.finished]);
   });
 }

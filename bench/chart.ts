@@ -1,8 +1,8 @@
 // Draws the results of `npm run bench -- --json <file>`: node bench/chart.ts <file> > docs/performance.svg
 import { readFileSync } from 'node:fs';
 
-// The growth rows are on another scale.
-const isDrawn = ({ name, atMost }) => atMost !== undefined && !name.startsWith('growth');
+// The growth rows are on another scale, and the console's are too many.
+const isDrawn = ({ name, atMost }) => atMost !== undefined && !/^(growth|console)/.test(name);
 const rows = JSON.parse(readFileSync(process.argv[2], 'utf8')).filter(isDrawn);
 const [LEFT, WIDTH, ROW, TOP] = [120, 520, 26, 44];
 const largest = Math.ceil(Math.max(...rows.flatMap(({ ratio, atMost }) => [ratio, atMost])) * 2) / 2;

@@ -3,6 +3,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { Command, InvalidArgumentError, Option } from 'commander';
 import { COLD_HOST_ROW } from './cold-host.ts';
 import { COMPOSE_ROW } from './compose.ts';
+import { CONSOLE_ROW } from './console.ts';
 import { CPU_ROWS } from './cpu.ts';
 import { DENSITY_ROWS, memoryInUse } from './density.ts';
 import { FLEET_ROW } from './fleet.ts';
@@ -30,6 +31,7 @@ const ROWS = [
   ORCHESTRATION_ROW,
   FLEET_ROW,
   GROWTH_ROW,
+  CONSOLE_ROW,
   HISTORY_ROW,
 ];
 

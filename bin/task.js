@@ -7,4 +7,4 @@ const installingHere =
   `${INIT_CWD}/`.startsWith(`${root}/`) && npm_config_global !== 'true' && !['pack', 'publish'].includes(npm_command);
 
 if (process.argv[2] !== 'prepare') launch('scripts/tasks.ts', { packages: 'development' });
-else if (!installingHere) launch('scripts/package.ts', { packages: 'none' });
+else if (!installingHere) launch('scripts/package.ts', { packages: 'development' });

@@ -40,9 +40,9 @@ const CACHE = join(root, 'node_modules/.cache/aenv');
 /** ESLint's cache goes by each file alone, but its typed rules also see that file's imports. So any change of types empties it. */
 async function eslintCache(): Promise<string> {
   const patterns = [
-    ...SOURCE_FOLDERS.map((folder) => `${folder}/**/*.ts`),
+    ...SOURCE_FOLDERS.map((folder) => `${folder}/**/*.{ts,tsx}`),
     'scripts/*.js',
-    '{package-lock,tsconfig}.json',
+    '{package-lock,tsconfig,console/tsconfig}.json',
   ];
   const files = [];
   for await (const file of glob(patterns, { cwd: root })) files.push(file);
@@ -57,12 +57,23 @@ async function eslintCache(): Promise<string> {
 export function staticChecks(options: SetupOptions): Check[] {
   const cargo = (line: string) => () => withCargo(options, (cargo) => command(['cargo', ...line.split(' ')], cargo));
   const cached = (path: string): string[] => ['--cache', '--cache-strategy=content', `--cache-location=${path}`];
+  const tsc = (project: string, cache: string) => () =>
+    command([
+      ...packageProgram('tsc'),
+      '--project',
+      project,
+      '--noEmit',
+      '--incremental',
+      '--tsBuildInfoFile',
+      join(CACHE, cache),
+    ]);
   const checks = {
     Prettier: () =>
       command([...packageProgram('prettier'), '--check', '--log-level=warn', ...cached(join(CACHE, 'prettier')), '.']),
     ESLint: async () => command([...packageProgram('eslint'), '--max-warnings=0', ...cached(await eslintCache()), '.']),
-    tsc: () =>
-      command([...packageProgram('tsc'), '--noEmit', '--incremental', '--tsBuildInfoFile', join(CACHE, 'tsc')]),
+    tsc: tsc('.', 'tsc'),
+    // It has a browser's globals in place of Node's.
+    'tsc for the console': tsc('console', 'tsc-console'),
     ...pythonChecks(options),
     rustfmt: cargo('fmt --all --check'),
     clippy: cargo('clippy --quiet --locked --workspace --all-targets -- -D warnings'),

@@ -5,6 +5,7 @@ import { dirname, relative, resolve, sep } from 'node:path';
 /** A folder may import those after it. */
 export const SOURCE_FOLDERS = [
   'cli',
+  'console',
   'api',
   'worker',
   'workflows',
@@ -29,6 +30,8 @@ function folderFault(from, to, typesOnly) {
   if (!SOURCE_FOLDERS.includes(to)) return `${from}/ may import only the source folders.`;
   if (SOURCE_FOLDERS.indexOf(to) < SOURCE_FOLDERS.indexOf(from))
     return `${from}/ may not import ${to}/, which is above it.`;
+  if (to === 'console') return `${from}/ may not import console/, which runs in a browser.`;
+  if (from === 'console' && !['domain', 'util'].includes(to)) return 'console/ may import only domain/ and util/.';
   if (from === 'api' && NOT_FOR_API.includes(to)) return `api/ may not import ${to}/, which runs on another machine.`;
   if (to === 'db' && NOT_FOR_API.includes(from)) return `${from}/ may not import db/: hosts never connect to it.`;
   if (from === 'workflows' && !['domain', 'util'].includes(to) && !(to === 'activities' && typesOnly)) {
@@ -39,6 +42,7 @@ function folderFault(from, to, typesOnly) {
 
 function packageFault(from, name, typesOnly) {
   if (from === 'workflows' && isBuiltin(name)) return `workflows/ is replayed, so it may not import ${name}.`;
+  if (from === 'console' && isBuiltin(name)) return `console/ runs in a browser, so it may not import ${name}.`;
   if (from === 'domain' && !typesOnly && !FREE_OF_IO.includes(name)) {
     return `domain/ does no I/O, so it may not import ${name}.`;
   }

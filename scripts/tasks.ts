@@ -16,6 +16,7 @@ import { RELEASE_MISSING, releaseProgram } from '../test/support/release.ts';
 import { setUpStack } from '../test/support/stack.ts';
 import { systemdFiles } from '../test/support/systemd-image.ts';
 import {
+  chromiumProgram,
   postgresFiles,
   nfsTools,
   pythonWithOldSdk,
@@ -75,6 +76,7 @@ async function setUpTests(): Promise<void> {
   await muslLoader();
   await iptablesPrograms();
   await validators();
+  await chromiumProgram();
   await udevFiles();
   await nfsTools();
   await umociProgram();
@@ -165,6 +167,7 @@ const TASKS: Record<string, (args: string[], firecracker?: string) => Promise<nu
     await s3Program();
     await postgresFiles();
     if (!RELEASE_MISSING) await releaseProgram();
+    if (!args.includes('--only') || args.includes('console')) await chromiumProgram();
     if (!args.includes('--only') || args.includes('compose')) await setUpStack();
     return command([process.execPath, 'bench/main.ts', ...args], { isolated: true });
   },

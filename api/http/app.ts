@@ -2,6 +2,7 @@ import express, { type ErrorRequestHandler, type Express, type RequestHandler } 
 import { VERSION, VERSION_HEADER } from '../../config/version.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Caller } from '../../domain/teams.ts';
+import { serveConsole } from '../console/index.ts';
 import { allRoutes } from '../routes/index.ts';
 import { isLackOfRoom } from '../sandboxes/lack-of-room.ts';
 import type { Services } from '../services.ts';
@@ -51,6 +52,7 @@ export function createApp(services: Services): Express {
     .disable('x-powered-by')
     .disable('etag')
     .use(observeCalls(services))
+    .use(serveConsole(services))
     .use(routerOf(open, plain))
     .use(routerOf(token, withVolumeToken).use(onVolumeError))
     .use(requireKey(services))

@@ -19,6 +19,7 @@ import { sendJson } from '../../util/http.ts';
 import type { Keyring } from '../http/keyring.ts';
 import { answerInterrupted, followStream } from './interruptions.ts';
 import { type Located, type Locator, Recovering } from './locator.ts';
+import { confined, refuseServiceWorker } from './shared-origin.ts';
 import { ROUTING_HEADERS, type Target } from './target.ts';
 
 /** A request waits this long for a worker that is restarting. */
@@ -57,6 +58,7 @@ export class SandboxProxy {
     if (!/^\d{1,5}$/.test(port) || Number(port) < 1 || Number(port) > 65_535) {
       throw new AenvError('invalid', 'E2b-Sandbox-Port: must be a port from 1 to 65535');
     }
+    if (!target.hasOwnOrigin && refuseServiceWorker(relayed.req, relayed.res)) return;
     const { method = '', socket } = relayed.req;
     const id = target.id ?? (await this.#options.locator.signerOf(path, method, () => !socket.destroyed));
     if (id === undefined) throw new AenvError('unauthenticated', 'invalid signature, or its sandbox is not running');
@@ -117,7 +119,7 @@ export class SandboxProxy {
       : ROUTING_HEADERS.includes(name);
 
   /** Once the host has taken the request, a break on either side destroys the other. */
-  #forward(relayed: Relayed, { id, host }: Located, { port, path }: Target): Promise<Outcome> {
+  #forward(relayed: Relayed, { id, host }: Located, { port, path, hasOwnOrigin }: Target): Promise<Outcome> {
     const { req, res, socket } = relayed;
     if (res.destroyed) return Promise.resolve('taken');
     const routing = { [HOST_HEADERS.sandbox]: id, [HOST_HEADERS.port]: port, expect: '100-continue' };
@@ -153,7 +155,7 @@ export class SandboxProxy {
           const last = ending?.();
           void breakOff(last ? (): void => void res.end(last) : undefined);
         };
-        relayAnswer(answer, res, { onBreak });
+        relayAnswer(answer, res, { onBreak, amend: hasOwnOrigin ? undefined : (given) => confined(given, req) });
         const ending = carriesSteps ? followStream(answer) : undefined;
       });
       if (socket) {

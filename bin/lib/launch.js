@@ -38,7 +38,7 @@ async function start(entry, packages) {
     const { status } = await runAttached(path.join(bin, 'node'), process.argv.slice(1), { env });
     process.exit(status);
   }
-  if (isCheckout && packages !== 'none') await ensureDependencies(root, { development: packages === 'development' });
+  if (isCheckout) await ensureDependencies(root, { development: packages === 'development' });
   Module.enableCompileCache(path.join(cacheDir(), 'compiled'));
   const { main } = await import(pathToFileURL(path.join(root, entry)).href);
   await main(process.argv.slice(2));

@@ -76,7 +76,9 @@ export async function serve(given: Settings, toolchain: Toolchain, platform?: Pl
     const finished = Promise.race([workflows.finished, worker.finished]);
     if ((await Promise.race([worker.prepare(), stop, finished])) === 'stop') return;
     await apiServer.admit();
-    logger.info(`Serving on ${apiServer.url}, with Temporal UI on ${temporal.uiUrl}. \`aenv env\` prints the key.`);
+    logger.info(
+      `Serving on ${apiServer.url}, with the console on ${apiServer.consoleUrl} and Temporal UI on ${temporal.uiUrl}. \`aenv env\` prints the key.`,
+    );
     await Promise.race([stop, finished]);
   });
 }

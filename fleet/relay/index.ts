@@ -72,16 +72,18 @@ export interface RelayOptions {
   through?: Transform;
   /** For an answer that breaks halfway. @default breaks the client's connection */
   onBreak?: () => void;
+  /** Gives the headers to send in place of the answer's own. */
+  amend?: (headers: Headers) => Headers;
 }
 
 /** Streams an answer to the client. */
 export function relayAnswer(answer: IncomingMessage, res: ServerResponse, options: RelayOptions = {}): void {
-  const { through, onBreak = (): void => void res.destroy() } = options;
+  const { through, amend, onBreak = (): void => void res.destroy() } = options;
   answer.on('error', onBreak);
   try {
     // Node frames the body to suit the client, which may speak HTTP/1.0.
     const headers = headersOf(answer, (name) => name === 'transfer-encoding');
-    res.writeHead(answer.statusCode ?? 502, headers);
+    res.writeHead(answer.statusCode ?? 502, amend?.(headers) ?? headers);
   } catch {
     // A guest can send a status that Node reads and will not write.
     return void res.destroy();

@@ -6,6 +6,7 @@ import { Sandbox } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeEach, expect, test } from 'vitest';
 import { VERSION, VERSION_HEADER } from '../../config/version.ts';
+import { link, openTab, signIn, startBrowser } from '../support/browser.ts';
 import { marked, output, TestServer } from '../support/server.ts';
 
 const { AENV_TEST_INSTALLS: installs } = process.env;
@@ -29,7 +30,20 @@ const aenv = async (...args) => {
   return stdout;
 };
 
+async function expectConsole() {
+  const browser = await startBrowser();
+  try {
+    const page = await openTab(browser);
+    await signIn(page, `${server.url}/console/templates`, server.env.E2B_API_KEY);
+    await link(page, 'base').waitFor();
+    expect(page.faults).toEqual([]);
+  } finally {
+    await browser.close();
+  }
+}
+
 async function mainJob() {
+  await expectConsole();
   const { sandbox, expectIntact } = await marked({ timeoutMs: 900_000 });
   expect(await aenv('exec', sandbox.sandboxId, 'echo', 'hello')).toBe('hello');
   await sandbox.pause();
@@ -49,7 +63,9 @@ test.for(['tarball', 'git'])('the install from a %s holds all that is not compil
     .filter((path) => statSync(path).isFile())
     .filter((path) => !/^host\/(.*\.ts$|envd\/proto\/)|__pycache__|node_modules/.test(path));
   expect(shipped.filter((path) => !existsSync(join(folder, path)))).toEqual([]);
-  expect(globSync(['test', 'bench', 'native/target', 'node_modules/vitest'], { cwd: folder })).toEqual([]);
+  expect(globSync(['test', 'bench', 'native/target', 'node_modules/{vitest,react,esbuild}'], { cwd: folder })).toEqual(
+    [],
+  );
 });
 
 test("the tarball's aenv serves the main job from another folder", WITH_A_START, async () => {

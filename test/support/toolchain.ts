@@ -153,5 +153,13 @@ export async function postgresFiles(): Promise<{ bin: string; template: string }
   return { bin, template: join(folder, 'data') };
 }
 
+/** Debian's. On Ubuntu that package is a snap, so any browser of the family that is on `PATH` comes first. */
+export async function chromiumProgram(): Promise<string> {
+  const found = (): string | undefined =>
+    ['chromium', 'chromium-browser', 'google-chrome'].map((name) => findProgram(name)).find(Boolean);
+  if (!found()) await ensurePackages(setupOptions, { chromium: ['chromium'] });
+  return found();
+}
+
 /** Kernel arguments. Under emulation these two defences cost most of a command's time. */
 export const QUICK_GUEST = ['norandmaps', 'mitigations=off'];

@@ -112,7 +112,7 @@ const OPERATIONS = {
     for (let at = 0; at < bytes.length; at += PIECE_BYTES) call.send(Kind.data, bytes.subarray(at, at + PIECE_BYTES));
   },
 
-  /** On every port but one, an HTTP server answers with the guest's name. */
+  /** On every port but one, an HTTP server answers with the guest's name, or as `/www<path>` says: `{headers, body}`. */
   async connectPort(guest, options, call) {
     if (options.port === CLOSED_PORT) throw failure('refused', 'Nothing listens there.');
     const port = new Duplex({
@@ -127,7 +127,11 @@ const OPERATIONS = {
       },
     });
     call.input.on('data', (chunk) => port.push(chunk)).once('close', () => port.push(null));
-    createServer((_req, res) => res.end(guest.hostname)).emit('connection', port);
+    createServer((req, res) => {
+      const { headers = {}, body = guest.hostname } = JSON.parse(guest.read(`/www${req.url}`) ?? '{}');
+      for (const [name, value] of Object.entries(headers)) res.setHeader(name, value);
+      res.end(body);
+    }).emit('connection', port);
     call.message({});
     await once(port, 'close');
   },

@@ -26,6 +26,9 @@ test.each([
   ['workflows/a.ts', "import { randomUUID } from 'node:crypto';", /replayed/],
   ['domain/a.ts', "import { readFile } from 'node:fs/promises';", /no I\/O/],
   ['domain/a.ts', "import { execa } from 'execa';", /no I\/O/],
+  ['console/a.tsx', "import { x } from '../api/x.ts';", /only domain/],
+  ['console/a.ts', "import { hash } from 'node:crypto';", /in a browser/],
+  ['cli/a.ts', "import { x } from '../console/x.ts';", /in a browser/],
   ['cli/a.ts', "import { x } from '../test/support/x.ts';", /only the source folders/],
   ['cli/a.ts', "import { x } from '../misc/x.ts';", /only the source folders/],
 ])('%s may not hold %s', async (file, code, message) => {
