@@ -49,7 +49,7 @@ async function apiServer() {
   return {
     images,
     execute,
-    create: async (name) => (await images.ofImage(visible, name, size)).template.id,
+    create: async (name) => (await images.ofImage(visible, name, size, [])).template.id,
     wait: () => vi.advanceTimersByTime(LOOK_UP_TTL_MS + 1),
   };
 }

@@ -71,7 +71,7 @@ async function host({ mirror } = {}) {
     const found = await uploads.find(hash, teamId);
     const plan = { teamId, size, stages, start: {}, force: false, uploads: found ? { [hash]: found } : {} };
     await builds.savePlan(stage.buildId, plan);
-    const { layers: sources } = await images.resolveStage(stage);
+    const { layers: sources } = await images.resolvePlanned(stage);
     for (let done = []; ;) {
       const { layers, next } = await images.findLayers(stage, sources, done);
       if (!next) return layers;
@@ -85,7 +85,7 @@ async function host({ mirror } = {}) {
   const apiServer = () => {
     const templates = new ImageTemplates({ client, store, secret });
     return async (team, name) =>
-      (await templates.ofImage(new TeamCatalog(catalog, keyring, { team }), name, size)).template.id;
+      (await templates.ofImage(new TeamCatalog(catalog, keyring, { team }), name, size, [])).template.id;
   };
   return { keyring, red, blue, pull, apiServer, read: layerReader({ store, registry, secret }) };
 }
