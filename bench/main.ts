@@ -17,10 +17,12 @@ import { STORAGE_ROWS } from './storage.ts';
 import { TEAMS_ROW } from './teams.ts';
 import { TIMELINE_ROWS } from './timeline.ts';
 import { percentile } from './timing.ts';
+import { VOLUME_ROWS } from './volumes.ts';
 
 const ROWS = [
   ...START_ROWS,
   ...STORAGE_ROWS,
+  ...VOLUME_ROWS,
   ...CPU_ROWS,
   ...TIMELINE_ROWS,
   TEAMS_ROW,

@@ -8,6 +8,7 @@ import { S3_BUCKET } from '../support/s3.ts';
 import { deleteExports } from './exports.ts';
 import { createFrom, createFromName, kill } from './operations.ts';
 import { checkAndRemoveTeam } from './team.ts';
+import { checkAndDeleteVolume } from './volume.ts';
 
 /** The collector's memory, and the record of how `base` starts. */
 const KEPT_KEYS = /^store\/(gc|cache\/starts)\//;
@@ -73,6 +74,7 @@ export async function checkLeftovers(client, atStart) {
     });
   await checkAndDeleteAll(client);
   await deleteExports(client);
+  await checkAndDeleteVolume(client);
   await checkAndRemoveTeam(client);
   await untilNone('the open workflows', () => openWorkflows(rig));
   // A host that has replaced a lost one had no record at the start.

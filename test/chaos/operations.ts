@@ -5,6 +5,7 @@ import { exportSnapshot } from './exports.ts';
 import { Violation } from './model.ts';
 import { HOUR_MS } from './rig.ts';
 import { rotateSecret, RULES } from './team.ts';
+import { useVolume, VOLUME_MOUNTS } from './volume.ts';
 
 const POPULATION = { least: 6, most: 12 };
 const MAX_SNAPSHOTS = 4;
@@ -44,9 +45,10 @@ async function withSnapshot({ model, random }, work) {
 }
 
 export function createFrom(client, snapshot, { checkpoints = false } = {}) {
+  const volumeMounts = client.random.pick([VOLUME_MOUNTS, undefined]);
   const { id = 'base', contents = new Contents() } = snapshot ?? {};
   const metadata = { 'aenv.checkpoints': String(checkpoints) };
-  const make = (options) => Sandbox.create(id, { ...options, metadata, timeoutMs: HOUR_MS });
+  const make = (options) => Sandbox.create(id, { ...options, metadata, volumeMounts, timeoutMs: HOUR_MS });
   const mayFail = snapshot && client.model.mayBeLost(snapshot);
   return bear(client, `create from ${id}`, { make, contents, mayFail, checkpoints });
 }
@@ -374,6 +376,7 @@ export const OPERATIONS = {
       if (result.error) await afterFailure(client, sandbox, result);
     },
   },
+  volume: { weight: 30, on: RUNNING, run: useVolume },
   kill: { weight: 20, on: EITHER, when: ({ model }) => model.living().length > POPULATION.least, run: kill },
   race: { weight: 8, on: RUNNING, run: race },
   list: { weight: 6, run: list },

@@ -9,6 +9,7 @@ import { TestFleet } from '../support/fleet.ts';
 import { WITH_POOL, WITH_THREADS } from '../support/server.ts';
 import { Disk } from './disk.ts';
 import { RECEIVER, startTeam, TEAM_NAME } from './team.ts';
+import { volumesDirOf } from './volume.ts';
 
 export const HOUR_MS = 3_600_000;
 const CALL_TIMEOUT_MS = 150_000;
@@ -45,7 +46,11 @@ export class Rig {
   async start(settings) {
     this.#images = mkdtempSync(join(this.folder, 'disk-images-'));
     execFileSync('mount', ['-t', 'tmpfs', 'images', this.#images]);
-    this.fleet = await TestFleet.start({ apiServers: 2, hosts: 0, settings: { ...SETTINGS, ...settings } });
+    this.fleet = await TestFleet.start({
+      apiServers: 2,
+      hosts: 0,
+      settings: { ...SETTINGS, AENV_VOLUMES_DIR: volumesDirOf(this), ...settings },
+    });
     this.channel = new Channel(new ClusterSecret(this.fleet.settings.AENV_CLUSTER_SECRET));
     await Promise.all([this.addHost(), this.addHost()]);
   }

@@ -8,6 +8,7 @@ import { Model, Violation } from './model.ts';
 import { OPERATIONS, perform } from './operations.ts';
 import { Random } from './random.ts';
 import { sweep, SWEEP_SETTINGS } from './sweep.ts';
+import { startVolume } from './volume.ts';
 
 const CLIENTS = 5;
 const WARM_UP = 20;
@@ -36,6 +37,7 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
   );
   const atStart = await storedKeys(rig);
   await rig.addTeam();
+  await startVolume(last);
 
   let isInjecting = true;
   const hasEnough = () => rig.total('operations') >= operations;

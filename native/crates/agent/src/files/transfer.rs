@@ -18,8 +18,6 @@ use crate::tasks::blocking;
 use crate::wire::WINDOW;
 
 const PIECE_BYTES: u64 = WINDOW / 2;
-/// To a volume.
-const LARGEST_WRITE_BYTES: u64 = 1 << 20;
 
 /// A pipe or a device could block a thread for ever, or never end.
 fn expect_regular(metadata: &fs::Metadata, path: &Path) -> Result<()> {
@@ -106,10 +104,17 @@ struct Unfinished {
     /// With links resolved.
     created: Option<PathBuf>,
     keep: bool,
+    /// Its length then says nothing: a volume may have taken any part of what was written.
+    has_failed: bool,
 }
 
-fn is_full(file: &File) -> bool {
-    rustix::fs::fstatvfs(file).is_ok_and(|found| found.f_bavail * found.f_frsize < LARGEST_WRITE_BYTES)
+impl Unfinished {
+    fn append(&mut self, bytes: &[u8], is_last: bool) -> io::Result<()> {
+        let written =
+            self.file.write_all(bytes).and_then(|()| if is_last { confirm_written(&self.file) } else { Ok(()) });
+        (self.keep, self.has_failed) = (is_last && written.is_ok(), written.is_err());
+        written
+    }
 }
 
 impl Drop for Unfinished {
@@ -117,10 +122,10 @@ impl Drop for Unfinished {
         let (false, Ok(ours), Ok(written)) = (self.keep, self.file.metadata(), self.file.stream_position()) else {
             return;
         };
-        // A retry may have written or replaced the file meanwhile. A volume that is full has kept less than was written.
+        // A retry may have written or replaced the file meanwhile.
         let is_ours = |path| fs::metadata(path).is_ok_and(|now| (now.dev(), now.ino()) == (ours.dev(), ours.ino()));
         match &self.created {
-            _ if ours.len() != written && !(ours.len() < written && is_full(&self.file)) => {}
+            _ if ours.len() != written && !self.has_failed => {}
             Some(path) if is_ours(path) => drop(fs::remove_file(path)),
             None if written > 0 => drop(self.file.set_len(0)),
             _ => {}
@@ -186,7 +191,7 @@ impl Upload {
         }
         let file = self.open(existing.is_none())?;
         let created = if existing.is_none() { path.canonicalize().ok() } else { None };
-        let unfinished = Unfinished { file, created, keep: false };
+        let unfinished = Unfinished { file, created, keep: false, has_failed: false };
         self.set_metadata(&unfinished.file, existing.is_none())?;
         Ok(Sink::Direct(unfinished))
     }
@@ -194,7 +199,7 @@ impl Upload {
     fn append(self, mut sink: Sink, bytes: &[u8], is_last: bool) -> Result<Progress> {
         let path = &self.place.path;
         match &mut sink {
-            Sink::Direct(unfinished) => unfinished.file.write_all(bytes),
+            Sink::Direct(unfinished) => unfinished.append(bytes, is_last),
             Sink::Staged(stage) => stage.write_all(bytes),
         }
         .doing("write", path)?;
@@ -203,10 +208,7 @@ impl Upload {
         }
         // Either way the file is closed before the answer: a program that is open for writing cannot be run.
         match sink {
-            Sink::Direct(mut unfinished) => {
-                confirm_written(&unfinished.file).doing("write", path)?;
-                unfinished.keep = true;
-            }
+            Sink::Direct(unfinished) => drop(unfinished),
             Sink::Staged(stage) => self.replace_with(stage)?,
         }
         Ok(Progress::Complete(reply(&json!({ "path": path.to_string_lossy() }))?))
