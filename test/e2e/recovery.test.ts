@@ -62,7 +62,8 @@ test(
 
     await Promise.all([...sandboxes.map(rollOut), loseHost()]);
 
-    expect(failures.filter((message) => !/step was interrupted|try again shortly/.test(message))).toEqual([]);
+    // For a command, the SDK shows a 503 without its message.
+    expect(failures.filter((message) => !/step was interrupted|try again shortly|HTTP 503/.test(message))).toEqual([]);
     expect(failures).toContainEqual(expect.stringContaining('This step was interrupted'));
     for (const sandbox of sandboxes) {
       expect(await output(sandbox, commandOf(STEPS + 1), PATIENT)).toBe(resultOf(STEPS + 1));
