@@ -21,5 +21,6 @@ export const createBaseActivities = (options: BaseDiskOptions, supervisor: Super
     const { agent, user } = sandbox;
     const { exitCode } = await agent.run({ command: '/bin/bash', args: ['-l', '-c', WARM_UP], user, signal });
     if (exitCode !== 0) throw new AenvError('failed', `The base file system is broken: ${WARM_UP} failed in it.`);
+    await agent.volumes.prepare(signal);
   }),
 });

@@ -9,7 +9,7 @@ export const EMPTY_IMAGE = 'scratch';
 
 const MAX_DRIVE_MIB = 2 ** 20;
 /** The agent's own folders are in `/dev`. */
-const SYSTEM_FOLDERS = ['/proc', '/sys', '/dev', '/run'];
+export const SYSTEM_FOLDERS = ['/proc', '/sys', '/dev', '/run'];
 
 /** A drive as a machine has it. `image` names its digest. */
 export const Drive = z.object({

@@ -182,6 +182,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     logger,
   });
   cleanup.add(() => volumes?.stop());
+  if (volumes) await network.routeVolumes(volumes.exports.port);
 
   const snapshots = await LocalSnapshots.open({
     directory: folder('snapshots'),
@@ -205,6 +206,7 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
       network,
       snapshots,
       spareVmms,
+      volumes,
       timed,
       kernelArguments: settings.kernelArguments,
       modules: modules && { layers: [{ id: modules.layerId }], diskMiB: modules.diskMiB },
@@ -239,7 +241,9 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
 
   const { vmm } = driver;
   const { customExtensionUrl: url } = settings;
-  const hooks = url ? new LifecycleHooks({ client: new ExtensionClient(url), network, snapshots, secret, logger }) : undefined;
+  const hooks = url
+    ? new LifecycleHooks({ client: new ExtensionClient(url), network, snapshots, secret, logger })
+    : undefined;
   cleanup.add(() => hooks?.close());
   const launcher = launcherOf(driver, settings.spareVmms);
   cleanup.add(() => launcher.close());

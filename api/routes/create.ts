@@ -19,7 +19,7 @@ import { type ExtensionFields, extensionOf } from './extension.ts';
 import { isSet, networkOf } from './network.ts';
 import { ColdBody, CreateBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
-import { mountsOf } from './volume-mounts.ts';
+import { mountsOf, refuseHiddenDrives } from './volume-mounts.ts';
 
 /** E2B's default on the routes from before `/v2`. */
 export const LEGACY_TIMEOUT_SECONDS = 15;
@@ -111,6 +111,7 @@ export function createRoutes(services: Services): Route[] {
       const resources = { ...build.resources, ...sizeAsked(wantedSize(body), build.resources) };
       const refusal = sizeRefusal(resources, build.resources, build.maxSize, NO_MAXIMUM);
       if (refusal) throw new AenvError('invalid', refusal);
+      refuseHiddenDrives(volumeMounts, resources.drives);
       if ((size.diskMiB ?? build.resources.diskMiB) !== build.resources.diskMiB) {
         throw unsupported("A diskSizeMB that is not the template's");
       }

@@ -1,13 +1,12 @@
 import { posix } from 'node:path';
 import { z } from 'zod';
+import { type Drive, isWithin, SYSTEM_FOLDERS } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { Team } from '../../domain/teams.ts';
 import type { VolumeMount } from '../../domain/volumes.ts';
 import type { Services } from '../services.ts';
 
 const MAX_MOUNTS = 32;
-/** The agent's own folders are in `/dev`, and systemd replaces `/run`. */
-const SYSTEM_FOLDERS = ['/proc', '/sys', '/dev', '/run'];
 
 export const MountView = z.object({ name: z.string(), path: z.string(), readOnly: z.boolean().optional() });
 
@@ -16,8 +15,6 @@ export const MountsBody = z
   .array(z.strictObject({ name: z.string().max(128), path: z.string().max(512), readOnly: z.boolean().nullish() }))
   .max(MAX_MOUNTS);
 export type MountsBody = z.infer<typeof MountsBody>;
-
-const isWithin = (path: string, folder: string): boolean => `${path}/`.startsWith(`${folder}/`);
 
 function faultOf(path: string, earlier: string[]): string | undefined {
   if (!path.startsWith('/')) return 'must be absolute';
@@ -47,4 +44,13 @@ export async function mountsOf(
   });
   if (faults.length > 0) throw new AenvError('invalid', faults.join('; '));
   return mounts;
+}
+
+/** Drives are mounted first. */
+export function refuseHiddenDrives(mounts: VolumeMount[] = [], drives: Drive[] = []): void {
+  for (const [index, { path }] of mounts.entries()) {
+    const hidden = drives.find(({ mountPath }) => isWithin(mountPath, path));
+    if (hidden)
+      throw new AenvError('invalid', `volumeMounts.${index}.path: would hide the drive at ${hidden.mountPath}`);
+  }
 }

@@ -1,5 +1,6 @@
 import type { VolumeMount } from '../../domain/volumes.ts';
 import { ask, Nothing, type OpenCall } from './call.ts';
+import { isAgentError } from './errors.ts';
 
 /** The guest's side of volumes. An agent from before them fails each call with the code `unsupported`. */
 export class Volumes {
@@ -9,9 +10,11 @@ export class Volumes {
     this.#open = open;
   }
 
-  /** Does the slow part of a first mount. */
+  /** Does the slow part of a first mount, if this guest can. */
   async prepare(signal: AbortSignal): Promise<void> {
-    await ask(this.#open, { prepareVolumes: {} }, Nothing, signal);
+    await ask(this.#open, { prepareVolumes: {} }, Nothing, signal).catch((error: unknown) => {
+      if (signal.aborted || isAgentError(error, 'disconnected')) throw error;
+    });
   }
 
   async mount({ volumeId, path, readOnly = false }: VolumeMount, signal: AbortSignal): Promise<void> {

@@ -122,6 +122,7 @@ export async function startTemplate(context: StepContext, plan: StartPlan): Prom
 
   // Once in the snapshot's memory, the shell's files are shared by every sandbox.
   await warmUpShell(agent, settings, signal);
+  await agent.volumes.prepare(signal);
   // So that the disk alone is whole, for builds that start from this template.
   await agent.sync(signal);
   return hasFailed;

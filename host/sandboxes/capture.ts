@@ -66,11 +66,15 @@ const answers = ({ agent }: Guest): Promise<boolean> =>
     () => false,
   );
 
-/** What a guest has not sent in time is in its memory, and is sent when that runs again. */
-async function flushVolumes({ logger }: CaptureTools, { name, volumes }: Guest): Promise<void> {
-  await volumes
-    ?.flush(AbortSignal.timeout(ANSWER_TIMEOUT_MS))
-    .catch((err: unknown) => logger.warn({ err, machine: name }, 'a guest did not flush its volumes'));
+/** A guest or a server that does not answer in time must not keep a sandbox from being saved. */
+async function tryForVolumes({ logger }: CaptureTools, { name }: Guest, work: Promise<void>): Promise<void> {
+  const done = new AbortController();
+  const late = sleep(ANSWER_TIMEOUT_MS, undefined, { signal: done.signal }).then(() => {
+    throw new Error('it took too long');
+  });
+  await Promise.race([work, late])
+    .catch((err: unknown) => logger.warn({ err, machine: name }, 'saving a guest that may be busy in its volumes'))
+    .finally(() => done.abort());
 }
 
 /** Firecracker's disk cannot discard, so deleted files would stay in its layers. Without an answer they do. */
@@ -105,6 +109,7 @@ function stopsInTime({ diskSpace }: CaptureTools, stopping: Promise<void>): Prom
 
 /** Lets a machine go on from wherever a capture left it. */
 export async function continueAfterCapture(guest: Guest, logger: Logger): Promise<void> {
+  guest.volumes?.release();
   await guest.machine.resume();
   guest.agent.releaseOutput();
   // Not awaited, so that a guest that has hung cannot hold up its own kill or the host's start.
@@ -183,6 +188,7 @@ async function takeSnapshot(
     );
   const stopGuest = async (): Promise<void> => {
     if (!request.memory) await phase('freeze', freeze(guest));
+    else if (stop && guest.volumes) await phase('hold', tryForVolumes(tools, guest, guest.volumes.hold()));
     await phase('stop', guest.machine.pause());
   };
 
@@ -193,7 +199,7 @@ async function takeSnapshot(
   if ((request.strict ?? !request.memory) && !(await answered)) {
     throw new AenvError('unavailable', 'the guest does not answer, so the sandbox runs on; try again, or kill it.');
   }
-  if (request.memory && guest.volumes) await phase('volumes', flushVolumes(tools, guest));
+  if (request.memory && guest.volumes) await phase('flush', tryForVolumes(tools, guest, guest.volumes.flush()));
   if (record.capturing) await sealDisks(blocks, guest.name, record);
 
   if (guest.machine.vmm.name === 'firecracker') await phase('trim', dropDeletedFiles(tools, subject));

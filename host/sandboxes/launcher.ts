@@ -15,7 +15,7 @@ import type { HostNetwork, Slot } from '../network/index.ts';
 import { Spares } from '../pools/spares.ts';
 import type { LocalSnapshots } from '../snapshots/local.ts';
 import type { DriveFile, Machine, MachineDriver, MachineSize, SpareVmm } from '../vmm/machine.ts';
-import type { VolumeExports } from '../volumes/service.ts';
+import type { VolumeService } from '../volumes/service.ts';
 import { exportOf, isDriveOf, mountDrives, stackOf } from './drives.ts';
 import type { MachineRecord } from './ledger.ts';
 import { MemoryImages } from './memory-images.ts';
@@ -34,7 +34,7 @@ export interface LauncherOptions {
   kernelArguments: string[];
   /** Those of the kernel that this host boots. */
   modules?: ModulesDisk;
-  volumes?: VolumeExports;
+  volumes?: VolumeService;
   timed: Timed;
   logger: Logger;
 }
@@ -193,7 +193,7 @@ export class Launcher {
   /** Lets the guest reach these volumes until it is destroyed. */
   async grantVolumes(guest: Guest, mounts: VolumeMount[]): Promise<void> {
     const { slot, agent } = guest;
-    guest.volumes = new MountedVolumes({ exports: this.#options.volumes, address: slot.address, agent, mounts });
+    guest.volumes = new MountedVolumes({ server: this.#options.volumes, address: slot.address, agent, mounts });
     await guest.volumes.grant();
   }
 

@@ -1,16 +1,15 @@
+import { isWithin } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import type { VolumeMount } from '../../domain/volumes.ts';
 import { messageOf } from '../../util/errors.ts';
 import type { AgentClient } from '../agent/client.ts';
 import { isAgentError } from '../agent/errors.ts';
-import type { VolumeExports } from '../volumes/service.ts';
+import type { VolumeService } from '../volumes/service.ts';
 
 const MOUNT_TIMEOUT_MS = 45_000;
 
 const isSame = (a: VolumeMount, b: VolumeMount): boolean =>
   a.volumeId === b.volumeId && a.path === b.path && Boolean(a.readOnly) === Boolean(b.readOnly);
-
-const isWithin = (path: string, folder: string): boolean => `${path}/`.startsWith(`${folder}/`);
 
 /** A folder comes before those in it. */
 const inOrder = (mounts: VolumeMount[]): VolumeMount[] => mounts.toSorted((a, b) => a.path.length - b.path.length);
@@ -26,7 +25,7 @@ function mountFailure({ name, path }: VolumeMount, cause: unknown): AenvError {
 }
 
 export interface MountedVolumesOptions {
-  exports: VolumeExports | undefined;
+  server: VolumeService | undefined;
   /** Where the guest's connections come from. */
   address: string;
   agent: AgentClient;
@@ -36,6 +35,7 @@ export interface MountedVolumesOptions {
 /** One machine's volumes: what the server lets it reach, and what its kernel has mounted. */
 export class MountedVolumes {
   readonly #options: MountedVolumesOptions;
+  #held: AbortController | undefined;
 
   constructor(options: MountedVolumesOptions) {
     this.#options = options;
@@ -43,8 +43,8 @@ export class MountedVolumes {
 
   /** Await it before the CPUs run. With no mounts, the server then refuses the files that the guest still has open. */
   async grant(): Promise<void> {
-    const { exports, address, mounts } = this.#options;
-    if (exports) return exports.grant(address, mounts);
+    const { server, address, mounts } = this.#options;
+    if (server) return server.exports.grant(address, mounts);
     // The kind sends the workflow to placement again.
     if (mounts.length > 0) throw new AenvError('exhausted', 'This host serves no volumes; it needs AENV_VOLUMES_DIR.');
   }
@@ -76,7 +76,23 @@ export class MountedVolumes {
     if (paths.length > 0) await agent.volumes.flush(paths, signal);
   }
 
+  /**
+   * For a machine that is about to be saved and ended. Its next connection sends each call that has no reply again, so
+   * none may have been run. `release` undoes it.
+   */
+  async hold(): Promise<void> {
+    const { server, address } = this.#options;
+    this.#held ??= new AbortController();
+    await server?.hold(address, this.#held.signal);
+  }
+
+  release(): void {
+    this.#held?.abort();
+    this.#held = undefined;
+  }
+
   async revoke(): Promise<void> {
-    await this.#options.exports?.revoke(this.#options.address);
+    const { server, address } = this.#options;
+    await server?.exports.revoke(address).finally(() => this.release());
   }
 }

@@ -1,10 +1,11 @@
 // The calls that `aenv-volumed` answers on its socket.
+import { addAbortListener } from 'node:events';
 import { posix } from 'node:path';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { VolumeEntry, VolumeUsage } from '../../domain/volumes.ts';
 import type { Call } from './call.ts';
-import type { VolumeFiles, VolumeFolders } from './service.ts';
+import type { VolumeFiles, VolumeFolders, VolumeService } from './service.ts';
 
 const MAX_PATH_BYTES = 4095;
 const MAX_DEPTH = 10;
@@ -35,6 +36,14 @@ function normalise(given: string): string {
   }
   return path;
 }
+
+export const guestHolds =
+  (start: StartCall): VolumeService['hold'] =>
+  async (address, signal) => {
+    const call = await start({ op: 'hold', address });
+    addAbortListener(signal, () => call.close());
+    await call.answer(Nothing);
+  };
 
 export const volumeFolders = (start: StartCall): VolumeFolders => ({
   create: (id, limitBytes) => ask(start({ op: 'create', id, limitBytes }), Nothing),

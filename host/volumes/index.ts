@@ -7,7 +7,7 @@ import { privateFolder } from '../../store/files.ts';
 import { messageOf } from '../../util/errors.ts';
 import { connectUnix } from '../../util/unix-socket.ts';
 import { Call, interrupted } from './call.ts';
-import { type StartCall, volumeFiles, volumeFolders } from './client.ts';
+import { guestHolds, type StartCall, volumeFiles, volumeFolders } from './client.ts';
 import { VolumeDaemon } from './daemon.ts';
 import { ensureFolderId, homeVolumesDir } from './folder.ts';
 import type { VolumeService } from './service.ts';
@@ -41,7 +41,14 @@ export async function startVolumeServer(volumesDir: string, options: VolumeServe
     return new Call(await connecting.catch((cause: unknown) => Promise.reject(interrupted(cause))), request);
   };
   const stop = (): Promise<void> => daemon.stop();
-  return { folderId, folders: volumeFolders(start), files: volumeFiles(start), exports: daemon, stop };
+  return {
+    folderId,
+    folders: volumeFolders(start),
+    files: volumeFiles(start),
+    exports: daemon,
+    hold: guestHolds(start),
+    stop,
+  };
 }
 
 /** A folder that the operator chose must work. With the default one, a server whose home cannot hold volumes has none. */

@@ -48,4 +48,6 @@ export interface VolumeService {
   folders: VolumeFolders;
   files: VolumeFiles;
   exports: VolumeExports;
+  /** Until `signal` aborts, that guest's calls wait. Resolves once it has the replies to those that were run. */
+  hold(address: string, signal: AbortSignal): Promise<void>;
 }

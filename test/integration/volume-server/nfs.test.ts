@@ -180,3 +180,16 @@ test('a call that is sent again after a lost connection gets its first answer, a
   await again.remove(root, 'file');
   expect(await again.text(file)).toBe('newer');
 });
+
+test("a held guest's call is run only after the release, and other guests go on", async () => {
+  const { id, one, root } = await twoGuests();
+  const other = await servers.guest(a, id);
+  const held = new AbortController();
+  await a.hold(one.address, held.signal);
+  const making = one.makeFolder(root, 'late');
+  await other.makeFolder(root, 'early');
+  expect(readdirSync(servers.pathOf(id, 'files'))).toEqual(['early']);
+  held.abort();
+  await making;
+  expect(readdirSync(servers.pathOf(id, 'files'))).toEqual(['early', 'late']);
+});

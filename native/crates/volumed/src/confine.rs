@@ -8,7 +8,10 @@ use libc::c_long;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, chdir, chroot, getrlimit, setrlimit, umask};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch, apply_filter};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    TargetArch, apply_filter,
+};
 
 /// To open files by handle, and to act as a guest's users. Without `MKNOD` it can make no device.
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
@@ -52,7 +55,9 @@ pub fn confine(folder: &str) -> Result<(), Box<dyn Error>> {
     let sets = CapabilitySets { effective: CAPABILITIES, permitted: CAPABILITIES, inheritable: CapabilitySet::empty() };
     set_capabilities(None, sets)?;
 
-    let rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
+    let asks_for_unsent = SeccompCondition::new(1, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, libc::TIOCOUTQ)?;
+    rules.insert(libc::SYS_ioctl, vec![SeccompRule::new(vec![asks_for_unsent])?]);
     let refusal = SeccompAction::Errno(libc::ENOSYS as u32);
     let filter = SeccompFilter::new(rules, refusal, SeccompAction::Allow, TargetArch::x86_64)?;
     // This also sets no_new_privs.

@@ -24,6 +24,7 @@ use std::ops::Range;
 use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{env, fs};
 
 use serde_json::{Value, json};
@@ -36,6 +37,9 @@ const SOCKET: &str = "control.sock";
 
 /// Below the ports of outgoing connections, so that none of those takes it during a restart.
 const PORTS: Range<u16> = 20490..21490;
+
+/// The worker kills this program two seconds after it has closed its input.
+const LAST_REPLIES: Duration = Duration::from_millis(1500);
 
 /// A line of input. An address without mounts loses its grant.
 type Grants = HashMap<IpAddr, Option<Vec<Mount>>>;
@@ -78,14 +82,16 @@ fn run() -> Result<(), Failure> {
     // The first line has the grants from before a restart, so that no guest is turned away.
     apply(lines.next().ok_or("its input has ended")?)?;
     let port = guests.local_addr()?.port();
-    let (nfs, files) = (server.clone(), volumes.clone());
+    let (nfs, held, files) = (server.clone(), server.clone(), volumes.clone());
     spawn(move || nfs.serve(&guests))?;
-    spawn(move || control::serve(&worker, &files))?;
+    spawn(move || control::serve(&worker, &files, &held))?;
     say(json!({ "port": port }))?;
     for line in lines {
         apply(line)?;
         say(json!({ "port": port }))?;
     }
+    // Never released, so that no call begins before the exit.
+    std::mem::forget(server.hold(None, LAST_REPLIES));
     volumes.close();
     Ok(())
 }

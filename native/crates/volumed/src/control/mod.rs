@@ -6,9 +6,11 @@
 mod files;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::IpAddr;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -17,6 +19,7 @@ use uuid::Uuid;
 
 use self::files::{Creation, Files};
 use crate::error::{Error, Result};
+use crate::nfs::Server;
 use crate::system::{accepted, spawn};
 use crate::volumes::Volumes;
 
@@ -24,6 +27,8 @@ const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 
 /// Of one volume at a time, since each takes a thread.
 const MAX_CALLS: usize = 256;
+
+const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "camelCase", rename_all_fields = "camelCase")]
@@ -34,6 +39,7 @@ enum Request {
     Usage { id: Uuid },
     List { after: Option<String>, limit: usize },
     Content { id: Uuid, path: String, call: Call },
+    Hold { address: IpAddr },
 }
 
 #[derive(Deserialize)]
@@ -97,13 +103,19 @@ fn content(files: &Files, call: &Call, input: &mut impl Read, mut output: &UnixS
     }
 }
 
-fn run(volumes: &Volumes, request: &Request, input: &mut impl Read, output: &UnixStream) -> Result<()> {
+fn run(volumes: &Volumes, nfs: &Server, request: &Request, input: &mut impl Read, output: &UnixStream) -> Result<()> {
     match request {
         Request::Create { id, limit_bytes } => answer(output, volumes.create(*id, *limit_bytes)?),
         Request::SetLimit { id, limit_bytes } => answer(output, volumes.get(*id)?.account.set_limit(*limit_bytes)?),
         Request::Remove { id } => answer(output, volumes.remove(*id)?),
         Request::Usage { id } => answer(output, volumes.usage(*id)?),
         Request::List { after, limit } => answer(output, volumes.list(after.as_deref(), *limit)?),
+        Request::Hold { address } => {
+            // It lasts as long as the connection, and so cannot outlast the worker's interest.
+            let _holds = nfs.hold(Some(*address), HOLD_TIMEOUT);
+            answer(output, ())?;
+            Ok(io::copy(input, &mut io::sink()).map(drop)?)
+        }
         Request::Content { id, path, call } => {
             let volume = volumes.get(*id)?;
             let result = match volume.calls.fetch_add(1, Relaxed) {
@@ -116,12 +128,12 @@ fn run(volumes: &Volumes, request: &Request, input: &mut impl Read, output: &Uni
     }
 }
 
-fn converse(volumes: &Volumes, mut stream: &UnixStream) -> io::Result<()> {
+fn converse(volumes: &Volumes, nfs: &Server, mut stream: &UnixStream) -> io::Result<()> {
     let (mut input, mut line) = (BufReader::new(stream), Vec::new());
     input.by_ref().take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line)?;
     let failure = match serde_json::from_slice(&line) {
         Err(error) => json!({ "error": { "kind": "invalid", "message": format!("The call is malformed: {error}.") } }),
-        Ok(request) => match (run(volumes, &request, &mut input, stream), &request) {
+        Ok(request) => match (run(volumes, nfs, &request, &mut input, stream), &request) {
             (Ok(()), _) => return Ok(()),
             (Err(error), Request::Content { path, .. }) => describe(error, path),
             (Err(error), _) => describe(error, "The volume"),
@@ -132,10 +144,10 @@ fn converse(volumes: &Volumes, mut stream: &UnixStream) -> io::Result<()> {
     io::copy(&mut input, &mut io::sink()).map(drop)
 }
 
-pub fn serve(listener: &UnixListener, volumes: &Arc<Volumes>) {
+pub fn serve(listener: &UnixListener, volumes: &Arc<Volumes>, nfs: &Arc<Server>) {
     for stream in accepted(listener.incoming()) {
-        let volumes = volumes.clone();
+        let (volumes, nfs) = (volumes.clone(), nfs.clone());
         // After either failure the connection closes, which tells the worker.
-        let _ = spawn(move || drop(converse(&volumes, &stream)));
+        let _ = spawn(move || drop(converse(&volumes, &nfs, &stream)));
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -33,6 +35,7 @@ struct State {
     /// The oldest is first.
     connections: Vec<Arc<TcpStream>>,
     calls: usize,
+    holds: usize,
     is_revoked: bool,
     /// By the digest of the call.
     replies: VecDeque<([u8; 32], Reply)>,
@@ -78,7 +81,7 @@ impl Guest {
 
     /// Waits until the guest may begin another call. None once its grant has ended.
     pub fn permit(&self) -> Option<Permit<'_>> {
-        let is_busy = |state: &mut State| state.calls >= MAX_CALLS && !state.is_revoked;
+        let is_busy = |state: &mut State| (state.calls >= MAX_CALLS || state.holds > 0) && !state.is_revoked;
         let waited = self.call_ended.wait_while(locked(&self.state), is_busy);
         let mut state = waited.unwrap_or_else(PoisonError::into_inner);
         if state.is_revoked {
@@ -86,6 +89,12 @@ impl Guest {
         }
         state.calls += 1;
         Some(Permit(self))
+    }
+
+    /// Until the result is dropped, the guest's further calls are not even read.
+    pub fn hold(self: &Arc<Self>) -> Hold {
+        locked(&self.state).holds += 1;
+        Hold(self.clone())
     }
 
     /// Runs a call once, and gives its reply again if the guest repeats it, as it does after a lost connection.
@@ -113,6 +122,34 @@ impl Drop for Connection {
     fn drop(&mut self) {
         locked(&self.guest.state).connections.retain(|other| !Arc::ptr_eq(other, &self.stream));
     }
+}
+
+pub struct Hold(Arc<Guest>);
+
+impl Hold {
+    /// Waits until the guest has the reply to every call that was run. It would send the others again to a server that
+    /// cannot know them, and a second `mkdir` fails.
+    pub fn settle(&self, deadline: Instant) {
+        let is_settled = |state: &State| state.calls == 0 && state.connections.iter().all(|stream| has_arrived(stream));
+        while !is_settled(&locked(&self.0.state)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        locked(&self.0.state).holds -= 1;
+        self.0.call_ended.notify_all();
+    }
+}
+
+/// Whether the peer has acknowledged all that was sent.
+fn has_arrived(stream: &TcpStream) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one integer.
+    unsafe { libc::ioctl(stream.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes == 0
 }
 
 pub struct Permit<'a>(&'a Guest);

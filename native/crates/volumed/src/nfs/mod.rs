@@ -14,9 +14,10 @@ mod xdr;
 use std::collections::HashMap;
 use std::net::{IpAddr, TcpListener};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use self::guest::Guest;
 pub use self::guest::Mount;
+use self::guest::{Guest, Hold};
 use crate::system::{accepted, locked, random, spawn};
 use crate::volumes::Volumes;
 
@@ -42,6 +43,17 @@ impl Server {
             Some(mounts) => guests.entry(address).or_default().grant(mounts),
             None => guests.remove(&address).into_iter().for_each(|guest| guest.revoke()),
         }
+    }
+
+    /// Holds that guest, or all, and waits up to `timeout` until they have their replies.
+    pub fn hold(&self, only: Option<IpAddr>, timeout: Duration) -> Vec<Hold> {
+        let holds: Vec<_> = match only {
+            Some(address) => locked(&self.guests).get(&address).map(Guest::hold).into_iter().collect(),
+            None => locked(&self.guests).values().map(Guest::hold).collect(),
+        };
+        let deadline = Instant::now() + timeout;
+        holds.iter().for_each(|hold| hold.settle(deadline));
+        holds
     }
 
     pub fn serve(self: &Arc<Self>, listener: &TcpListener) {
