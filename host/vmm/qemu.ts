@@ -13,8 +13,8 @@ import { blankMemory, blockNodes, INCOMING, mappedMemory } from './qemu-files.ts
 /** x86-64-v3, without the features that emulation lacks. */
 const CPU_MODEL = 'Haswell-v4,-pcid,-x2apic,-tsc-deadline,-invpcid,-spec-ctrl';
 
-/** `microvm` has 24 virtio-mmio transports, of which every machine takes four. */
-const MAX_MMIO_DRIVES = 20;
+/** `microvm` has 24 virtio-mmio transports. Every machine takes four, and a guest hangs on a disk in the last. */
+const MAX_MMIO_DRIVES = 19;
 
 /** A saved state fits only this set of devices, in this order. Changing them breaks every stored snapshot. */
 function hardware({ cpuCount, memoryMiB, drives = [] }: SpawnOptions): string[] {
