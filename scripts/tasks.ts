@@ -97,7 +97,7 @@ async function setUpExtras(args: string[] = []): Promise<void> {
   const filters = args.filter((arg, at) => !arg.startsWith('-') && args[at - 1] !== '-t');
   const runs = (file: string): boolean => filters.length === 0 || filters.some((filter) => file.includes(filter));
   if (runs(INTERPRETER_TEST)) await ensureInterpreterLayers(setupOptions);
-  if (runs('test/e2e/init.test.ts')) await systemdFiles();
+  if (['test/e2e/init.test.ts', 'test/e2e/drives.test.ts'].some(runs)) await systemdFiles();
   if (runs('test/e2e/docker.test.ts') || runs('test/e2e/export.test.ts')) await setUpStack();
   if (runs(UBLK_TEST)) await ensureLabSystem(setupOptions);
   if (runs(UPGRADE_TEST) && !RELEASE_MISSING) await releaseProgram();
@@ -107,11 +107,11 @@ async function setUpExtras(args: string[] = []): Promise<void> {
 const withOtherChecks = (suites: Check[]): Check[] =>
   suites.toSpliced(suites.length / 4, 0, cargoTests(setupOptions), ...staticChecks(setupOptions));
 
-function productionHost(firecracker: string | undefined): Check {
+function productionHost(firecracker: string | undefined, args: string[] = []): Check {
   const name = "the lab's production host";
   if (firecracker) {
     const env = { AENV_TEST_LAB: '1', AENV_FIRECRACKER: firecracker };
-    return vitest(['--project=lab'], { isolated: true, env }, name);
+    return vitest(['--project=lab', ...args], { isolated: true, env }, name);
   }
   async function run(): Promise<Tally> {
     console.log(`Skipped ${name}: set AENV_FIRECRACKER to the path of a static Firecracker program.`);
@@ -147,12 +147,14 @@ const TASKS: Record<string, (args: string[], firecracker?: string) => Promise<nu
   async 'test:lab'(args, firecracker) {
     await toolchain();
     await ensureLabSystem(setupOptions);
-    if (args.length > 0) return command([process.execPath, 'test/lab/run.ts', ...args]);
+    const onlyHost = args[0] === 'production-host';
+    if (args.length > 0 && !onlyHost) return command([process.execPath, 'test/lab/run.ts', ...args]);
     if (firecracker) {
       await s3Program();
       await postgresFiles();
     }
-    return conclude(await runChecks([vitest([UBLK_TEST]), productionHost(firecracker)]));
+    const host = productionHost(firecracker, args);
+    return conclude(await runChecks(onlyHost ? [host] : [vitest([UBLK_TEST]), host]));
   },
 
   lint: async () => ((await runChecks(staticChecks(setupOptions))).failed > 0 ? 1 : 0),

@@ -13,6 +13,7 @@ import { waitsForStorage } from '../../host/vmm/timeout.ts';
 import { folderOf } from '../support/machine-processes.ts';
 import { type MachineSlot, type Guest, MachineRig, MIB, type Snapshot } from '../support/machines.ts';
 import { cgroupsOf, confinementTests } from './machine-confinement.ts';
+import { driveTests } from './machine-drives.ts';
 
 const MEMORY_MIB = 256;
 const SHORT_TIMEOUT_MS = 2000;
@@ -127,6 +128,8 @@ describe('running', () => {
 });
 
 describe('confinement', () => confinementTests(() => ({ rig, template })));
+
+describe('drives', () => driveTests(() => rig));
 
 describe('snapshots', () => {
   test('a booted machine gives a capture that stands alone, and a right one after it', async () => {

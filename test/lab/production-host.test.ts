@@ -202,3 +202,23 @@ test('a kill leaves no process, folder or cgroup', async () => {
   const remains = `ls -d /proc/${pid} ${folder} /sys/fs/cgroup${cgroup} 2> /dev/null || true`;
   await expect.poll(() => lab.shell.run(remains), EVENTUALLY).toBe('');
 });
+
+test('drives are a ublk device and a shared read-only file, through a fork and a pause without memory', async () => {
+  const first = await Sandbox.create('drives', PATIENT);
+  await run(first, 'echo first > /work/note');
+  const [fork] = await first.fork(PATIENT);
+  await run(fork, 'echo fork > /work/note');
+  const [{ pid }, { pid: forkPid }] = [await machineOf(first), await machineOf(fork)];
+  const device = `readlink /sys/dev/block/$(stat -c %Hr:%Lr /proc/${pid}/root/drive1)`;
+  expect(await lab.shell.run(device)).toMatch(/\/ublkb\d+$/);
+  expect(await lab.shell.run(`cat /proc/${pid}/mounts`)).toMatch(/ \/drive0 fuse\.aenv ro,/);
+  const inodes = await lab.shell.run(`stat -c %d:%i /proc/${pid}/root/drive0 /proc/${forkPid}/root/drive0`);
+  expect(new Set(inodes.split('\n')).size).toBe(1);
+  expect(await run(first, 'cat /work/note')).toBe('first');
+  await first.kill(PATIENT);
+
+  await fork.pause({ ...PATIENT, mode: 'filesystem' });
+  await fork.connect(PATIENT);
+  expect(await run(fork, 'cmp /shared/passwd /etc/passwd && cat /work/note')).toBe('fork');
+  await fork.kill(PATIENT);
+});

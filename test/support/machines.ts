@@ -32,6 +32,7 @@ export interface Shape {
   disk: Stack;
   /** As under a kernel of the user's own. */
   withoutModules?: boolean;
+  drives?: (Stack & { readOnly: boolean })[];
 }
 
 export interface Snapshot extends Shape {
@@ -179,15 +180,22 @@ export class MachineRig {
     await mkdir(directory);
     const [slot, diskPath] = await Promise.all([this.network.acquire(), this.blocks.openDisk(name, disk)]);
     const { modules } = this.tools;
-    const { withoutModules } = shape;
+    const { withoutModules, drives = [] } = shape;
     const modulesPath = withoutModules
       ? undefined
       : await this.blocks.openMemory('modules', {
           layers: [{ id: modules.layerId }],
           bytes: modules.diskMiB * MIB,
         });
-    const options = { directory, cpuCount, memoryMiB, diskPath, modulesPath, namespacePath: slot.namespacePath };
-    const machineSlot = { name, slot, options, cpuCount, memoryMiB, disk, withoutModules };
+    const opened = drives.map(async ({ readOnly, ...stack }, index) => ({
+      readOnly,
+      path: await (readOnly
+        ? this.blocks.openMemory(`drive-${stack.bytes}`, stack)
+        : this.blocks.openDisk(`${name}.${index}`, stack)),
+    }));
+    const files = { diskPath, modulesPath, drives: await Promise.all(opened) };
+    const options = { directory, cpuCount, memoryMiB, ...files, namespacePath: slot.namespacePath };
+    const machineSlot = { name, slot, options, cpuCount, memoryMiB, disk, withoutModules, drives };
     this.#held.set(name, machineSlot);
     return machineSlot;
   }
@@ -223,6 +231,14 @@ export class MachineRig {
     await guest.machine.pause();
     await this.blocks.sealDisk(guest.name, diskLayerId);
     guest.disk = { ...guest.disk, layers: [...guest.disk.layers, { id: diskLayerId }] };
+    guest.drives = await Promise.all(
+      (guest.drives ?? []).map(async (drive, index) => {
+        if (drive.readOnly) return drive;
+        const top = { id: randomUUID() };
+        await this.blocks.sealDisk(`${guest.name}.${index}`, top.id);
+        return { ...drive, layers: [...drive.layers, top] };
+      }),
+    );
     const own = guest.bases['previous-capture']?.slice(guest.bases['restored-image']?.length) ?? [];
     const previous = previousUncertain ? [] : own.map((layer) => layer.id);
     const basis = await guest.machine.capture({ statePath, layerId, previousUncertain, previous });
@@ -231,8 +247,8 @@ export class MachineRig {
     const memory = [...below, { id: layerId }];
     guest.bases['previous-capture'] = memory;
     if (!stayPaused) await guest.machine.resume();
-    const { disk, cpuCount, memoryMiB, withoutModules } = guest;
-    return { id, statePath, memory, basis, disk, cpuCount, memoryMiB, withoutModules };
+    const { disk, cpuCount, memoryMiB, withoutModules, drives } = guest;
+    return { id, statePath, memory, basis, disk, cpuCount, memoryMiB, withoutModules, drives };
   }
 
   /** Ends the machine, and gives back all that it holds. */
@@ -244,7 +260,9 @@ export class MachineRig {
       held.machine.detach();
     }
     this.network.release(held.slot);
-    await this.blocks.closeDisk(held.name);
+    for (const name of [held.name, ...(held.drives ?? []).map((_drive, index) => `${held.name}.${index}`)]) {
+      await this.blocks.closeDisk(name);
+    }
   }
 
   async endAll(): Promise<void> {

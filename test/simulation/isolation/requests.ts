@@ -17,7 +17,7 @@ const EXAMPLES = {
 };
 
 /** These name something outside the platform. */
-const NOT_OURS = ['image', 'images', 'fromImage', 'url'];
+const NOT_OURS = ['image', 'images', 'fromImage', 'url', 'extraBootArgs'];
 
 export class Operation {
   constructor(method, path, { parameters = [], requestBody }, { schemas }) {
