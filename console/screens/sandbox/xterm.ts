@@ -4,10 +4,14 @@ import { Terminal } from '@xterm/xterm';
 
 const THEME = { background: '#0d1016', foreground: '#dfe3ea', cursor: '#dfe3ea', selectionBackground: '#33415e' };
 
-/** A style sheet gets the page's nonce, and a style attribute is set through the CSSOM. */
-function createElement(tag: string): HTMLElement {
-  const element = Document.prototype.createElement.call(document, tag);
+/**
+ * Stands in for the document's own while a terminal is open, since xterm.js heeds `documentOverride` only in places. A
+ * style sheet gets the page's nonce, and a span's style attribute is set through the CSSOM.
+ */
+function createElement(tag: string, options?: ElementCreationOptions): HTMLElement {
+  const element = Document.prototype.createElement.call(document, tag, options);
   if (tag === 'style') element.nonce = document.querySelector<HTMLElement>('script[nonce]')?.nonce ?? '';
+  if (tag !== 'span') return element;
   element.setAttribute = (name, value) => {
     if (name === 'style') element.style.cssText = value;
     else Element.prototype.setAttribute.call(element, name, value);
@@ -15,17 +19,9 @@ function createElement(tag: string): HTMLElement {
   return element;
 }
 
-const compliantDocument = new Proxy(document, {
-  get(target, name) {
-    const value: unknown = name === 'createElement' ? createElement : Reflect.get(target, name);
-    return typeof value === 'function' ? (value.bind(target) as unknown) : value;
-  },
-});
-
 /** It fills `element`, and follows its size. `onLeave` is for the keys that take the focus out, since Tab is the shell's. */
 export function openTerminal(element: HTMLElement, onLeave: () => void): { terminal: Terminal; close: () => void } {
   const terminal = new Terminal({
-    documentOverride: compliantDocument,
     theme: THEME,
     fontFamily: getComputedStyle(element).fontFamily,
     fontSize: 13,
@@ -35,13 +31,8 @@ export function openTerminal(element: HTMLElement, onLeave: () => void): { termi
   });
   const fit = new FitAddon();
   terminal.loadAddon(fit);
-  // It takes its scroll bar's style sheet from the real document, whatever it is given.
   Object.assign(document, { createElement });
-  try {
-    terminal.open(element);
-  } finally {
-    Reflect.deleteProperty(document, 'createElement');
-  }
+  terminal.open(element);
   terminal.attachCustomKeyEventHandler(({ key, shiftKey, type }) => {
     if (key !== 'Escape' || !shiftKey) return true;
     if (type === 'keydown') onLeave();
@@ -56,6 +47,7 @@ export function openTerminal(element: HTMLElement, onLeave: () => void): { termi
     close() {
       observer.disconnect();
       terminal.dispose();
+      Reflect.deleteProperty(document, 'createElement');
     },
   };
 }
