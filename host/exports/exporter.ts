@@ -161,6 +161,12 @@ export class Exporter {
           "It lacks its template's ENV steps, which so old a snapshot cannot tell from its sandbox's variables.",
         );
       }
+      const mounted = [
+        ...(manifest.resources.drives ?? []).map(({ mountPath }) => mountPath),
+        ...(manifest.memory?.volumes ?? []).map(({ path }) => path),
+      ];
+      if (mounted.length > 0)
+        notes.push(`It has the root disk only, and not what is mounted at ${mounted.map(quoted).join(', ')}.`);
       const image = imageOf({
         snapshot: manifest,
         source,

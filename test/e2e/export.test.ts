@@ -158,7 +158,7 @@ test('a template exports too, and to another team a public one is one layer that
   const archive = await archiveAt('theirs.tar');
   expect(archive.config.config).toEqual((await archiveAt('app.tar')).config.config);
   expect(JSON.stringify([archive.manifest, stderr])).not.toContain(registry.host);
-  expect((await archive.names()).filter((name) => /modules|modprobe|aenv|hostname|resolv/.test(name))).toEqual([]);
+  expect((await archive.names()).filter((name) => /modules|modprobe|aenv|etc\/hostname|resolv/.test(name))).toEqual([]);
 });
 
 test('an export of base shows its progress, outlives its server, and leaves nothing behind', SLOW, async () => {

@@ -140,6 +140,15 @@ export function files(rig) {
     await expect(rig.archive(await rig.snapshot(source, [change]))).rejects.toThrow(message);
   });
 
+  test('an attached drive stays out, and is named', async () => {
+    const drive = { id: 'data', mountPath: '/mnt/data', readOnly: true, diskMiB: 512, image: 'data' };
+    const archive = await rig.archive(await rig.snapshot(source, [[directory('mnt/data')]], {}, [drive]));
+    expect([await archive.names(), archive.notes]).toEqual([
+      ['mnt/', 'mnt/data/'],
+      [expect.stringContaining('"/mnt/data"')],
+    ]);
+  });
+
   test('too many entries, or an archive past the quota, are refused', async () => {
     const snapshot = await rig.snapshot(source, [['a', 'b', 'c'].map((name) => file(name))]);
     await expect(rig.archive(snapshot, { limits: { maxEntries: 2 } })).rejects.toThrow('limit of 2 entries');

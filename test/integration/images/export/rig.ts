@@ -77,7 +77,7 @@ export class Rig {
   }
 
   /** Each change is the entries of a layer, or is called with the disk's path. Returns the snapshot's id. */
-  async snapshot({ stack, origin }, changes = [], guest = {}) {
+  async snapshot({ stack, origin }, changes = [], guest = {}, drives = undefined) {
     const { blocks } = this.disks;
     for (const change of changes) {
       if (Array.isArray(change)) {
@@ -93,7 +93,8 @@ export class Rig {
       format: FORMAT,
       id: `${sandbox}-1`,
       createdAt: CREATED_AT,
-      resources: { cpuCount: 1, memoryMiB: 256, diskMiB: stack.bytes / MIB },
+      resources: { cpuCount: 1, memoryMiB: 256, diskMiB: stack.bytes / MIB, drives },
+      drives: drives?.map(() => stack.layers),
       guest: { user: 'root', workdir: '/', env: {}, origin, ...guest },
       disk: stack.layers.with(-1, { ...stack.layers.at(-1), owner: sandbox }),
     });
