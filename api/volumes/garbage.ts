@@ -12,7 +12,16 @@ async function finishPending({ volumes, keyring }: Collecting, teamId: string, g
   for (const { id, state, since } of record.pending) {
     // Until then a create may be in flight, and its folder may appear after a removal.
     const isDue = since < Date.now() - graceMs;
-    if (state === 'creating' && !(isDue && (await records.abandon(teamId, id)))) continue;
+    if (state === 'creating') {
+      if (!isDue) continue;
+      // Nobody can write before the commit, so with files it was committed, and the store is from a backup.
+      const [usage] = await hosts.call(id, 'volumeUsage', { ids: [id] });
+      if (usage && usage.usedBytes > 0) {
+        await records.forget(teamId, id);
+        continue;
+      }
+      if (!(await records.abandon(teamId, id))) continue;
+    }
     await hosts.call(id, 'removeVolume', { id });
     if (isDue) await records.forget(teamId, id);
   }

@@ -2,11 +2,12 @@
 import { randomBytes, randomUUID } from 'node:crypto';
 import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { AuthenticationError, Volume, VolumeError, VolumeNotFoundError, VolumePathNotFoundError } from 'e2b';
+import { AuthenticationError, Sandbox, Volume, VolumeError, VolumeNotFoundError, VolumePathNotFoundError } from 'e2b';
 import { afterAll, beforeAll, describe, expect, test } from 'vitest';
+import { SHARED_QUEUE } from '../../domain/names.ts';
 import { User } from '../e2e/clients/user.ts';
 import { holdToDocument } from '../support/openapi.ts';
-import { eventually } from '../support/server.ts';
+import { AENV } from '../support/server.ts';
 import { addKey, addTeam } from '../support/teams.ts';
 import { fetchContent, folderOf } from '../support/volumes.ts';
 import { simulatedServer } from './harness/index.ts';
@@ -130,6 +131,25 @@ test('a browser is told to run no file', async () => {
   }
 });
 
+test('a volume is not deleted while a sandbox has it mounted, be that paused or a fork', async () => {
+  const [{ volumeId }, other] = [await Volume.create('mounted'), await Volume.create('unmounted')];
+  const started = await user.node(
+    [AENV, 'start', 'base', '-d', '--volume', '/a=b=mounted:ro', '--metadata', `volumeId=${other.volumeId}`],
+    { env: server.env },
+  );
+  const sandbox = await Sandbox.connect(started.stdout);
+  expect((await server.api('GET', `/sandboxes/${sandbox.sandboxId}`)).body.volumeMounts).toEqual([
+    { name: 'mounted', path: '/a=b', readOnly: true },
+  ]);
+  expect(await Volume.destroy(other.volumeId)).toBe(true);
+  const [fork] = await sandbox.fork();
+  await sandbox.kill();
+  await fork.pause();
+  await expect(Volume.destroy(volumeId)).rejects.toThrow(`is mounted in ${fork.sandboxId}; kill`);
+  await fork.kill();
+  expect(await Volume.destroy(volumeId)).toBe(true);
+});
+
 test('a token opens one volume, does only what its key may, and ends with that key', async () => {
   const team = await addTeam(server, 'tokens');
   const [volume, other] = [await Volume.create('one', team.options), await Volume.create('other', team.options)];
@@ -198,6 +218,7 @@ test("volumes count as a team's stored bytes, and can grow only by what its quot
   });
   await untilLimits(8, 0);
   await Volume.destroy(first.volumeId, team.options);
+  await untilLimits(5);
   await write(second, 3);
   await server.api('PATCH', `/admin/teams/${team.id}`, { quotas: { maxStoredBytes: null } });
   await usageBy('team');
@@ -218,26 +239,25 @@ test('a team has at most 1,000 volumes', async () => {
   await Volume.create('more', team.options);
 });
 
-async function pass() {
-  const schedule = server.temporal.schedule.getHandle('aenv-gc');
-  const actions = async () =>
-    (await schedule.describe()).info.recentActions.map(({ action }) => action.workflow.workflowId);
-  const before = await actions();
-  await schedule.trigger('BUFFER_ALL');
-  const id = await eventually(async () => (await actions()).find((other) => !before.includes(other)));
-  await server.temporal.workflow.getHandle(id).result();
-}
+const pass = (graceSeconds = 3_600) =>
+  server.temporal.workflow.execute('collectGarbage', {
+    taskQueue: SHARED_QUEUE,
+    workflowId: randomUUID(),
+    args: [{ graceSeconds }],
+  });
 
 test('garbage collection finishes what a crash left of a create or a delete, and touches nothing else', async () => {
   const team = await addTeam(server, 'crashed');
   const volumes = {};
-  for (const name of ['live', 'inFlight', 'halfMade', 'halfDeleted', 'unknown'])
+  for (const name of ['live', 'inFlight', 'halfMade', 'halfDeleted', 'unknown', 'restored'])
     volumes[name] = await Volume.create(name, team.options);
+  await volumes.restored.writeFile('/file', 'text');
   const pending = [
     { id: volumes.inFlight.volumeId, state: 'creating', since: Date.now() },
     { id: volumes.halfMade.volumeId, state: 'creating', since: 0 },
     { id: volumes.halfDeleted.volumeId, state: 'removing', since: 0 },
     { id: randomUUID(), state: 'creating', since: 0 },
+    { id: volumes.restored.volumeId, state: 'creating', since: 0 },
   ];
   writeRecord(
     team,
@@ -245,16 +265,18 @@ test('garbage collection finishes what a crash left of a create or a delete, and
     pending,
   );
   // Its folder is still there.
-  expect(await volumes.halfDeleted.exists('/')).toBe(false);
+  await expect.poll(() => volumes.halfDeleted.exists('/')).toBe(false);
   await Volume.create('halfMade', team.options);
 
+  const folders = () => Object.keys(volumes).filter((name) => existsSync(folderOf(server, volumes[name])));
   await pass();
-  expect(Object.keys(volumes).filter((name) => existsSync(folderOf(server, volumes[name])))).toEqual([
-    'live',
-    'inFlight',
-    'unknown',
-  ]);
+  expect(folders()).toEqual(['live', 'inFlight', 'unknown', 'restored']);
   expect([await namesOf(team), recordOf(team).pending]).toEqual([['halfMade', 'live'], pending.slice(0, 1)]);
+
+  await pass(0);
+  expect([folders(), recordOf(team).pending]).toEqual([['live', 'unknown', 'restored'], []]);
+  const strangers = JSON.stringify([volumes.unknown.volumeId, volumes.restored.volumeId].sort());
+  await expect.poll(() => server.log).toContain(`"volumes":${strangers}`);
 });
 
 test('a team with a volume is not removed, and nothing of its volumes outlives it', { tags: ['full'] }, async () => {

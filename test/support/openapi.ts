@@ -28,7 +28,7 @@ export async function holdToDocument(server) {
     const [path] = Object.keys(paths)
       .filter((each) => paths[each][verb] && new RegExp(`^${each.replace(/\{\w+\}/g, '[^/?]+')}(\\?|$)`).test(url))
       .sort((a, b) => a.split('{').length - b.split('{').length);
-    if (headers?.['e2b-sandbox-id'] || answer.status === 501) return answer;
+    if (headers?.['e2b-sandbox-id']) return answer;
     expect(path, `${method} ${url} is in the document`).toBeDefined();
 
     const { requestBody, responses } = paths[path][verb];
