@@ -26,12 +26,12 @@ const untilFiles = (team, count) => eventually(async () => (await filesOf(team))
 
 async function pass() {
   const schedule = server.temporal.schedule.getHandle('aenv-gc');
-  const actions = async () =>
-    (await schedule.describe()).info.recentActions.map(({ action }) => action.workflow.workflowId);
-  const before = await actions();
+  // Passes that start within one second have the same workflow id.
+  const runs = async () => (await schedule.describe()).info.recentActions.map(({ action }) => action.workflow);
+  const before = (await runs()).map((run) => run.firstExecutionRunId);
   await schedule.trigger('BUFFER_ALL');
-  const id = await eventually(async () => (await actions()).find((other) => !before.includes(other)));
-  await server.temporal.workflow.getHandle(id).result();
+  const run = await eventually(async () => (await runs()).find((each) => !before.includes(each.firstExecutionRunId)));
+  await server.temporal.workflow.getHandle(run.workflowId, run.firstExecutionRunId).result();
 }
 
 async function withFile({ options }, { template = 'base', ...more } = {}) {
