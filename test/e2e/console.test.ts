@@ -58,7 +58,7 @@ test(
     await page.keyboard.type(
       `perl -MSocket -e 'socket S,2,1,0; bind S,sockaddr_in(8080,INADDR_ANY); listen S,1; print uc "up\\n"; sleep'\n`,
     );
-    await shows(terminal, 'UP');
+    await shows(terminal, /^UP/);
 
     await link(page, 'Ports').click();
     await link(rowsOf(page, 'Ports'), /^http:\/\/8080-/).waitFor();

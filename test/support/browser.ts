@@ -36,5 +36,5 @@ export async function signIn(page, url, key) {
 
 export const button = (within, name) => within.getByRole('button', { name, exact: typeof name === 'string' });
 export const link = (within, name) => within.getByRole('link', { name, exact: typeof name === 'string' });
-export const shows = (within, text) => within.getByText(text).first().waitFor();
+export const shows = (within, text) => within.getByText(text).filter({ visible: true }).first().waitFor();
 export const rowsOf = (page, name) => page.getByRole('table', { name, exact: true }).locator('tbody tr');
