@@ -33,6 +33,8 @@ export const GuestConfig = z.object({
   sealedEnv: z.string().optional(),
   /** Once a sandbox has run: those of `sealedEnv` that builds have set, or empty text if there are none. */
   sealedBuildEnv: z.string().optional(),
+  /** `sealedBuildEnv` lacks those that release 0.1.0 had mixed with a sandbox's own. */
+  lacksBuildEnv: z.literal(true).optional(),
   /** The image's `ContainerSettings` as builds have changed them, encrypted. */
   sealedSettings: z.string().optional(),
   origin: Origin.optional(),
@@ -102,9 +104,9 @@ export const layersOf = ({ disk, drives = [], memory }: Manifest): Layer[] => [
   ...(memory?.modules?.layers ?? []),
 ];
 
-/** Undefined for a sandbox's snapshot from release 0.1.0, whose own variables cannot be told from its template's. */
+/** Undefined if release 0.1.0 has mixed a sandbox's own variables with them, in a snapshot or a template built on one. */
 export function sealedBuildEnvOf({ guest, disk }: Manifest): string | undefined {
-  const mayBeMixed = guest.sealedEnv !== undefined && disk.at(-1)?.owner !== undefined;
+  const mayBeMixed = guest.sealedEnv !== undefined && disk.some(({ owner }) => owner !== undefined);
   return guest.sealedBuildEnv ?? (mayBeMixed ? undefined : (guest.sealedEnv ?? ''));
 }
 

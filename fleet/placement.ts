@@ -3,7 +3,7 @@ import { LRUCache } from 'lru-cache';
 import { restores } from '../domain/compatibility.ts';
 import { AenvError } from '../domain/errors.ts';
 import { type HostRecord, isLargeEnough, type Offer, type OfferRequest } from '../domain/hosts/host.ts';
-import { type Need, type NoHost, noRoomMessage, type Placed, serves } from '../domain/hosts/placement.ts';
+import { lackOf, type Need, type NoHost, noRoomMessage, type Placed } from '../domain/hosts/placement.ts';
 import { derivedId } from '../domain/ids.ts';
 import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
 import { failureOf } from '../temporal/failures.ts';
@@ -31,12 +31,6 @@ const HOLD_MS = 3_000;
 /** Clients give up after a minute. */
 const CALLER_TIMEOUT_MS = 40_000;
 const RETRY_MS = 250;
-
-const NO_VOLUMES: NoHost = {
-  kind: 'unavailable',
-  message: 'No host that serves volumes is up; each needs AENV_VOLUMES_DIR.',
-  hope: 'room',
-};
 
 /** Takes the room that a host has offered, or says why it is gone. */
 export type Reserve = (host: string) => Promise<string | undefined>;
@@ -91,8 +85,11 @@ export class Placement {
   async #choose(need: Need): Promise<Placed> {
     const { resources, snapshot, prefer, leaving, sandbox } = need;
     const live = await this.#fleet.live();
-    const able = live.filter((host) => serves(host, need));
-    if (able.length === 0 && live.length > 0) return NO_VOLUMES;
+    const able = live.filter((host) => !lackOf(host, need));
+    if (able.length === 0 && live[0]) {
+      const message = `This sandbox needs a host with ${lackOf(live[0], need)}, and none is up.`;
+      return { kind: 'unavailable', message, hope: 'room' };
+    }
     const hosts = able.filter((host) => host.name !== leaving && restores(need.vmm, host.vmm));
     const request = { resources, vmm: live.find(({ name }) => name === leaving)?.vmm };
     // The snapshot's own host may be asked without the store, which may be down.

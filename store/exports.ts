@@ -14,8 +14,9 @@ export const unexpired = (exports: Export[] = []): Export[] => exports.filter((e
 
 const isRunning = ({ state }: Export): boolean => state === 'running';
 
+/** An archive is never shared, since whoever has downloaded it deletes it. */
 const isSameWork = (a: Export, b: Export): boolean =>
-  a.snapshot.id === b.snapshot.id && a.image === b.image && a.toArchive === b.toArchive && a.force === b.force;
+  a.snapshot.id === b.snapshot.id && a.image === b.image && !a.toArchive && !b.toArchive && a.force === b.force;
 
 function withRoomFor(wanted: Export, exports: Export[]): Export[] {
   const running = exports.filter(isRunning);

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
+import { featuresOf } from '../../domain/hosts/placement.ts';
 import { derivedId, randomId } from '../../domain/ids.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { DEFAULT_TIMEOUT_SECONDS, type SandboxFacts } from '../../domain/sandbox.ts';
@@ -157,7 +158,11 @@ export function createRoutes(services: Services): Route[] {
       const reply = await quotas.reserving(team, exists ? [] : [{ id, ...resources }], async () => {
         const { host, snapshot } = exists
           ? { host: build.snapshot.host, snapshot: build.snapshot }
-          : await starts.place({ template, build }, { resources, volumes: volumeMounts && true }, reserveFor);
+          : await starts.place(
+              { template, build },
+              { resources, ...featuresOf({ volumeMounts, sealedParams }) },
+              reserveFor,
+            );
         // A pull or a boot can outlast the client, and nobody would learn this sandbox's id.
         if (answered.signal.aborted && key === undefined) throw new AenvError('unavailable', 'The client has gone.');
         // The SDK repeats a POST after a 5xx, and without a key that would start a second sandbox.

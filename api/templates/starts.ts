@@ -4,7 +4,7 @@ import { StartPlan } from '../../domain/builds/plan.ts';
 import { restores } from '../../domain/compatibility.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type HostRecord, isLargeEnough } from '../../domain/hosts/host.ts';
-import { type Need, serves } from '../../domain/hosts/placement.ts';
+import { type Features, lackOf } from '../../domain/hosts/placement.ts';
 import { isSameSize, type Size, type Vmm } from '../../domain/machine.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
@@ -60,7 +60,7 @@ export class TemplateStarts {
 
   async place(
     found: ResolvedTemplate,
-    need: Pick<Need, 'resources' | 'volumes'>,
+    need: Features & { resources: Size },
     reserveFor: (snapshot: SnapshotRef) => Reserve,
   ): Promise<Start> {
     const { fleet, placement } = this.#options;
@@ -78,7 +78,7 @@ export class TemplateStarts {
     // So each class comes first as often as its share of the hosts.
     const hosts = shuffled(
       live.filter(
-        (host) => !host.draining && !fleet.isSilent(host.name) && isLargeEnough(host, resources) && serves(host, need),
+        (host) => !host.draining && !fleet.isSilent(host.name) && isLargeEnough(host, resources) && !lackOf(host, need),
       ),
     );
     const ready = [...new Set(hosts.flatMap((host) => savedFor(host) ?? []))];

@@ -1,15 +1,17 @@
 // E2B's routes for a volume's files. They need a host, and neither Temporal nor the database.
-import { pipeline } from 'node:stream/promises';
+import { finished, pipeline } from 'node:stream/promises';
 import type { Response } from 'express';
 import { z } from 'zod';
 import { Attributes, MAX_MODE, MAX_OWNER } from '../../domain/volume-requests.ts';
 import { VolumeEntry } from '../../domain/volumes.ts';
 import type { RpcMethod, RpcRequest, RpcResponse } from '../../fleet/rpc.ts';
+import { KeyedMutex } from '../../util/keyed-mutex.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 
 const MAX_PATH_BYTES = 4_095;
 const MAX_DEPTH = 10;
+const LISTINGS_AT_ONCE = 4;
 const BYTES = 'application/octet-stream';
 
 /** A guest chose these bytes, so a browser must never take them for a page or a script of this origin. */
@@ -69,6 +71,19 @@ export function volumeContentRoutes({ volumes, fleet }: Services): Route[] {
     return fleet.channel.call(host, method, request, { signal: whileAwaited(res), timeoutMs: Infinity });
   }
 
+  const listings = new KeyedMutex();
+  let listingCount = 0;
+
+  /** A listing is in memory until its client has read it, so a team gets only a few at a time. */
+  function turnToList(teamId: string, res: Response): Promise<void> {
+    return new Promise((begin) => {
+      void listings.run(`${teamId} ${listingCount++ % LISTINGS_AT_ONCE}`, async () => {
+        begin();
+        await finished(res).catch(() => undefined);
+      });
+    });
+  }
+
   const common = { volumeToken: true, query: PathQuery } as const;
   const creating = { ...common, query: CreationQuery, status: 201, answer: VolumeEntry };
 
@@ -96,7 +111,10 @@ export function volumeContentRoutes({ volumes, fleet }: Services): Route[] {
     route(
       'GET /volumecontent/{id}/dir',
       { ...common, summary: 'List a folder in a volume', query: ListQuery, answer: z.array(VolumeEntry) },
-      ({ params: { id }, query: { path, depth = 1 }, res }) => call(res, 'listInVolume', { id, path, depth }),
+      async ({ params: { id }, query: { path, depth = 1 }, caller, res }) => {
+        await turnToList(caller.team.id, res);
+        return call(res, 'listInVolume', { id, path, depth });
+      },
     ),
 
     route(

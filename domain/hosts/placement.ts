@@ -2,6 +2,7 @@ import type { ErrorKind } from '../errors.ts';
 import type { Vmm } from '../machine.ts';
 import type { SnapshotRef } from '../manifest.ts';
 import type { HostRecord, OfferRequest } from './host.ts';
+import type { StartRequest } from './requests.ts';
 
 /** What a machine needs of a host. */
 export interface Need {
@@ -12,6 +13,8 @@ export interface Need {
   boot?: boolean;
   /** The host must serve volumes. */
   volumes?: boolean;
+  /** The host must have an extension, since the sandbox has parameters for one. */
+  hooks?: boolean;
   /** This VMM must be able to restore what the host saves. */
   vmm?: Vmm;
   /** Chosen whenever it has room, because the machine's pages are there. */
@@ -22,8 +25,21 @@ export interface Need {
   sandbox?: OfferRequest['sandbox'];
 }
 
-export const serves = (host: HostRecord, { volumes }: Pick<Need, 'volumes'>): boolean =>
-  !volumes || host.volumesId !== undefined;
+export type Features = Pick<Need, 'volumes' | 'hooks'>;
+
+export const featuresOf = ({
+  volumeMounts,
+  sealedParams,
+}: Pick<StartRequest, 'volumeMounts' | 'sealedParams'>): Features => ({
+  volumes: volumeMounts && true,
+  hooks: sealedParams !== undefined || undefined,
+});
+
+/** The setting that this host lacks for such a sandbox. */
+export function lackOf(host: HostRecord, { volumes, hooks }: Features): string | undefined {
+  if (volumes && host.volumesId === undefined) return 'AENV_VOLUMES_DIR';
+  return hooks && !host.hasHooks ? 'AENV_CUSTOM_EXTENSION_URL' : undefined;
+}
 
 /** `hope` says what waiting might bring. */
 export interface NoHost {

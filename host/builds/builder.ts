@@ -205,7 +205,7 @@ export class Builder {
     const drives = resources.drives ? [resources.drives, layerIdsOf(from)] : [];
     const work = [resources.cpuCount, resources.memoryMiB, plan.start, platform, ...scopeOf(plan), ...drives];
     const settings = withChanges(containerSettings(secret, from.guest), plan.settings ?? {});
-    const key = cacheKey(secret, diskOf(from), [...work, settings, from.guest.origin?.image?.split('@')[1]]);
+    const key = cacheKey(secret, diskOf(from), [...work, settings, from.guest.origin?.image?.replace(/:[^/@]*@/, '@')]);
     if (await snapshots.find(snapshotId)) return { snapshotId, resources, cacheKey: key };
 
     return logs.during(buildId, FINAL_STEP, async (log): Promise<FinishAnswer> => {

@@ -156,7 +156,7 @@ export class Exporter {
     try {
       const { home, leftOut, ...packed } = await this.#pack(job, path, { whole: !source });
       const buildEnv = sealedBuildEnvOf(manifest);
-      if (buildEnv === undefined) {
+      if (buildEnv === undefined || guest.lacksBuildEnv) {
         notes.push(
           "It lacks its template's ENV steps, which so old a snapshot cannot tell from its sandbox's variables.",
         );
@@ -167,6 +167,11 @@ export class Exporter {
       ];
       if (mounted.length > 0)
         notes.push(`It has the root disk only, and not what is mounted at ${mounted.map(quoted).join(', ')}.`);
+      const settings = containerSettings(secret, guest);
+      if (settings.labels && guest.origin && !job.origin) {
+        delete settings.labels;
+        notes.push("It has no labels, since those of another team's image say what that was made of.");
+      }
       const image = imageOf({
         snapshot: manifest,
         source,
@@ -174,7 +179,7 @@ export class Exporter {
         env: { ...guest.env, ...(buildEnv && secret.decrypt(buildEnv, Environment)) },
         user: guest.user,
         workdir: guest.workdir ?? home,
-        settings: containerSettings(secret, guest),
+        settings,
       });
       report({ phase: 'uploading' });
       const archive = await destination.write(image, (bytes, totalBytes) =>

@@ -16,7 +16,7 @@ import type { ExtensionClient } from './client.ts';
 const IDLE_MS = 30_000;
 
 const BootAnswer = z.object({ extraBootArgs: KernelArguments.nullish() });
-const PatchAnswer = z.object({ customExtensionParams: ExtensionParams.nullish() });
+const PatchAnswer = z.object({ customExtensionParams: ExtensionParams });
 
 export interface LifecycleHooksOptions {
   client: ExtensionClient;
@@ -51,6 +51,7 @@ const keyOf = ({ id, epoch }: MachineRef): string => `${id}-${epoch}`;
 export class LifecycleHooks {
   readonly #options: LifecycleHooksOptions;
   readonly #instances = new Map<string, Instance>();
+  readonly #kept = new Set<string>();
   readonly #mutex = new KeyedMutex();
 
   constructor(options: LifecycleHooksOptions) {
@@ -60,6 +61,13 @@ export class LifecycleHooks {
   /** Makes the network of a machine that is about to be started. Returns the hook that it called. */
   start(request: StartRequest): Promise<StartHook> {
     return this.#mutex.run(keyOf(request), async () => (await (await this.#open(request)).started).hook);
+  }
+
+  /** For a start that may wait long for its turn: until the result is called, its network does not expire. */
+  keep(machine: MachineRef): () => void {
+    const key = keyOf(machine);
+    this.#kept.add(key);
+    return () => this.#kept.delete(key);
   }
 
   /** As `start`, and hands the network to that machine. */
@@ -73,7 +81,11 @@ export class LifecycleHooks {
 
   /** For a machine that an earlier process started. The result gives its network back. */
   adopt(machine: MachineRef, slot: Slot): () => void {
-    const instance = { machine, slot, started: Promise.resolve({ hook: 'start-resume' as const, kernelArguments: [] }) };
+    const instance = {
+      machine,
+      slot,
+      started: Promise.resolve({ hook: 'start-resume' as const, kernelArguments: [] }),
+    };
     this.#instances.set(keyOf(machine), instance);
     return this.#lendOut(instance);
   }
@@ -96,7 +108,7 @@ export class LifecycleHooks {
     const { client, secret } = this.#options;
     const body = { sandboxId: id, teamId: teamIdOf({ teamId }), patch: secret.decrypt(sealedPatch, z.unknown()) };
     const { customExtensionParams: params } = await client.ask('patch-params', body, PatchAnswer);
-    return params && Object.keys(params).length > 0 ? secret.encrypt(params) : undefined;
+    return Object.keys(params).length > 0 ? secret.encrypt(params) : undefined;
   }
 
   /** Calls the stop hooks that are due. Machines that run are left to the next process. */
@@ -146,7 +158,10 @@ export class LifecycleHooks {
 
   #expire(instance: Instance): void {
     clearTimeout(instance.timer);
-    instance.timer = setTimeout(() => void this.#stopUnasked(instance.machine), IDLE_MS).unref();
+    instance.timer = setTimeout(() => {
+      if (this.#kept.has(keyOf(instance.machine))) this.#expire(instance);
+      else void this.#stopUnasked(instance.machine);
+    }, IDLE_MS).unref();
   }
 
   #stopUnasked(machine: MachineRef): Promise<void> {

@@ -99,7 +99,7 @@ export class PreparedMachine {
   async run(hostname: string, { egress, init = false, volumes }: RunOptions): Promise<Guest> {
     this.#hasRun = true;
     const { memory } = await this.manifest;
-    for (let first = true; ; first = false) {
+    for (let first = true, hasTriedInit = false; ; first = false) {
       const guest = await this.guest(egress);
       await guest.slot.enforce(egress);
       if (volumes) await this.#launcher.grantVolumes(guest, volumes);
@@ -107,7 +107,10 @@ export class PreparedMachine {
         await this.#launcher.run(guest, hostname, this.signal);
         // Before systemd, so that its services find them.
         await guest.volumes?.mount(memory?.volumes ?? [], this.signal);
-        if (init && first) await this.#startInit(guest);
+        if (init && !hasTriedInit) {
+          hasTriedInit = true;
+          await this.#startInit(guest);
+        }
         this.#leaveQueue?.();
         return guest;
       } catch (error) {

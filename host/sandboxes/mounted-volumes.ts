@@ -57,8 +57,10 @@ export class MountedVolumes {
     // What is inside a mount that comes or goes would be hidden by it, or go with it.
     const changed = [...restored, ...mounts].filter((mount) => !isIn(restored, mount) || !isIn(mounts, mount));
     const isAffected = ({ path }: VolumeMount): boolean => changed.some((other) => isWithin(path, other.path));
-    const leaving = inOrder(restored.filter(isAffected)).map(({ path }) => path);
-    if (leaving.length > 0) await agent.volumes.unmount(leaving.reverse(), until);
+    const leaving = restored.filter(isAffected).map(({ path }) => path);
+    // The others go with these, and the server may refuse to lead the way to them.
+    const outermost = leaving.filter((path) => !leaving.some((other) => other !== path && isWithin(path, other)));
+    if (outermost.length > 0) await agent.volumes.unmount(outermost, until);
     for (const mount of inOrder(mounts.filter(isAffected))) {
       await agent.volumes.mount(mount, until).catch((cause: unknown) => {
         signal.throwIfAborted();

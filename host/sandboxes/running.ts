@@ -25,7 +25,12 @@ const decrypt = (secret: ClusterSecret, sealed: string | undefined): Environment
   sealed === undefined ? {} : secret.decrypt(sealed, Environment);
 
 export function withEnv(secret: ClusterSecret, manifest: Manifest, added: string | undefined): GuestConfig {
-  const config = { ...manifest.guest, sealedBuildEnv: sealedBuildEnvOf(manifest) ?? '' };
+  const known = sealedBuildEnvOf(manifest);
+  const config: GuestConfig = {
+    ...manifest.guest,
+    sealedBuildEnv: known ?? '',
+    ...(known === undefined && { lacksBuildEnv: true }),
+  };
   // Unsealing first fails the start, and not a later command, if the secret is wrong.
   const env = { ...decrypt(secret, config.sealedEnv), ...decrypt(secret, added) };
   return added === undefined ? config : { ...config, sealedEnv: secret.encrypt(env) };

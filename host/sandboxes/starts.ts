@@ -61,6 +61,7 @@ export class Starts {
       START_TIMEOUT_MS,
     );
     this.#starting.set(id, prepared);
+    const letNetworkGo = this.#options.hooks?.keep(request);
     try {
       const manifest = await prepared.manifest;
       const { resources, memory, disk, guest: config } = manifest;
@@ -119,6 +120,7 @@ export class Starts {
       throw error;
     } finally {
       clearTimeout(timer);
+      letNetworkGo?.();
       this.#starting.delete(id);
     }
   }

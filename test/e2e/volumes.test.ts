@@ -129,6 +129,14 @@ test('a sandbox from a snapshot has only the volumes of its own create', async (
   }
 });
 
+test('a snapshot with one volume inside another starts without either', async () => {
+  const nested = await create({ '/outer': 'other', '/outer/inner': 'shared' });
+  expect(await output(nested, 'cat /outer/inner/moved/a.txt')).toBe('first and more');
+  const without = await create(undefined, (await nested.createSnapshot()).snapshotId);
+  expect(await output(without, 'ls /outer; grep -c outer /proc/mounts || true')).toBe('0');
+  await Promise.all([nested.kill(), without.kill()]);
+});
+
 test('a full volume fails its own writers, and an upload that does not fit leaves the old file', async () => {
   await api('POST', '/volumes', { name: 'small', sizeMB: 4 });
   const sandbox = await create({ '/small': 'small', '/data': 'shared' });

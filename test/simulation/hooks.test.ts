@@ -82,6 +82,7 @@ test('a patch keeps what the hook answers, and one that the hook refuses changes
   for (const [answer, reason] of [
     [[500, 'no such tunnel'], 'answered 500: no such tunnel'],
     [[200, '<html>'], 'not JSON'],
+    [[204, ''], 'customExtensionParams'],
     [[200, { customExtensionParams: [] }], 'must be an object'],
     [[200, { customExtensionParams: { a: 'x'.repeat(20_000) } }], 'at most 16384 bytes'],
   ]) {
@@ -122,7 +123,7 @@ test('a start hook that fails starts nothing, and is followed by a stop hook, wh
   extension.answers.stop = () => [500, ''];
   expect((await call('POST', '/pause', {})).status).toBe(204);
 
-  const before = server.simulation.machines().filter(({ sandbox }) => sandbox).length;
+  const before = server.simulation.machines();
   for (const [status, seen] of [
     [422, 400],
     [403, 403],
@@ -133,7 +134,7 @@ test('a start hook that fails starts nothing, and is followed by a stop hook, wh
     expect(await call('POST', '/connect', {})).toMatchObject(refused);
     expect(await tryCreate()).toMatchObject(refused);
   }
-  expect(server.simulation.machines().filter(({ sandbox }) => sandbox)).toHaveLength(before);
+  expect(server.simulation.machines().filter((machine) => machine.sandbox && !before.includes(machine))).toEqual([]);
   expect(hooks()).toEqual(Array(4).fill(['start-resume', 'stop']).flat());
   delete extension.answers['start-resume'];
   expect((await call('POST', '/connect', {})).status).toBe(201);
@@ -165,4 +166,15 @@ test('a machine that outlives its worker gets its stop hook from the next', asyn
   await call('DELETE', '');
   const [{ sandboxInstanceId }] = calls();
   expect(calls()).toMatchObject([{ hook: 'start-resume' }, { hook: 'stop', sandboxInstanceId }]);
+});
+
+test('without the extension, a sandbox with parameters does not start, and one without does', async () => {
+  const [needing, plain] = [await create({ customExtensionParams: { vpn: 'a' } }), await create()];
+  for (const { call } of [needing, plain]) await call('POST', '/pause', {});
+  await server.stop('SIGKILL');
+  delete server.settings.AENV_CUSTOM_EXTENSION_URL;
+  await server.start();
+  const refusal = { status: 503, body: { message: expect.stringContaining('AENV_CUSTOM_EXTENSION_URL') } };
+  expect(await needing.call('POST', '/connect', {})).toMatchObject(refusal);
+  expect((await plain.call('POST', '/connect', {})).status).toBe(201);
 });

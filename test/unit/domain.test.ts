@@ -4,9 +4,11 @@ import { z } from 'zod';
 import { parseSettings } from '../../config/settings/schema.ts';
 import { VERSION } from '../../config/version.ts';
 import { derivedId, derivedUuid, randomId } from '../../domain/ids.ts';
+import { sealedBuildEnvOf } from '../../domain/manifest.ts';
 import { isId } from '../../domain/names.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
+import { withEnv } from '../../host/sandboxes/running.ts';
 import { formatRange, overlaps, parseRange } from '../../util/address-range.ts';
 import { KeyedMutex } from '../../util/keyed-mutex.ts';
 
@@ -80,4 +82,14 @@ test("the version is the package's", () => {
 test('serving plain HTTP beyond loopback must be asked for', () => {
   expect(() => parseSettings({ AENV_BIND: '0.0.0.0' })).toThrow('AENV_ALLOW_PLAIN_HTTP');
   expect(parseSettings({ AENV_BIND: '0.0.0.0', AENV_ALLOW_PLAIN_HTTP: 'true' }).bind).toBe('0.0.0.0');
+});
+
+test("variables that release 0.1.0 mixed with a sandbox's own never pass for a build's", () => {
+  const secret = new ClusterSecret('s'.repeat(32));
+  const guest = { sealedEnv: secret.encrypt({ TOKEN: 'secret' }) };
+  const [ofBuild, ofSandbox] = [{ id: 'a' }, { id: 'b', owner: randomId() }];
+  expect(sealedBuildEnvOf({ guest, disk: [ofBuild] })).toBe(guest.sealedEnv);
+  const builtOnSnapshot = { guest, disk: [ofSandbox, ofBuild] };
+  expect(sealedBuildEnvOf(builtOnSnapshot)).toBeUndefined();
+  expect(withEnv(secret, builtOnSnapshot)).toMatchObject({ sealedBuildEnv: '', lacksBuildEnv: true });
 });

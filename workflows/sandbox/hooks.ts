@@ -37,7 +37,10 @@ export class MachineHooks {
   async start(host: string, request: StartRequest): Promise<void> {
     await this.stop();
     this.#open = { host, machine: { id: request.id, epoch: request.epoch } };
-    await askHost(host, 'Hook: start', (h) => h.callStartHook(request), { mayGiveUp: true });
+    await askHost(host, 'Hook: start', (h) => h.callStartHook(request), { mayGiveUp: true }).catch((error: unknown) => {
+      // No machine was asked for, so another host may have it.
+      throw reasonFor(error).type === 'host-lost' ? refusal('exhausted', reasonFor(error).message) : error;
+    });
   }
 
   /** Call it once the machine has ended, or has failed to start. Only a cancellation fails it. */

@@ -146,7 +146,7 @@ export class SandboxLifecycle {
   async move(from: string): Promise<boolean> {
     if (this.status.state !== 'running' || this.status.host !== from) return false;
     // Asked first, so that a machine with nowhere to go is not even stopped.
-    await findHost({ resources: resourcesOf(this), volumes: this.#machines.hasVolumes, leaving: from });
+    await findHost({ resources: resourcesOf(this), ...this.#machines.features, leaving: from });
     await this.suspend({ reason: 'its host is draining' });
     const { snapshot } = this.status;
     await this.#startOrCarryOn(snapshot, () =>
@@ -265,7 +265,11 @@ export class SandboxLifecycle {
       stop: false,
     });
     this.children += count;
-    await startForks({ facts: this.facts, status: this.status, metadataHashes: this.#metadataHashes }, snapshot, request);
+    await startForks(
+      { facts: this.facts, status: this.status, metadataHashes: this.#metadataHashes },
+      snapshot,
+      request,
+    );
     return true;
   }
 

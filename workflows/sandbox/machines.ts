@@ -1,5 +1,5 @@
 import { isCancellation, workflowInfo } from '@temporalio/workflow';
-import type { Need } from '../../domain/hosts/placement.ts';
+import { type Features, featuresOf, type Need } from '../../domain/hosts/placement.ts';
 import type { CaptureRequest } from '../../domain/hosts/requests.ts';
 import type { Resources } from '../../domain/machine.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
@@ -49,12 +49,13 @@ export class Machines implements Counters {
     this.epoch = counters?.epoch ?? 0;
     this.operation = counters?.operation ?? 0;
     this.host = host;
-    const running = host !== undefined && counters ? { host, machine: { id: facts.id, epoch: counters.epoch } } : undefined;
+    const running =
+      host !== undefined && counters ? { host, machine: { id: facts.id, epoch: counters.epoch } } : undefined;
     this.hooks = facts.hasHooks ? new MachineHooks(running) : undefined;
   }
 
-  get hasVolumes(): true | undefined {
-    return this.#facts.volumeMounts && true;
+  get features(): Features {
+    return featuresOf({ volumeMounts: this.#facts.volumeMounts, sealedParams: this.sealedParams });
   }
 
   /** `firstChoice` is tried without asking for offers. */
@@ -97,7 +98,7 @@ export class Machines implements Counters {
       }
     };
     const sandbox = this.epoch > 0 ? { id, waking: options.purpose === 'wake' || undefined } : undefined;
-    const need = { resources, snapshot, boot: options.boot, volumes: this.hasVolumes, sandbox, ...where };
+    const need = { resources, snapshot, boot: options.boot, ...this.features, sandbox, ...where };
     const host = await startSomewhere(need, startOn, firstChoice);
     this.resources = resources;
     // An API server may have answered with the host's time, which counts unless that clock is clearly wrong.

@@ -146,6 +146,17 @@ test('a download that loses its server fails, and does not end short', async () 
   await fails(buffer(content), 'unavailable');
 });
 
+test('a download that nobody reads does not keep a removed file for ever', { tags: ['full'] }, async () => {
+  const id = await servers.volume();
+  await upload(a, id, '/stalled', Buffer.alloc(8 * MIB));
+  const { content } = await a.files.read(id, '/stalled');
+  await a.files.remove(id, '/stalled');
+  const isOpen = () => execFileSync('ls', ['-l', `/proc/${a.exports.pid}/fd`]).includes('(deleted)');
+  expect(isOpen()).toBe(true);
+  await expect.poll(isOpen, { timeout: 60_000, interval: 500 }).toBe(false);
+  await fails(buffer(content), 'unavailable');
+});
+
 test('links and ".." resolve inside the volume, also while a guest swaps them', async () => {
   const [id, other] = [await servers.volume(), await servers.volume()];
   await upload(a, other, '/secret', 'theirs');
@@ -224,7 +235,10 @@ test("a fleet refuses a host whose folder is not the others', and writes nothing
   await expect(joinSharedFolder(store, unmounted)).rejects.toThrow(/unmounted is not the folder in which this fleet/);
   const doctor = (volumesDir) => volumesFinding({ home: servers.scratch, volumesDir }, true);
   await expect(doctor(unmounted)).rejects.toThrow(/unmounted is not the folder/);
-  expect(await doctor(undefined)).toMatchObject({ status: 'warning', text: expect.stringMatching(/^Other hosts serve/) });
+  expect(await doctor(undefined)).toMatchObject({
+    status: 'warning',
+    text: expect.stringMatching(/^Other hosts serve/),
+  });
   expect((await doctor(servers.folder)).text).toContain(servers.folder);
   expect(readdirSync(unmounted)).toEqual([]);
   writeFileSync(join(unmounted, 'folder.json'), JSON.stringify({ format: 1, id: randomUUID() }));

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, UnmountFlags};
 use serde::Deserialize;
 
@@ -50,6 +51,8 @@ impl MountDrive {
                 flags | MountFlags::NOATIME,
                 c"discard,noinit_itable",
             )
+            // A file system that the guest has damaged is refused as one that it has erased is.
+            .map_err(|errno| if matches!(errno, Errno::UCLEAN | Errno::BADMSG) { Errno::INVAL } else { errno })
             .doing("mount", &device)?;
             let placed = self.place();
             mount::unmount(STAGE, UnmountFlags::empty())?;
@@ -92,7 +95,7 @@ pub fn open_writable(drive: u8) -> Result<Option<File>> {
     mount::fsconfig_set_string(&context, "source", format!("/dev/{device}"))?;
     match mount::fsconfig_create(&context) {
         // Its user has made it read-only.
-        Err(rustix::io::Errno::BUSY) => return Ok(None),
+        Err(Errno::BUSY) => return Ok(None),
         result => result.doing("open", &device)?,
     }
     let tree = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;

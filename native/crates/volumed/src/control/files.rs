@@ -18,7 +18,7 @@ use crate::volume::{DEFAULT_OWNER, NAME_BYTES, New, Volume};
 const FILE_MODE: u32 = 0o666;
 const FOLDER_MODE: u32 = 0o777;
 
-const CHUNK_BYTES: usize = 256 * 1024;
+pub const CHUNK_BYTES: usize = 256 * 1024;
 const MAX_LISTING_BYTES: usize = 32 << 20;
 /// Of an entry's JSON, beside its name, path and target.
 const ENTRY_BYTES: usize = 200;
@@ -103,6 +103,18 @@ fn missing_below_file(error: Error) -> Error {
     if error == Errno::NOTDIR.into() { Errno::NOENT.into() } else { error }
 }
 
+/// At most. A control character is escaped, and a byte that is not UTF-8 is replaced.
+fn json_length(text: &[u8]) -> usize {
+    let length_of = |byte: &u8| match byte {
+        ..b' ' => 6,
+        b'"' | b'\\' => 2,
+        _ => 1,
+    };
+    text.utf8_chunks()
+        .map(|chunk| chunk.valid().as_bytes().iter().map(length_of).sum::<usize>() + 3 * chunk.invalid().len())
+        .sum()
+}
+
 #[derive(Default)]
 struct Listing {
     entries: Vec<Entry>,
@@ -114,7 +126,7 @@ impl Listing {
         let mut names = Vec::new();
         for name in folder.names()? {
             let name = name?;
-            self.grow(ENTRY_BYTES + path.len() + 2 * name.len())?;
+            self.grow(ENTRY_BYTES + json_length(path.as_bytes()) + 2 * json_length(&name))?;
             names.push(name);
         }
         names.sort_unstable();
@@ -122,7 +134,7 @@ impl Listing {
             let Some(node) = unless_missing(folder.child(Name::new(&name)?))? else { continue };
             let path = format!("{path}/{}", String::from_utf8_lossy(&name));
             let entry = Entry::new(&node, &path)?;
-            self.grow(entry.target.as_ref().map_or(0, String::len))?;
+            self.grow(entry.target.as_ref().map_or(0, |target| json_length(target.as_bytes())))?;
             self.entries.push(entry);
             if depth > 1 && is_folder(&node.stat) {
                 unless_missing(self.add(&node, &path, depth - 1))?;

@@ -5,12 +5,13 @@
 
 mod files;
 
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::IpAddr;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use uuid::Uuid;
 use self::files::{Creation, Files};
 use crate::error::{Error, Result};
 use crate::nfs::Server;
+use crate::node;
 use crate::system::{accepted, spawn};
 use crate::volumes::Volumes;
 
@@ -27,6 +29,9 @@ const MAX_REQUEST_BYTES: u64 = 64 * 1024;
 
 /// Of one volume at a time, since each takes a thread.
 const MAX_CALLS: usize = 256;
+
+/// A download keeps the blocks of a file that has been removed or replaced, and nobody is charged for those.
+const REMOVED_FILE_TIMEOUT: Duration = Duration::from_secs(30);
 
 const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -80,7 +85,23 @@ fn answer(mut stream: &UnixStream, result: impl Serialize) -> Result<()> {
     Ok(stream.write_all(format!("{{\"result\":{}}}\n", serde_json::to_string(&result)?).as_bytes())?)
 }
 
-fn content(files: &Files, call: &Call, input: &mut impl Read, mut output: &UnixStream) -> Result<()> {
+fn send_file(file: &File, size: u64, mut output: &UnixStream) -> io::Result<()> {
+    output.set_write_timeout(Some(Duration::from_secs(1)))?;
+    let (mut content, mut removed_at) = (BufReader::with_capacity(files::CHUNK_BYTES, file.take(size)), None);
+    while let piece @ [_, ..] = content.fill_buf()? {
+        match output.write(piece) {
+            Ok(sent) => content.consume(sent),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        if node::stat(file).is_err() && removed_at.get_or_insert_with(Instant::now).elapsed() > REMOVED_FILE_TIMEOUT {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn content(files: &Files, call: &Call, input: &mut impl Read, output: &UnixStream) -> Result<()> {
     files.refresh();
     match call {
         Call::Stat => answer(output, files.stat()?),
@@ -92,7 +113,7 @@ fn content(files: &Files, call: &Call, input: &mut impl Read, mut output: &UnixS
             let (file, size) = files.read()?;
             answer(output, size)?;
             // An error would be taken for content. The worker sees that bytes are missing.
-            let _ = io::copy(&mut file.take(size), &mut output);
+            let _ = send_file(&file, size, output);
             Ok(())
         }
         Call::Write(creation) => {
