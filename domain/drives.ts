@@ -37,7 +37,7 @@ const Path = z
   .regex(/^[^\s,:\p{Cc}\p{Cs}]*$/u, 'must have no space, comma, colon or control character')
   .refine((path) => !namesIn(path).includes('..'), 'must not have ".."');
 
-const MountPath = Path.startsWith('/', 'must be absolute')
+const MountPath = Path.regex(/^\//, 'must be absolute')
   .overwrite((path) => `/${namesIn(path).join('/')}`)
   .refine(
     (path) => path !== '/' && !SYSTEM_FOLDERS.some((folder) => isWithin(path, folder)),
