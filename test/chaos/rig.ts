@@ -33,7 +33,7 @@ export class Rig {
   mendedAt = 0;
   /** Numbers files and builds. */
   serial = 0;
-  counts = { operations: {}, failures: {}, faults: {}, ends: {}, damage: {} };
+  counts = { operations: {}, onDrives: {}, failures: {}, faults: {}, ends: {}, damage: {} };
   stopped = new AbortController();
   #turn = 0;
   #images;

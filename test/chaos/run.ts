@@ -2,6 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Checker } from './checker.ts';
 import { Crashes } from './crashes.ts';
+import { buildDriveTemplate, useDrives } from './drives.ts';
 import { FAULTS } from './faults.ts';
 import { checkLeftovers, storedKeys } from './leftovers.ts';
 import { Model, Violation } from './model.ts';
@@ -38,6 +39,7 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
   const atStart = await storedKeys(rig);
   await rig.addTeam();
   await startVolume(last);
+  await buildDriveTemplate(rig);
 
   let isInjecting = true;
   const hasEnough = () => rig.total('operations') >= operations;
@@ -77,7 +79,9 @@ export async function run(rig, { seed, operations, faults, only, often = [] }) {
   }
 
   const injected = (isSweep ? sweep : inject)(clientOf('faults')).then(() => (isInjecting = false));
-  await Promise.all([injected, ...Array.from({ length: CLIENTS }, (_, at) => operate(clientOf(at)))]);
+  const rest = () => sleep(CALM_MS, undefined, { signal: rig.stopped.signal });
+  const onDrives = useDrives(clientOf('drives'), { goesOn: () => isInjecting || !hasEnough(), rest });
+  await Promise.all([injected, onDrives, ...Array.from({ length: CLIENTS }, (_, at) => operate(clientOf(at)))]);
   await checkLeftovers(last, atStart);
   return { crashPoints: { seen: crashes.seen, fired: [...crashes.fired].sort() } };
 }
