@@ -160,11 +160,10 @@ describe('on one server,', () => {
     await write(sandbox, 'before');
     await server.stop('SIGKILL');
     await server.start();
-    const daemon = server.processes().find(({ command }) => command.includes('aenv-blockd serve'));
-    process.kill(daemon.pid, 'SIGKILL');
-    await eventually(() =>
-      server.processes().some(({ command, pid }) => command === daemon.command && pid !== daemon.pid),
-    );
+    const daemon = () => server.processes().find(({ command }) => command.includes('aenv-blockd serve'))?.pid;
+    const killed = daemon();
+    process.kill(killed, 'SIGKILL');
+    await eventually(() => (daemon() ?? killed) !== killed);
     await output(sandbox, 'echo after >> /work/note; sync; echo 3 > /proc/sys/vm/drop_caches');
     await expectNote(sandbox, 'before\nafter');
     const [fork] = await sandbox.fork();
@@ -267,10 +266,13 @@ describe('on one server,', () => {
       await sandbox.kill();
 
       const create = { ...SMALL, image: 'busybox:1', attachedDrives: [{ driveID: 'private', source: drive.source }] };
-      expect((await blue.api('POST', '/sandboxes-cold', create)).status).toBe(400);
+      expect((await blue.api('POST', '/sandboxes-cold', create)).body).toMatchObject({
+        code: 404,
+        message: expect.stringContaining('has no public private'),
+      });
       expect((await buildWithDrives(blue, 'stolen', plan(drive.source))).status).toBe('error');
       expect((await buildWithDrives(green, 'stolen', plan({ image: name, login }))).reason.message).toContain(
-        'private',
+        '--private-registries',
       );
     },
   );
@@ -285,7 +287,8 @@ describe('on one server,', () => {
       await server.start();
       const work = { driveID: 'work', image: smallImage(), readOnly: false, subPath: 'open' };
       const name = await templateWithDrive(server, 'warm', [{ driveID: 'data', image: smallImage() }, work]);
-      await (await Sandbox.create(name)).files.write('/mnt/work/note', 'first');
+      // One create alone makes no pool.
+      for (const text of ['one', 'two']) await (await Sandbox.create(name)).files.write('/mnt/work/note', text);
       const own = () => driveExportsOf(server).filter(({ kind }) => kind === 'disk');
       await eventually(async () => (await server.node()).warmCount > 0);
       const before = own().map((disk) => disk.name);
