@@ -10,7 +10,14 @@ import { ID_HEADERS } from './target.ts';
 const OPAQUE_ORIGIN = 'sandbox allow-scripts allow-forms allow-popups allow-modals allow-downloads allow-pointer-lock';
 
 /** Each would outlast the answer and apply to the whole origin, or join the page to the console's group of windows. */
-const FOR_THE_ORIGIN = ['alt-svc', 'nel', 'service-worker-allowed', 'cross-origin-opener-policy'];
+const FOR_THE_ORIGIN = [
+  'alt-svc',
+  'nel',
+  'service-worker-allowed',
+  'cross-origin-opener-policy',
+  'clear-site-data',
+  'strict-transport-security',
+];
 
 /** The guest's headers, with ours beside them. A browser enforces every policy that it is given. */
 export function confined(headers: Headers, { url = '' }: IncomingMessage): Headers {

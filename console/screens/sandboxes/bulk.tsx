@@ -27,9 +27,12 @@ const ACTIONS = {
 const statesOf = (action: BulkAction, { state }: Filter): string[] =>
   ACTIONS[action].states.filter((each) => state === 'all' || state === each);
 
+const handledIn = ({ doneCount, skippedCount, failures }: BulkResult): number =>
+  doneCount + skippedCount + failures.length;
+
 const Outcome = ({ action, count, result }: { action: BulkAction; count: number; result: BulkResult }): ReactNode => (
   <>
-    <progress value={result.doneCount + result.skippedCount + result.failures.length} max={count} />
+    <progress value={handledIn(result)} max={count} />
     <p role="status">
       {ACTIONS[action].done} {formatCount(result.doneCount)} of {formatCount(count)}.
       {result.skippedCount > 0 && ` ${formatCount(result.skippedCount)} had changed meanwhile.`}
@@ -54,12 +57,18 @@ function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Fil
   const isOpen = useRef(true);
   useEffect(() => () => void (isOpen.current = false), []);
 
-  const change = useChange(async (api, { startedBefore }: MatchCount) => {
+  const change = useChange(async (api, { count, startedBefore }: MatchCount) => {
+    // Sandboxes may have changed their state while the dialog was open.
+    const now = await api.json('/v2/sandboxes/count', MatchCount, { query: { ...query, startedBefore }, team });
+    if (now.count > count) {
+      await matches.refetch();
+      throw new Error('More sandboxes match by now, so nothing was done. Confirm the new count.');
+    }
     let sum: BulkResult = { doneCount: 0, skippedCount: 0, failures: [] };
     let nextToken: string | undefined;
     setResult(sum);
     do {
-      const page = { ...query, startedBefore, limit: BATCH, nextToken };
+      const page = { ...query, startedBefore, limit: Math.min(BATCH, count - handledIn(sum)), nextToken };
       const { body, next } = await api.page(route`/v2/sandboxes/${action}`, BulkResult, {
         method: 'POST',
         query: page,
@@ -72,7 +81,7 @@ function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Fil
       };
       setResult(sum);
       nextToken = next;
-    } while (nextToken !== undefined && isOpen.current);
+    } while (nextToken !== undefined && handledIn(sum) < count && isOpen.current);
   });
 
   const { data } = matches;
