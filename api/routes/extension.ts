@@ -51,16 +51,23 @@ export function extensionRoutes({ sandboxes, secret }: Services): Route[] {
       { summary: "Get what the operator's extension is told of a sandbox", answer: ExtensionParams },
       async ({ params, caller }) => {
         const { status } = await sandboxes.get(params.id);
-        if (caller.readOnly) throw new AenvError('forbidden', 'These may hold secrets, so a read-only key cannot see them.');
+        if (caller.readOnly)
+          throw new AenvError('forbidden', 'These may hold secrets, so a read-only key cannot see them.');
         return paramsOf(status);
       },
     ),
 
     route(
       'PATCH /sandboxes/{id}/custom-extension-params',
-      { summary: 'Hand a patch to the extension, and keep what it answers', body: ExtensionParams, answer: ExtensionParams },
+      {
+        summary: 'Hand a patch to the extension, and keep what it answers',
+        body: ExtensionParams,
+        answer: ExtensionParams,
+      },
       async ({ params, body, caller: { key } }) =>
-        paramsOf((await sandboxes.send(params.id, patchParamsUpdate, { sealedPatch: secret.encrypt(body), key })).status),
+        paramsOf(
+          (await sandboxes.send(params.id, patchParamsUpdate, { sealedPatch: secret.encrypt(body), key })).status,
+        ),
     ),
   ].flat();
 }

@@ -120,7 +120,14 @@ export class Timeline {
         updatedAt: createdAt,
         tags: [],
       },
-      build: { id: derivedUuid(snapshot.id), snapshot, resources, sandboxId, sealedParams: sandbox.status.sealedParams, createdAt },
+      build: {
+        id: derivedUuid(snapshot.id),
+        snapshot,
+        resources,
+        sandboxId,
+        sealedParams: sandbox.status.sealedParams,
+        createdAt,
+      },
     };
   }
 }

@@ -35,5 +35,7 @@ export async function volumesFinding(settings: Settings, inFleet: boolean): Prom
   }
   if (type === OVERLAY) return warning(`${directory} is on overlayfs, which needs nfs_export=on; or ${remedy}.`);
   const isLocal = inFleet && LOCAL.includes(type);
-  return ok(`In ${directory}${isLocal ? ', whose file system is local, so other machines must mount it from here' : ''}.`);
+  return ok(
+    `In ${directory}${isLocal ? ', whose file system is local, so other machines must mount it from here' : ''}.`,
+  );
 }

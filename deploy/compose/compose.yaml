@@ -132,12 +132,14 @@ services:
   worker-1:
     <<: *worker
     hostname: worker-1
-    volumes: ['worker-1:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
+    volumes:
+      ['worker-1:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
 
   worker-2:
     <<: *worker
     hostname: worker-2
-    volumes: ['worker-2:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
+    volumes:
+      ['worker-2:/var/lib/aenv', 'cache:/var/cache/aenv', 'volumes:/srv/volumes', '/dev:/dev', '/run/udev:/run/udev']
 
 volumes:
   postgres:

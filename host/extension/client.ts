@@ -11,7 +11,12 @@ const MAX_ANSWER_BYTES = 64 * 1024;
 const MAX_REASON_LENGTH = 300;
 
 /** The statuses that the hook's caller gets as they are. Any other 4xx is a 400, and any other failure a 500. */
-const KINDS: Partial<Record<number, ErrorKind>> = { 403: 'forbidden', 409: 'conflict', 429: 'exhausted', 503: 'unavailable' };
+const KINDS: Partial<Record<number, ErrorKind>> = {
+  403: 'forbidden',
+  409: 'conflict',
+  429: 'exhausted',
+  503: 'unavailable',
+};
 
 const kindOf = (status: number): ErrorKind => KINDS[status] ?? (status >= 400 && status < 500 ? 'invalid' : 'failed');
 
@@ -36,13 +41,16 @@ export class ExtensionClient {
         signal,
       });
       const text = (await collect(answer.body, MAX_ANSWER_BYTES))?.toString();
-      if (text === undefined) throw new FinalError('failed', `The ${hook} hook answered over ${MAX_ANSWER_BYTES} bytes.`);
+      if (text === undefined)
+        throw new FinalError('failed', `The ${hook} hook answered over ${MAX_ANSWER_BYTES} bytes.`);
       if (answer.statusCode >= 200 && answer.statusCode < 300) return text;
       const reason = printable(text.trim().slice(0, MAX_REASON_LENGTH));
       throw new FinalError(kindOf(answer.statusCode), `The ${hook} hook answered ${answer.statusCode}: ${reason}`);
     } catch (cause) {
       if (cause instanceof AenvError) throw cause;
-      const why = signal.aborted ? `did not answer within ${TIMEOUT_MS / 1000} s.` : `was not reached: ${messageOf(cause)}`;
+      const why = signal.aborted
+        ? `did not answer within ${TIMEOUT_MS / 1000} s.`
+        : `was not reached: ${messageOf(cause)}`;
       throw new FinalError('failed', `The ${hook} hook ${why}`, { cause });
     }
   }

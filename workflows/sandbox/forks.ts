@@ -10,7 +10,12 @@ const FORKS_PER_TASK = 20;
 
 type Parent = Sandbox & Pick<SandboxInput, 'metadataHashes'>;
 
-function inputOf(parent: Parent, id: string, snapshot: SnapshotRef, { key, timeoutSeconds }: ForkRequest): SandboxInput {
+function inputOf(
+  parent: Parent,
+  id: string,
+  snapshot: SnapshotRef,
+  { key, timeoutSeconds }: ForkRequest,
+): SandboxInput {
   const { facts, metadataHashes } = parent;
   const { state, egress, sealedParams, retentionSeconds } = parent.status;
   return {

@@ -125,9 +125,35 @@ type FromFacts = keyof SandboxFacts & keyof StartRequest;
 type FromStatus = Pick<SandboxStatus, 'egress' | 'sealedParams'>;
 export type StartOptions = Omit<StartRequest, FromFacts | keyof FromStatus>;
 
-export function startRequestOf(facts: SandboxFacts, { egress, sealedParams }: FromStatus, options: StartOptions): StartRequest {
-  const { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, volumeMounts, kernelArguments } = facts;
-  const fixed = { id, teamId, templateId, unsecured, idleSeconds, ingress, checkpoints, recordOutput, volumeMounts, kernelArguments };
+export function startRequestOf(
+  facts: SandboxFacts,
+  { egress, sealedParams }: FromStatus,
+  options: StartOptions,
+): StartRequest {
+  const {
+    id,
+    teamId,
+    templateId,
+    unsecured,
+    idleSeconds,
+    ingress,
+    checkpoints,
+    recordOutput,
+    volumeMounts,
+    kernelArguments,
+  } = facts;
+  const fixed = {
+    id,
+    teamId,
+    templateId,
+    unsecured,
+    idleSeconds,
+    ingress,
+    checkpoints,
+    recordOutput,
+    volumeMounts,
+    kernelArguments,
+  };
   return { ...fixed, egress, sealedParams, ...options };
 }
 

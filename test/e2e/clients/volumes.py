@@ -18,7 +18,9 @@ async def main():
 
     await done(volume.make_dir("/a b/ü", force=True))
     written = await done(volume.write_file("/a b/ü/c+d", io.BytesIO(b"x" * 300_000), uid=1000, gid=100, mode=0o640))
-    equal((written.path, written.size, written.uid, written.gid, written.mode), ("/a b/ü/c+d", 300_000, 1000, 100, 0o640))
+    equal(
+        (written.path, written.size, written.uid, written.gid, written.mode), ("/a b/ü/c+d", 300_000, 1000, 100, 0o640)
+    )
     equal(await done(volume.read_file("/a b/ü/c+d", format="bytes")), b"x" * 300_000)
     equal([entry.name for entry in await done(volume.list("/", depth=3))], ["a b", "ü", "c+d"])
     equal((await done(volume.update_metadata("/a b", mode=0o700))).mode, 0o700)
