@@ -121,39 +121,28 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
 
-type FromFacts = keyof SandboxFacts & keyof StartRequest;
+const FROM_FACTS = [
+  'id',
+  'teamId',
+  'templateId',
+  'unsecured',
+  'idleSeconds',
+  'ingress',
+  'checkpoints',
+  'recordOutput',
+  'volumeMounts',
+  'kernelArguments',
+] as const;
+type FromFacts = Pick<SandboxFacts, (typeof FROM_FACTS)[number]>;
 type FromStatus = Pick<SandboxStatus, 'egress' | 'sealedParams'>;
-export type StartOptions = Omit<StartRequest, FromFacts | keyof FromStatus>;
+export type StartOptions = Omit<StartRequest, keyof FromFacts | keyof FromStatus>;
 
 export function startRequestOf(
   facts: SandboxFacts,
   { egress, sealedParams }: FromStatus,
   options: StartOptions,
 ): StartRequest {
-  const {
-    id,
-    teamId,
-    templateId,
-    unsecured,
-    idleSeconds,
-    ingress,
-    checkpoints,
-    recordOutput,
-    volumeMounts,
-    kernelArguments,
-  } = facts;
-  const fixed = {
-    id,
-    teamId,
-    templateId,
-    unsecured,
-    idleSeconds,
-    ingress,
-    checkpoints,
-    recordOutput,
-    volumeMounts,
-    kernelArguments,
-  };
+  const fixed = Object.fromEntries(FROM_FACTS.map((name) => [name, facts[name]])) as FromFacts;
   return { ...fixed, egress, sealedParams, ...options };
 }
 
