@@ -34,7 +34,7 @@ async function build(client, name, { fromTemplate: template, steps = [], ...plan
 }
 
 beforeAll(async () => {
-  const settings = { AENV_GC_INTERVAL_SECONDS: YEARS, AENV_HOST_LOST_SECONDS: 9, AENV_MAX_GUEST_MEMORY: '64GiB' };
+  const settings = { AENV_GC_INTERVAL_SECONDS: YEARS, AENV_HOST_LOST_SECONDS: 30, AENV_MAX_GUEST_MEMORY: '64GiB' };
   fleet = await simulatedFleet({ apiServers: 1, hosts: 2, settings });
   [root] = fleet.apiServers;
   await seedDrives(root, 'seed');
