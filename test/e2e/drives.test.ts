@@ -290,7 +290,7 @@ describe('on one server,', () => {
       // One create alone makes no pool.
       for (const text of ['one', 'two']) await (await Sandbox.create(name)).files.write('/mnt/work/note', text);
       const own = () => driveExportsOf(server).filter(({ kind }) => kind === 'disk');
-      await eventually(async () => (await server.node()).warmCount > 0);
+      await eventually(async () => (await server.node()).load.warmCount > 0);
       const before = own().map((disk) => disk.name);
       const sandbox = await Sandbox.create(name);
       const { machine } = JSON.parse(
