@@ -2,7 +2,7 @@ import { globSync, renameSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
 import { afterAll, afterEach, beforeAll, expect, test } from 'vitest';
-import { eventually, output } from '../support/server.ts';
+import { eventually, output, recordedStatus } from '../support/server.ts';
 import { times } from '../support/size.ts';
 import { simulatedFleet } from './harness/index.ts';
 
@@ -13,7 +13,7 @@ let fleet;
 beforeAll(async () => {
   const gc = { AENV_GC_INTERVAL_SECONDS: 2, AENV_GC_GRACE_SECONDS: 3 };
   const keep = { AENV_CHECKPOINT_KEEP_SECONDS: KEEP_SECONDS, AENV_RECORD_KEEP_SECONDS: 2 * KEEP_SECONDS };
-  fleet = await simulatedFleet({ apiServers: 1, hosts: 2, settings: { AENV_HOST_LOST_SECONDS: 9, ...gc, ...keep } });
+  fleet = await simulatedFleet({ apiServers: 1, hosts: 2, settings: { AENV_HOST_LOST_SECONDS: 21, ...gc, ...keep } });
 });
 afterEach(async () => {
   fleet.steps.reset();
@@ -185,6 +185,7 @@ test('a lost host takes neither a running sandbox, nor a pause that is not durab
 
   fleet.steps.hold('blocks.compress', { host, every: true });
   await paused.pause();
+  await recordedStatus(fleet.temporal, paused.sandboxId);
   const capture = fleet.steps.hold('machine.capture', { host, sandbox: pausing.sandboxId });
   const pause = pausing.pause();
   await capture.reached;
