@@ -1,7 +1,7 @@
 // Guests whose init is systemd. Later tests build on earlier ones.
 import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { Sandbox, Template } from 'e2b';
+import { Sandbox, Template, Volume } from 'e2b';
 import { execa } from 'execa';
 import { afterAll, beforeAll, expect, test } from 'vitest';
 import { DOCKER_PATH } from '../support/image-systems.ts';
@@ -122,6 +122,20 @@ test('services outlast a pause, the clock is right after it, and a boot from the
   expect(await initOf(sandbox)).toBe('systemd');
   await expect.poll(() => webPid(sandbox)).toMatch(/^\d+$/);
   expect(await output(sandbox, 'cat /tmp/mine')).toBe('mine');
+});
+
+test("a volume is mounted for systemd's services too, and again after a boot", async () => {
+  process.env.E2B_VOLUME_API_URL = world.server.url;
+  const volume = await Volume.create('served');
+  const guest = await Sandbox.create('services', { ...HOUR, volumeMounts: { '/data': volume } });
+  const writeAsService = (name) =>
+    output(guest, `systemd-run --service-type=oneshot sh -c 'echo x >/data/${name}'`, ROOT);
+  await writeAsService('first');
+  await guest.pause({ mode: 'filesystem' });
+  await guest.connect({ ...HOUR, requestTimeoutMs: 180_000 });
+  await writeAsService('second');
+  expect([await volume.readFile('/first'), await volume.readFile('/second')]).toEqual(['x\n', 'x\n']);
+  await guest.kill();
 });
 
 test('an agent that is killed comes back', async () => {

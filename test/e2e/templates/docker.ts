@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { gzipSync } from 'node:zlib';
-import { Sandbox } from 'e2b';
+import { Sandbox, Volume } from 'e2b';
 import { expect, test } from 'vitest';
 import { busyboxProgram } from '../../support/image-systems.ts';
 import { directory, dockerArchive, file, image, layer, symlink, tar } from '../../support/images.ts';
@@ -41,6 +41,21 @@ export function dockerBuilds(world) {
     expect(await build.ended()).toMatchObject({ status: 'ready' });
     const sbx = await Sandbox.create('distroless');
     expect(await sbx.files.exists('/ready')).toBe(true);
+    await sbx.kill();
+  });
+
+  test('an image with no programs at all mounts a volume', { tags: ['full'] }, async () => {
+    const name = await world.registry.push('bare:1', image([layer([file('only', 'data')])]));
+    const build = await world.submit('bare', { stages: [{ from: { image: name }, steps: [] }] });
+    expect(await build.ended()).toMatchObject({ status: 'ready' });
+    process.env.E2B_VOLUME_API_URL = world.server.url;
+    const volume = await Volume.create('bare');
+    await volume.writeFile('/in', 'from the API');
+
+    const sbx = await Sandbox.create('bare', { volumeMounts: { '/mnt/data': volume } });
+    expect(await sbx.files.read('/mnt/data/in')).toBe('from the API');
+    await sbx.files.write('/mnt/data/out', 'from the guest', { user: 'root' });
+    expect(await volume.readFile('/out')).toBe('from the guest');
     await sbx.kill();
   });
 
