@@ -30,8 +30,10 @@ const SCREENS = {
   list: [() => '/sandboxes', ROW],
   metadata: [() => '/sandboxes?metadata=run%3Dfirst&metadata=trial%3D3', ROW],
   reason: [() => '/sandboxes?metadata=run%3Dfirst&reason=platform', ROW],
+  running: [() => '/sandboxes?metadata=run%3Dfirst&state=running', ROW],
   template: [() => `/sandboxes?template=${RARE_TEMPLATE}`, ROW],
   steps: [({ sandboxId }) => `/sandboxes/${sandboxId}`, 'button.entry'],
+  failed: [({ sandboxId }) => `/sandboxes/${sandboxId}?failed=true`, 'button.entry'],
   forks: [() => `/sandboxes/${crowdId(0)}/forks`, '.tree li li'],
   teams: [() => '/teams', ROW],
   usage: [() => '/usage', ROW],
@@ -43,7 +45,7 @@ async function addSteps({ home }, id, count) {
     const [key, at] = [String(step), Date.now()];
     return [
       { type: 'begin', key, at, epoch: 1, start: { kind: 'command', command: `python step.py --number ${step}` } },
-      { type: 'end', key, at, outcome: { exitCode: 0, stdout: 'output\n'.repeat(40) } },
+      { type: 'end', key, at, outcome: { exitCode: step === 0 ? 1 : 0, stdout: 'output\n'.repeat(40) } },
     ].map((event, half) => ({ writer: 'bench', number: 2 * step + half, event }));
   };
   for (let first = 0; first < count; first += STEPS_AT_ONCE) {

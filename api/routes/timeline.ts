@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { checkpointName } from '../../domain/timeline/checkpoints.ts';
-import { hasFailed, type Step, StepView } from '../../domain/timeline/steps.ts';
+import { type Step, StepView } from '../../domain/timeline/steps.ts';
 import { retentionDays } from '../../temporal/namespace.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxNotFound } from '../sandboxes/reads.ts';
@@ -10,8 +10,6 @@ import { paged, Paging } from './paging.ts';
 import { RunRecord } from './sandbox-views.ts';
 
 const DAY_MS = 86_400_000;
-/** A page of failed steps is taken from so many steps. */
-const SEARCHED_STEPS = 1_000;
 
 const StepsQuery = Paging.extend({
   nextToken: z
@@ -21,10 +19,7 @@ const StepsQuery = Paging.extend({
     .optional()
     .describe("The number of the page's first step"),
   order: z.enum(['asc', 'desc']).default('asc'),
-  failed: z
-    .stringbool('must be true or false')
-    .default(false)
-    .describe(`Only failed steps, from up to ${SEARCHED_STEPS}. So a page may be empty, and not the last`),
+  failed: z.stringbool('must be true or false').default(false).describe('Only the steps that failed'),
 });
 
 function viewOf({ facts, hasCheckpoints }: Recorded, step: Step): StepView {
@@ -65,14 +60,16 @@ export function timelineRoutes({ client, timeline, views }: Services): Route[] {
         const sandbox = await timeline.get(params.id);
         const record = await timeline.recordOf(sandbox);
         const { stepCount } = record;
-        const [way, first] = order === 'asc' ? [1, nextToken ?? 1] : [-1, Math.min(nextToken ?? Infinity, stepCount)];
-        const last = Math.max(1, first + way * ((failed ? SEARCHED_STEPS : limit) - 1));
-        const read = await timeline.steps(sandbox, record, Math.max(1, Math.min(first, last)), Math.max(first, last));
-        const found = (order === 'asc' ? read : read.toReversed())
-          .map((step) => viewOf(sandbox, step))
-          .filter((step) => !failed || hasFailed(step));
-        const next = found[limit]?.number ?? last + way;
-        return paged(res, { steps: found.slice(0, limit) }, next >= 1 && next <= stepCount ? String(next) : undefined);
+        const way = order === 'asc' ? 1 : -1;
+        const from = order === 'asc' ? (nextToken ?? 1) : Math.min(nextToken ?? Infinity, stepCount);
+        // One more shows where the next page begins.
+        const found = failed
+          ? await timeline.failures(sandbox, record, { from, way, count: limit + 1 })
+          : order === 'asc'
+            ? await timeline.steps(sandbox, record, from, from + limit)
+            : (await timeline.steps(sandbox, record, Math.max(1, from - limit), from)).toReversed();
+        const steps = found.slice(0, limit).map((step) => viewOf(sandbox, step));
+        return paged(res, { steps }, found[limit]?.number.toString());
       },
     ),
 

@@ -12,7 +12,7 @@ import type { DurableSnapshots } from '../../fleet/durable-snapshots.ts';
 import { gather, hostsOf } from '../../fleet/gather.ts';
 import type { Fleet } from '../../fleet/index.ts';
 import type { ResolvedTemplate } from '../../store/catalog.ts';
-import type { SandboxRecords } from '../../store/sandbox-records.ts';
+import type { SandboxRecords, StepSearch } from '../../store/sandbox-records.ts';
 import { sandboxNotFound, type SandboxReads } from './reads.ts';
 
 export interface TimelineOptions {
@@ -30,6 +30,13 @@ export interface Recorded extends Sandbox {
   hasRecord: boolean;
   /** Whether its checkpoints may still be started. */
   hasCheckpoints: boolean;
+}
+
+/** What had not ended when its sandbox did counts as interrupted. */
+function cutShort({ status }: Sandbox, record: SandboxRecord): SandboxRecord {
+  if (status.state !== 'ended') return record;
+  const interrupted = (step: Step): Step => (step.endedAt === undefined ? { ...step, cause: 'interrupted' } : step);
+  return { ...record, steps: record.steps.map(interrupted) };
 }
 
 /** Reads what is recorded of a sandbox, also after its end. */
@@ -65,11 +72,12 @@ export class Timeline {
     return applyEntries(await records.get(id), pending);
   }
 
-  /** What had not ended when its sandbox did counts as interrupted. */
-  async steps(sandbox: Recorded, record: SandboxRecord, first: number, last: number): Promise<Step[]> {
-    const steps = await this.#options.records.steps(sandbox.facts.id, record, first, last);
-    const isCutShort = ({ endedAt }: Step): boolean => endedAt === undefined && sandbox.status.state === 'ended';
-    return steps.map((step) => (isCutShort(step) ? { ...step, cause: 'interrupted' } : step));
+  steps(sandbox: Recorded, record: SandboxRecord, first: number, last: number): Promise<Step[]> {
+    return this.#options.records.steps(sandbox.facts.id, cutShort(sandbox, record), first, last);
+  }
+
+  failures(sandbox: Recorded, record: SandboxRecord, search: StepSearch): Promise<Step[]> {
+    return this.#options.records.failures(sandbox.facts.id, cutShort(sandbox, record), search);
   }
 
   /** The checkpoint of a step, of the start (0), or the last that there is. */

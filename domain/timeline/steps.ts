@@ -81,5 +81,5 @@ export const StepView = z
   .meta({ id: 'Step' });
 export type StepView = z.infer<typeof StepView>;
 
-export const hasFailed = ({ exitCode, cause, error }: StepView): boolean =>
-  (exitCode ?? 0) !== 0 || cause !== null || error !== undefined;
+export const hasFailed = ({ exitCode, cause, error }: Step | StepView): boolean =>
+  Boolean(exitCode) || Boolean(cause) || error !== undefined;

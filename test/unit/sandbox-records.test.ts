@@ -96,3 +96,35 @@ test('a checkpoint whose layers do not arrive never enters the record', async ()
   await expect(committed).rejects.toThrow('no room');
   expect((await records.get(ID)).newest).toBeUndefined();
 });
+
+test.for([1, 2])(
+  'seed %i: a search for failures gives what a scan does, and reads no page without one',
+  async (seed) => {
+    const random = new Random(seed);
+    const open = [];
+    let number = 0;
+    for (let step = 1; step <= 400; step += 10) {
+      const events = times(10, (at) => step + at).flatMap((key) => {
+        open.push(key);
+        const ended = random.between(0, 19) > 0 ? open.splice(random.between(0, open.length - 1), 1) : [];
+        const outcome = { exitCode: key > 100 && random.between(0, 9) === 0 ? 1 : 0, stdout: 'x'.repeat(2000) };
+        return [begin(String(key)), ...ended.map((each) => end(String(each), outcome))];
+      });
+      const entries = events.map((event) => ({ writer: 'w', number: ++number, event }));
+      await records.update(ID, (record) => applyEntries(record, entries));
+    }
+    const [record, failed] = [await records.get(ID), (await stepsIn(1, 400)).filter(({ exitCode }) => exitCode)];
+    expect(failed.length).toBeGreaterThan(15);
+
+    const read = vi.spyOn(store, 'get');
+    for (let round = 0; round < 15; round++) {
+      const search = { from: random.between(1, 400), way: random.pick([1, -1]), count: random.pick([1, 3, 100]) };
+      const ordered = search.way > 0 ? failed : failed.toReversed();
+      const expected = ordered.filter(({ number }) => search.way * (number - search.from) >= 0).slice(0, search.count);
+      expect(await records.failures(ID, record, search), JSON.stringify(search)).toEqual(expected);
+    }
+    const keys = new Set(read.mock.calls.map(([key]) => key));
+    expect(keys.size).toBeGreaterThan(8);
+    for (const key of keys) expect(String((await store.get(key)).body)).toMatch(/"exitCode": ?1/);
+  },
+);

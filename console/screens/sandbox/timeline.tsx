@@ -20,17 +20,10 @@ interface View {
   failed: boolean;
 }
 
-/** A search for failures may have to pass over pages that have none. */
 async function readSteps(api: Api, id: string, { from, failed }: View, signal: AbortSignal): Promise<Page<StepView[]>> {
-  for (let nextToken: string | undefined = from?.toString(); ;) {
-    const query = { order: 'desc', limit: PAGE_SIZE, failed, nextToken };
-    const { body, next }: Page<{ steps: StepView[] }> = await api.page(route`/sandboxes/${id}/steps`, Steps, {
-      query,
-      signal,
-    });
-    if (body.steps.length > 0 || next === undefined) return { body: body.steps, next };
-    nextToken = next;
-  }
+  const query = { order: 'desc', limit: PAGE_SIZE, failed, nextToken: from };
+  const { body, next } = await api.page(route`/sandboxes/${id}/steps`, Steps, { query, signal });
+  return { body: body.steps, next };
 }
 
 const EventRow = ({
