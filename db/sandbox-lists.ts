@@ -7,8 +7,8 @@ import type { SandboxTable, Tables } from './tables.ts';
 
 /** The rarest of so many pairs may lead. */
 const LEADING_PAIRS = 4;
-/** A part of a filter with so many rows counts as common. */
-const COUNTED_ROWS = 500;
+/** The parts of a filter are counted up to each of these in turn, until one has fewer rows. */
+const COUNTED_ROWS = [500, 20_000];
 
 /** A place in the order of sandboxes. */
 export interface Cursor {
@@ -22,7 +22,8 @@ export interface ListFilter {
   states: ClientState[];
   /** Adds the sandboxes that ended in that time, which is inclusive and in milliseconds. */
   ended?: { from: number; to?: number; reasons?: EndReason[] };
-  templateId?: string;
+  /** Any of these. */
+  templateIds?: string[];
   ancestorId?: string;
   metadata: Record<string, string>;
   /** Both are inclusive, and in milliseconds. */
@@ -66,7 +67,7 @@ const endedIn = ({ from, to = Number.MAX_SAFE_INTEGER }: NonNullable<ListFilter[
 
 /** In the order of preference among those that are equally common. */
 function leadsOf(filter: ListFilter): Lead[] {
-  const { teamId, ended, templateId, ancestorId } = filter;
+  const { teamId, ended, templateIds = [], ancestorId } = filter;
   if (ancestorId !== undefined) return [{ ranges: [sql`s.ancestor_id = ${ancestorId}`] }];
   const states = statesOf(filter);
   const halves = [...(states.length > 0 ? [OPEN] : []), ...(ended ? [ENDED] : [])];
@@ -77,31 +78,34 @@ function leadsOf(filter: ListFilter): Lead[] {
     ...(ended && !ended.reasons ? [ENDED] : []),
   ];
   const pairs = pairsOf(filter.metadata).slice(0, LEADING_PAIRS);
+  const ofTemplates = halves.map((half) => sql`${half} and s.template_id in (${sql.join(templateIds)})`);
   return [
     ...pairs.map((pair) => ({ pair, ranges: [sql`m.pair = ${pair}`] })),
-    ...(templateId === undefined
-      ? []
-      : [{ ranges: halves.map((half) => sql`${half} and s.template_id = ${templateId}`) }]),
+    ...(templateIds.length === 1 ? [{ ranges: ofTemplates }] : []),
     { ranges: kinds.map((kind) => allOf([kind, teamId !== undefined && sql`s.team_id = ${teamId}`])) },
     ...(ended && states.length === 0 ? [{ ranges: [endedIn(ended)], unordered: true as const }] : []),
+    ...(templateIds.length > 1 ? [{ ranges: ofTemplates, unordered: true as const }] : []),
   ];
 }
 
 async function rarestLead(db: Kysely<Tables>, filter: ListFilter): Promise<Lead | undefined> {
   const leads = leadsOf(filter).filter(({ ranges }) => ranges.length > 0);
   if (leads.length < 2) return leads[0];
-  const counts = leads.map(({ pair, ranges }, at) => {
-    const table = pair === undefined ? sql`sandboxes s` : sql`sandbox_metadata m`;
-    const rows = unionOf(ranges.map((range) => sql`select 1 from ${table} where ${range}`));
-    return sql`select ${sql.lit(at)} as lead, count(*) as found from (${rows} limit ${sql.lit(COUNTED_ROWS)}) as few`;
-  });
-  const { rows } = await sql<{ lead: number; found: number }>`${unionOf(counts)} order by found, lead`.execute(db);
-  return leads[rows[0]?.lead ?? 0];
+  for (const most of COUNTED_ROWS) {
+    const counts = leads.map(({ pair, ranges }, at) => {
+      const table = pair === undefined ? sql`sandboxes s` : sql`sandbox_metadata m`;
+      const rows = unionOf(ranges.map((range) => sql`select 1 from ${table} where ${range}`));
+      return sql`select ${sql.lit(at)} as lead, count(*) as found from (${rows} limit ${sql.lit(most)}) as few`;
+    });
+    const { rows } = await sql<{ lead: number; found: number }>`${unionOf(counts)} order by found, lead`.execute(db);
+    if (rows[0] && rows[0].found < most) return leads[rows[0].lead];
+  }
+  return leads[0];
 }
 
 /** The whole filter, in a form for which no index is used, and which PostgreSQL expects half of all rows to pass. */
 function checksOf(filter: ListFilter, lead: Lead): Sql {
-  const { teamId, ended, templateId } = filter;
+  const { teamId, ended, templateIds } = filter;
   const states = statesOf(filter);
   const kinds = [
     states.length > 0 ? sql`${OPEN} and s.state in (${sql.join(states)})` : sql`false`,
@@ -113,7 +117,7 @@ function checksOf(filter: ListFilter, lead: Lead): Sql {
     lead.pair !== undefined && sql`s.started_at = m.started_at`,
     sql`(${sql.join(kinds, sql` or `)})`,
     teamId !== undefined && sql`s.team_id = ${teamId}`,
-    templateId !== undefined && sql`s.template_id = ${templateId}`,
+    templateIds && sql`s.template_id in (${sql.join(templateIds)})`,
     pairs.length > 0 &&
       sql`(select count(*) from sandbox_metadata o where o.sandbox_id = s.id and o.started_at = s.started_at
         and o.pair in (${sql.join(pairs)})) = ${sql.lit(pairs.length)}`,

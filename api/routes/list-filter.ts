@@ -21,9 +21,11 @@ export function listedTeam(caller: Caller, { allTeams }: Pick<FilterQuery, 'allT
 }
 
 /** A deleted template's sandboxes live on, so a name or id that the catalog lacks is still worth a search. */
-async function templateIdIn({ catalogOf }: Services, caller: Caller, text: string): Promise<string> {
-  const [visible, name] = [catalogOf(caller), parseTemplateReference(text)?.name ?? text];
-  return (await visible.find(name))?.id ?? (isId(name) ? name : visible.idOf(name));
+async function templateIdsOf(services: Services, caller: Caller, text: string, allTeams = false): Promise<string[]> {
+  const [visible, name] = [services.catalogOf(caller), parseTemplateReference(text)?.name ?? text];
+  const id = (await visible.find(name))?.id ?? (isId(name) ? name : visible.idOf(name));
+  const teams = allTeams ? await services.keyring.teams() : [];
+  return [...new Set([id, ...teams.map((team) => services.catalogOf({ ...caller, team }).idOf(name))])];
 }
 
 export async function filterOf(services: Services, caller: Caller, query: FilterQuery): Promise<ListFilter> {
@@ -39,7 +41,7 @@ export async function filterOf(services: Services, caller: Caller, query: Filter
     teamId,
     states: states.filter((name) => name !== 'ended'),
     ended: state?.includes('ended') ? { from, to: endedBefore, reasons } : undefined,
-    templateId: template ? await templateIdIn(services, caller, template) : undefined,
+    templateIds: template ? await templateIdsOf(services, caller, template, query.allTeams) : undefined,
     metadata,
     startedAfter,
     startedBefore,

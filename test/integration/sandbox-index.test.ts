@@ -143,7 +143,7 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     for (let round = 0; round < 40; round++) {
       const query = {
         states: random.pick([['running'], ['paused'], ['running', 'paused']]),
-        templateId: random.pick([undefined, ...TEMPLATES]),
+        templateIds: random.pick([undefined, ...TEMPLATES.map((id) => [id])]),
         metadata: random.pick([{}, {}, { a: 'x' }, { a: 'X', b: '' }, { c: '' }]),
         startedAfter: random.pick([undefined, T0 + 5]),
         order: random.pick(['asc', 'desc']),
@@ -152,7 +152,7 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
       const expected = all.filter(
         ({ facts, status }) =>
           query.states.includes(clientState[status.state]) &&
-          (query.templateId ?? facts.templateId) === facts.templateId &&
+          (query.templateIds?.includes(facts.templateId) ?? true) &&
           Date.parse(facts.startedAt) >= (query.startedAfter ?? 0) &&
           Object.entries(query.metadata).every(([key, value]) => facts.metadata[key] === value),
       );
@@ -185,16 +185,16 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
           { states: ['running'] },
         ]),
         teamId: random.pick([undefined, DEFAULT_TEAM_ID]),
-        templateId: random.pick([undefined, RARE_TEMPLATE, USUAL_TEMPLATE]),
+        templateIds: random.pick([undefined, [RARE_TEMPLATE], [USUAL_TEMPLATE], [crowdId('unused'), RARE_TEMPLATE]]),
         ancestorId: random.pick([undefined, undefined, undefined, crowdId(0)]),
         metadata: random.pick([{}, { run: 'first' }, { run: 'first', trial: '3' }]),
         startedBefore: random.pick([undefined, T0 - 3_600_000]),
       };
-      const { states, ended, templateId, ancestorId, metadata, startedBefore = Infinity } = filter;
+      const { states, ended, templateIds, ancestorId, metadata, startedBefore = Infinity } = filter;
       const expected = all.filter(
         ({ facts, status: { state, end }, endedAt }) =>
           (end ? endedAt >= ended?.from && (ended.reasons?.includes(end.reason) ?? true) : states.includes(state)) &&
-          (templateId ?? facts.templateId) === facts.templateId &&
+          (templateIds?.includes(facts.templateId) ?? true) &&
           (ancestorId ?? facts.parent) === facts.parent &&
           Date.parse(facts.startedAt) <= startedBefore &&
           Object.entries(metadata).every(([key, value]) => facts.metadata[key] === value),

@@ -110,6 +110,20 @@ test('a filter is in the address, and all that match are paused, resumed and kil
   await shows(page, 'No sandbox matches');
 });
 
+test('a kill of all that match does nothing if more match than it was confirmed for', async () => {
+  const team = await addTeam(server, 'recounted');
+  const [running, paused] = await Promise.all(times(2, () => create(team)));
+  await paused.pause();
+  const page = await open(team.key, '/sandboxes?state=running');
+  await button(page, 'Kill all…').click();
+  await button(dialog(page), 'Kill 1 sandbox').waitFor();
+  await paused.connect();
+  await button(dialog(page), 'Kill 1 sandbox').click();
+  await shows(dialog(page), 'nothing was done');
+  await button(dialog(page), 'Kill 2 sandboxes').waitFor();
+  for (const sandbox of [running, paused]) expect(await summaryOf(sandbox)).toMatchObject({ state: 'running' });
+});
+
 test('a timeline pages its steps, finds those that failed and shows their output as text, and a tree its forks', async () => {
   const team = await addTeam(server, 'steps');
   const sandbox = await create(team, { 'aenv.recordOutput': 'true' });

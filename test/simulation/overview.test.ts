@@ -127,6 +127,17 @@ test('a tree has forks and what started from a checkpoint or a snapshot, also af
     ]);
 });
 
+test("among all teams, a template's name means each team's, and with a team before it that team's alone", async () => {
+  const started = [];
+  for (const team of [await addTeam(server, 'left'), await addTeam(server, 'right')]) {
+    await (await create(team)).createSnapshot({ name: 'shared-name' });
+    started.push((await create(team, {}, 'shared-name')).sandboxId);
+  }
+  const listed = async (template) =>
+    (await get(server, `/v2/sandboxes?allTeams=true&order=asc&template=${template}`)).map(({ sandboxID }) => sandboxID);
+  expect([await listed('shared-name'), await listed('right/shared-name')]).toEqual([started, [started[1]]]);
+});
+
 test('steps come in either order, and all of them or only those that failed', async () => {
   const sandbox = await Sandbox.create(HOUR);
   const numbers = async (query) =>
