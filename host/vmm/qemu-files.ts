@@ -1,5 +1,6 @@
 // How QEMU is told of a machine's files, on its command line or through its monitor.
 import { MIB } from '../../domain/manifest.ts';
+import { isUblkPath } from '../layers/disk-export.ts';
 import { driveFile, FILES } from './folder.ts';
 import type { MachineOptions } from './machine.ts';
 
@@ -14,7 +15,7 @@ const writable = (name: string, path: string): object => ({
   driver: 'raw',
   discard: 'unmap',
   file: {
-    ...(/^\/dev\/[^/]+$/.test(path) ? BLOCK_DEVICE : { driver: 'file' }),
+    ...(isUblkPath(path) ? BLOCK_DEVICE : { driver: 'file' }),
     filename: name,
     locking: 'off',
     discard: 'unmap',
