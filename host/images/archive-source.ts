@@ -4,7 +4,7 @@ import { buffer } from 'node:stream/consumers';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
 import { MAX_IMAGE_LAYERS, type Digest, type ImageBlob, type ResolvedImage } from '../../domain/images/image.ts';
-import { formatImageReference, parseImageReference, quoted } from '../../domain/images/reference.ts';
+import { quoted } from '../../domain/images/reference.ts';
 import { isGzip, type ArchiveFile } from './archive-bytes.ts';
 import { ArchiveMembers, type Member } from './archive-members.ts';
 import { Config, Index, MAX_CONFIG_BYTES, parseDocument, tooLarge } from './oci.ts';
@@ -33,25 +33,12 @@ interface Candidate {
   names: string[];
 }
 
-function fullName(name: string): string {
-  try {
-    return formatImageReference(parseImageReference(name));
-  } catch {
-    return name; // A layout may name an image by any text.
-  }
-}
-
-/** The entries of one image, which has several if it has several names or platforms. */
-function choose<T extends Candidate>(all: T[], wanted: string | undefined): [T, ...T[]] {
-  const [first, ...rest] = all.filter(
-    ({ names }) => wanted === undefined || names.some((name) => fullName(name) === fullName(wanted)),
-  );
+/** One image has several entries if it has several names or platforms. */
+function requireOneImage(all: Candidate[]): void {
+  const [first] = all;
+  if (all.every(({ id, names }) => id === first?.id || names[0] === first?.names[0])) return;
   const held = quoted([...new Set(all.flatMap(({ names }) => names.slice(0, 1)))].join(', '));
-  if (!first) throw new AenvError('not-found', `The archive has no image ${quoted(wanted ?? '')}; it holds ${held}.`);
-  if (wanted === undefined && rest.some(({ id, names }) => id !== first.id && names[0] !== first.names[0])) {
-    throw new AenvError('invalid', `The archive holds several images; name one of ${held}.`);
-  }
-  return [first, ...rest];
+  throw new AenvError('invalid', `The archive holds several images; save only one of ${held}.`);
 }
 
 function need(members: ArchiveMembers, path: string): Member {
@@ -66,11 +53,7 @@ function readDocument(members: ArchiveMembers, path: string, signal?: AbortSigna
   return buffer(members.stream(member, {}, signal));
 }
 
-async function readLayout(
-  members: ArchiveMembers,
-  wanted?: string,
-  signal?: AbortSignal,
-): Promise<Contents | undefined> {
+async function readLayout(members: ArchiveMembers, signal?: AbortSignal): Promise<Contents | undefined> {
   if (!members.find('index.json')) return undefined;
   const index = parseDocument(Index, await readDocument(members, 'index.json', signal), "The archive's index.json");
   const candidates = (index.manifests ?? []).filter(isImage).map((descriptor) => ({
@@ -80,9 +63,9 @@ async function readLayout(
   }));
   // Some versions of Docker leave the index empty for an image that was saved by its id.
   if (candidates.length === 0) return undefined;
-  const chosen = choose(candidates, wanted);
-  const root = Buffer.from(JSON.stringify({ manifests: chosen.map(({ descriptor }) => descriptor) }));
-  return { members, name: chosen[0].names[0], root, paths: new Map() };
+  requireOneImage(candidates);
+  const root = Buffer.from(JSON.stringify({ manifests: candidates.map(({ descriptor }) => descriptor) }));
+  return { members, name: candidates[0]?.names[0], root, paths: new Map() };
 }
 
 /** The old form states no digests for layers. Docker's own are plain, so the diff id serves; other tools compress. */
@@ -104,15 +87,15 @@ async function describeLayer(
   return { mediaType: `${LAYER_TYPE}+${isGzip(member.head) ? 'gzip' : 'zstd'}`, digest: `sha256:${hex}`, size };
 }
 
-async function readSaved(members: ArchiveMembers, wanted?: string, signal?: AbortSignal): Promise<Contents> {
+async function readSaved(members: ArchiveMembers, signal?: AbortSignal): Promise<Contents> {
   const list = members.find('manifest.json') && (await readDocument(members, 'manifest.json', signal));
   const saved = list ? parseDocument(SavedImages, list, "The archive's manifest.json") : [];
-  if (saved.length === 0) {
+  const [image] = saved;
+  if (!image) {
     throw new AenvError('invalid', 'The archive holds no image; make it with "docker save", not "docker export".');
   }
   // This form has no platforms, so two entries are two images, even if neither has a name.
-  const candidates = saved.map((it) => ({ ...it, id: it.Config, names: [...(it.RepoTags ?? []), it.Config] }));
-  const [image] = choose(candidates, wanted);
+  requireOneImage(saved.map((it) => ({ id: it.Config, names: [...(it.RepoTags ?? []), it.Config] })));
   const configBytes = await readDocument(members, image.Config, signal);
   const diffIds = parseDocument(Config, configBytes, "The archive's config").rootfs.diff_ids ?? [];
   const config = { digest: digestOf(configBytes), size: configBytes.length };
@@ -134,19 +117,16 @@ const pathOf = ({ paths }: Contents, { digest }: ImageBlob): string =>
 
 export class ArchiveSource implements ImageSource {
   readonly #file: ArchiveFile;
-  readonly #wanted: string | undefined;
   #contents: Contents | undefined;
 
-  /** `name` picks the image, and is needed only if the archive holds several. */
-  constructor(file: ArchiveFile, name?: string) {
+  constructor(file: ArchiveFile) {
     this.#file = file;
-    this.#wanted = name;
   }
 
   async resolve(signal?: AbortSignal): Promise<ResolvedImage> {
     const contents = await this.#open(signal);
     const read = (blob: ImageBlob): Promise<Buffer> => readDocument(contents.members, pathOf(contents, blob), signal);
-    const name = this.#wanted ?? contents.name;
+    const { name } = contents;
     const shown = name && /^[!-~]{1,255}$/.test(name) ? name : 'archive';
     return resolveImage(shown, contents.root, { manifest: read, config: read });
   }
@@ -167,7 +147,7 @@ export class ArchiveSource implements ImageSource {
   async #open(signal?: AbortSignal): Promise<Contents> {
     if (this.#contents) return this.#contents;
     const members = await ArchiveMembers.open(this.#file, signal);
-    const layout = await readLayout(members, this.#wanted, signal);
-    return (this.#contents = layout ?? (await readSaved(members, this.#wanted, signal)));
+    const layout = await readLayout(members, signal);
+    return (this.#contents = layout ?? (await readSaved(members, signal)));
   }
 }

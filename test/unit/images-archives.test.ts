@@ -7,8 +7,8 @@ import { ArchiveSource } from '../../host/images/index.ts';
 import { dockerArchive, file, image, index, jsonBlob, layer, ociArchive, tar } from '../support/images.ts';
 import { folderWith } from '../support/setup.ts';
 
-const sourceOf = (bytes, name) =>
-  new ArchiveSource({ readRange: async (offset, length) => bytes.subarray(offset, offset + length) }, name);
+const sourceOf = (bytes) =>
+  new ArchiveSource({ readRange: async (offset, length) => bytes.subarray(offset, offset + length) });
 const resolve = (root) => sourceOf(ociArchive({ 'app:1': root })).resolve();
 
 const large = layer([file('large', randomBytes(5 << 20))], 'none');
@@ -37,11 +37,9 @@ describe.each([
     await expectApp(sourceOf(gzipSync(bytes, { level: 0 })));
   });
 
-  test('with several images needs a name', async () => {
+  test('with several images is refused', async () => {
     const bytes = archiveOf({ 'app:1': image([small]), 'docker.io/library/other:latest': image([], { User: 'u' }) });
-    await expect(sourceOf(bytes).resolve()).rejects.toThrow(/several images; name one of "app:1, .*other/);
-    expect((await sourceOf(bytes, 'other').resolve()).config.user).toBe('u');
-    await expect(sourceOf(bytes, 'app:2').resolve()).rejects.toMatchObject({ kind: 'not-found' });
+    await expect(sourceOf(bytes).resolve()).rejects.toThrow(/several images; save only one of "app:1, .*other/);
   });
 
   test('with a changed layer fails its digest', async () => {
