@@ -5,7 +5,7 @@ import type { Logger } from 'pino';
 import { AenvError } from '../domain/errors.ts';
 import { sandboxWorkflowId } from '../domain/names.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
-import type { Entry } from '../host/sandboxes/ledger.ts';
+import { type Entry, isBuild } from '../host/sandboxes/ledger.ts';
 import type { Supervisor } from '../host/sandboxes/supervisor.ts';
 import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
@@ -68,9 +68,10 @@ export class WorkflowClient {
   /** Has every running sandbox suspended, and returns how many still run. */
   async suspendAll(): Promise<number> {
     const running = this.#supervisor.entries().filter(({ machine }) => machine);
-    await this.#forEach(running, 'suspend', async ({ id, owner }) => {
+    await this.#forEach(running, 'suspend', async (entry) => {
+      const { id } = entry;
       // A build starts its step again.
-      if (owner !== sandboxWorkflowId(id))
+      if (isBuild(entry))
         return this.#supervisor.abandon(id, { reason: 'machine-failed', detail: 'The server stopped.' });
       await this.#supervisor.setWakeAtStart(id, true);
       await this.suspend(id, { reason: 'the server is stopping' });
@@ -101,9 +102,7 @@ export class WorkflowClient {
 
   /** Has every running sandbox moved to another host, and returns why one could not be. A build is left to finish. */
   moveAll(from: string): Promise<string | undefined> {
-    const running = this.#supervisor
-      .entries()
-      .filter(({ id, owner, machine }) => machine && owner === sandboxWorkflowId(id));
+    const running = this.#supervisor.entries().filter((entry) => entry.machine && !isBuild(entry));
     return this.#forEach(running, 'move', async ({ id }) => {
       this.moving++;
       await this.#update(id, moveUpdate, { from }, MOVE_TIMEOUT_MS).finally(() => this.moving--);

@@ -2,6 +2,7 @@
 import { posix } from 'node:path';
 import { Readable } from 'node:stream';
 import { matcherOf, PathFilter, splitAtPivot, WILDCARD } from '../../domain/builds/patterns.ts';
+import { isWithin } from '../../domain/drives.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { quoted } from '../../domain/images/reference.ts';
 import { copyChosen } from './copy-chosen.ts';
@@ -29,9 +30,6 @@ interface Destination {
 
 const missing = (source: string, place: string): AenvError =>
   new AenvError('invalid', `${quoted(source)} is not in ${place}.`);
-
-const isWithin = (path: string, folder: string): boolean =>
-  path === folder || folder === '/' || path.startsWith(`${folder}/`);
 
 async function destinationOf(context: StepContext, dest: string, sourceCount: number): Promise<Destination> {
   const path = await absolutePath(context, dest);

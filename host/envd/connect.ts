@@ -16,6 +16,7 @@ import type { UniversalHandler } from '@connectrpc/connect/protocol';
 import { codeFromString, endStreamFlag } from '@connectrpc/connect/protocol-connect';
 import { compressionGzip } from '@connectrpc/connect-node';
 import { z } from 'zod';
+import { sendJson } from '../../util/http.ts';
 import { authenticate, rpcUser } from './auth.ts';
 import { deadlineExceeded, EnvdError, STOPPED } from './errors.ts';
 import {
@@ -26,7 +27,6 @@ import {
   messageTooLarge,
   parse,
   type Route,
-  sendJson,
   write,
 } from './exchange.ts';
 

@@ -3,6 +3,7 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import { PassThrough, type Readable } from 'node:stream';
 import { createGunzip } from 'node:zlib';
 import type { z } from 'zod';
+import { collect } from '../../util/streams.ts';
 import type { AgentClient } from '../agent/client.ts';
 import { abortReason } from '../agent/errors.ts';
 import type { StepCalls } from '../timeline/steps.ts';
@@ -90,19 +91,9 @@ function parseJson<T>(schema: z.ZodType<T>, bytes: Buffer): T {
 }
 
 export async function readJson<T>(exchange: Exchange, schema: z.ZodType<T>): Promise<T> {
-  const chunks: Buffer[] = [];
-  let length = 0;
-  for await (const chunk of bodyOf(exchange)) {
-    length += chunk.length;
-    if (length > MAX_MESSAGE_BYTES) throw messageTooLarge();
-    chunks.push(chunk);
-  }
-  return parseJson(schema, Buffer.concat(chunks));
-}
-
-export function sendJson(res: ServerResponse, status: number, body: unknown): void {
-  const json = JSON.stringify(body);
-  res.writeHead(status, { 'Content-Type': 'application/json', 'Content-Length': Buffer.byteLength(json) }).end(json);
+  const bytes = await collect(bodyOf(exchange), MAX_MESSAGE_BYTES);
+  if (!bytes) throw messageTooLarge();
+  return parseJson(schema, bytes);
 }
 
 /** Resolves once the kernel has taken the bytes, so a client that does not read holds up its own stream only. */

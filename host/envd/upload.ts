@@ -2,10 +2,11 @@ import { randomUUID } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
 import { posix } from 'node:path';
 import { z } from 'zod';
+import { sendJson } from '../../util/http.ts';
 import { queryUser } from './auth.ts';
 import { METADATA_PREFIX, Path, placeOf } from './entries.ts';
 import { EnvdError } from './errors.ts';
-import { bodyOf, type Exchange, parse, readJson, sendJson } from './exchange.ts';
+import { bodyOf, type Exchange, parse, readJson } from './exchange.ts';
 import { readParts, type StorePart } from './multipart.ts';
 import { asStep } from './steps.ts';
 

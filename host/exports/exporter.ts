@@ -22,7 +22,7 @@ import type { BuildTools } from '../builds/tools.ts';
 import { DEFAULT_LAYER_LIMITS, MAX_DISK_MIB } from '../images/index.ts';
 import type { RegistrySource } from '../images/registry-source.ts';
 import { digestOf } from '../images/source.ts';
-import type { Blocks, ByteRange, Stack } from '../layers/blocks.ts';
+import { type Stack, writtenBy } from '../layers/blocks.ts';
 import { Authority } from '../network/authority.ts';
 import type { Inspector } from '../timeline/inspector.ts';
 import { type Destination, toArchive, toRegistry } from './destinations.ts';
@@ -60,10 +60,6 @@ interface Job extends ExportCall {
   origin: Origin | undefined;
   destination: Destination;
 }
-
-/** A daemon that an earlier release started cannot tell, which makes the comparison slower but not wrong. */
-const writtenBy = (blocks: Blocks, stack: Stack): Promise<ByteRange[]> =>
-  blocks.ranges(stack).catch(() => [[0, stack.bytes]]);
 
 function leftOutNote({ count, examples }: PackedLayer['leftOut']): string[] {
   const some =

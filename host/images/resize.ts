@@ -1,12 +1,12 @@
 import { AenvError } from '../../domain/errors.ts';
 import type { LayerId } from '../../domain/layer.ts';
+import { MIB } from '../../domain/manifest.ts';
 import type { Blocks, Stack } from '../layers/blocks.ts';
 import { recoverAndInspect, resize, type Usage } from './file-system.ts';
 import { hasLayer, withWorkDisk } from './work-disk.ts';
 
 export const MAX_DISK_MIB = 2 ** 20;
 
-const MIB = 2 ** 20;
 const MIN_MARGIN_BYTES = 32 * MIB;
 /** More than a group's bitmaps and its share of the descriptors and their copies. */
 const GROUP_EXTRAS_SHARE = 0.001;

@@ -87,3 +87,7 @@ export interface Blocks {
   /** Writes what `stack` reads as to a plain sparse file. */
   flatten(stack: Stack, path: string): Promise<void>;
 }
+
+/** As `ranges`. A daemon that an earlier release started cannot tell, which makes a comparison slower but not wrong. */
+export const writtenBy = (blocks: Blocks, stack: Stack): Promise<ByteRange[]> =>
+  blocks.ranges(stack).catch(() => [[0, stack.bytes]]);

@@ -1,6 +1,5 @@
 import { randomUUID } from 'node:crypto';
 import { rename } from 'node:fs/promises';
-import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
 import { AenvError } from '../../domain/errors.ts';
 import type { CaptureRequest } from '../../domain/hosts/requests.ts';
@@ -50,14 +49,18 @@ export interface CaptureSubject {
   confirm?: () => Promise<string | undefined>;
 }
 
+const within = (timeoutMs: number, message: string, work: Promise<void>): Promise<void> =>
+  unlessCheckFails(work, timeoutMs, () => {
+    throw new AenvError('failed', message);
+  });
+
 /** The guest is not trusted to answer. */
 async function freeze({ agent, volumes }: Guest): Promise<void> {
-  const answered = new AbortController();
-  const timeout = sleep(FREEZE_TIMEOUT_MS, undefined, { signal: answered.signal }).then(() => {
-    throw new AenvError('failed', 'The guest did not flush its file system in time.');
-  });
-  const flushed = Promise.resolve(volumes?.flush(answered.signal));
-  await Promise.race([flushed.then(() => agent.freeze()), timeout]).finally(() => answered.abort());
+  const over = new AbortController();
+  const frozen = Promise.resolve(volumes?.flush(over.signal)).then(() => agent.freeze());
+  await within(FREEZE_TIMEOUT_MS, 'The guest did not flush its file system in time.', frozen).finally(() =>
+    over.abort(),
+  );
 }
 
 const answers = ({ agent }: Guest): Promise<boolean> =>
@@ -67,14 +70,10 @@ const answers = ({ agent }: Guest): Promise<boolean> =>
   );
 
 /** A guest or a server that does not answer in time must not keep a sandbox from being saved. */
-async function tryForVolumes({ logger }: CaptureTools, { name }: Guest, work: Promise<void>): Promise<void> {
-  const done = new AbortController();
-  const late = sleep(ANSWER_TIMEOUT_MS, undefined, { signal: done.signal }).then(() => {
-    throw new Error('it took too long');
-  });
-  await Promise.race([work, late])
-    .catch((err: unknown) => logger.warn({ err, machine: name }, 'saving a guest that may be busy in its volumes'))
-    .finally(() => done.abort());
+function tryForVolumes({ logger }: CaptureTools, { name }: Guest, work: Promise<void>): Promise<void> {
+  return within(ANSWER_TIMEOUT_MS, 'it took too long', work).catch((err: unknown) =>
+    logger.warn({ err, machine: name }, 'saving a guest that may be busy in its volumes'),
+  );
 }
 
 /** Firecracker's disk cannot discard, so deleted files would stay in its layers. Without an answer they do. */

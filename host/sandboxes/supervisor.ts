@@ -189,7 +189,8 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
     early?.hear(request);
     if (machine && request.purpose === 'suspend') await this.#windDown(machine, request);
     return this.#mutex.run(id, async () => {
-      if (!(await snapshots.find(snapshotId))) {
+      let saved = await snapshots.find(snapshotId);
+      if (!saved) {
         const entry = ledger.get(id);
         const live = this.#machines.get(id);
         if (!live || entry?.machine?.epoch !== epoch || operation <= entry.failedOperation) throw stale(id);
@@ -205,8 +206,9 @@ export class Supervisor extends EventEmitter<{ death: [] }> {
           await ledger.note({ ...(ledger.get(id) ?? entry), failedOperation: operation });
           throw final('take the snapshot', error);
         }
+        saved = await snapshots.find(snapshotId);
       }
-      const unresponsive = (await snapshots.find(snapshotId))?.memory?.unresponsive;
+      const unresponsive = saved?.memory?.unresponsive;
       if (request.stop && ledger.get(id)?.machine?.epoch === epoch) {
         const retired = this.#machines.retire(id, {
           pausedAs: request.memory ? snapshotId : undefined,

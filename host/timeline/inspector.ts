@@ -15,7 +15,7 @@ import { unnumberedSnapshotId } from '../../domain/timeline/checkpoints.ts';
 import { Cleanup } from '../../util/cleanup.ts';
 import { runConverter } from '../images/converter.ts';
 import { hasLayer } from '../images/work-disk.ts';
-import type { Blocks, ByteRange, Stack } from '../layers/blocks.ts';
+import { type Blocks, type ByteRange, type Stack, writtenBy } from '../layers/blocks.ts';
 import { sealDisks } from '../sandboxes/capture.ts';
 import type { Launcher } from '../sandboxes/launcher.ts';
 import type { Supervisor } from '../sandboxes/supervisor.ts';
@@ -177,12 +177,11 @@ export class Inspector {
   }
 
   /** The two can differ only where the layers lie that they do not share. */
-  async #rangesBetween(one: Stack, other: Stack): Promise<ByteRange[]> {
+  #rangesBetween(one: Stack, other: Stack): Promise<ByteRange[]> {
     let shared = 0;
     while (shared < one.layers.length && one.layers[shared]?.id === other.layers[shared]?.id) shared++;
     const layers = [...one.layers.slice(shared), ...other.layers.slice(shared)];
-    // A daemon that an earlier release started cannot tell, which makes the comparison slower but not wrong.
-    return this.#options.blocks.ranges({ layers, bytes: one.bytes }).catch(() => [[0, one.bytes]]);
+    return writtenBy(this.#options.blocks, { layers, bytes: one.bytes });
   }
 
   #convert({ signal }: Job, failure: string, args: string[], input: string): Promise<unknown> {
