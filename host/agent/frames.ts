@@ -53,10 +53,6 @@ export class ByteQueue {
     this.#current = chunk;
   }
 
-  get isEmpty(): boolean {
-    return this.#current.length === 0 && this.#filled === 0;
-  }
-
   /** The next `length` bytes, or undefined until they have all been pushed. Ask for the same length again. */
   take(length: number): Buffer | undefined {
     const piece = (this.#partial ??= Buffer.allocUnsafe(length));

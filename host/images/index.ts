@@ -1,4 +1,3 @@
-export type { ArchiveFile } from './archive-bytes.ts';
 export { ArchiveSource } from './archive-source.ts';
 export {
   CONVERSION_DISK_BYTES,
@@ -10,6 +9,6 @@ export {
   type ConvertOptions,
   type LayerLimits,
 } from './convert.ts';
-export { type Registries, RegistryClient, type RegistryClientOptions } from './registry.ts';
+export { type Registries, RegistryClient } from './registry.ts';
 export { MAX_DISK_MIB, resizeDisk, type ResizeOptions } from './resize.ts';
 export type { Chunks, ImageSource } from './source.ts';

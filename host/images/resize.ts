@@ -28,7 +28,7 @@ export interface ResizeOptions {
 }
 
 /** The smallest disk that holds what is in use and leaves `freeMiB`. */
-export function neededMiB(usage: Usage, freeMiB: number): number {
+function neededMiB(usage: Usage, freeMiB: number): number {
   const tableBytes = usage.inodesPerGroup * usage.inodeBytes;
   // Two bitmap blocks, each with a bit for every block of the group.
   const bitmapBytes = 2 * Math.sqrt(usage.groupBytes / 8);

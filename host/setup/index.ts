@@ -10,17 +10,14 @@ import { ensurePackages, SERVING_PACKAGES } from './system-packages.ts';
 import { ensureTemporal } from './temporal.ts';
 import type { Toolchain } from './toolchain.ts';
 
-export { ensureBase, ensureBaseImage } from './base.ts';
+export { ensureBaseImage } from './base.ts';
 export { ensureBootFiles } from './boot.ts';
-export { packCpio, type CpioEntry } from './cpio.ts';
-export { ensureFirecracker } from './firecracker.ts';
-export { ensureKernel, type GuestKernel } from './kernel.ts';
-export { readModules, type KernelModule } from './modules.ts';
-export { ensureNative, ensureNativeDir } from './native.ts';
-export { checkHost } from './prerequisites.ts';
+export { packCpio } from './cpio.ts';
+export { ensureKernel } from './kernel.ts';
+export { readModules } from './modules.ts';
+export { ensureNative } from './native.ts';
 export { defaultCacheDir, ensureStep, type SetupOptions } from './step.ts';
 export { ensurePackages } from './system-packages.ts';
-export { ensureTemporal } from './temporal.ts';
 export { prepareUblk } from './ublk.ts';
 
 export type ToolchainOptions = BootOptions & FirecrackerOptions;

@@ -11,7 +11,7 @@ const BOOT_MODULES = ['virtio_mmio', 'virtio_blk', 'virtio_net', 'virtio_balloon
 /** Container runtimes look for it in /proc/filesystems, and do not ask for it. */
 const MODULES = [...BOOT_MODULES, 'overlay'];
 
-export function packInitramfs(init: Buffer, modules: KernelModule[]): Buffer {
+function packInitramfs(init: Buffer, modules: KernelModule[]): Buffer {
   return packCpio([
     { type: 'folder', path: 'dev', mode: 0o755 },
     { type: 'character-device', path: 'dev/console', mode: 0o600, major: 5, minor: 1 },
