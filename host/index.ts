@@ -1,29 +1,25 @@
-import { randomBytes } from 'node:crypto';
 import { existsSync } from 'node:fs';
 import { rm } from 'node:fs/promises';
-import { hostname, totalmem } from 'node:os';
+import { totalmem } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Logger } from 'pino';
-import { z } from 'zod';
 import type { Settings } from '../config/settings/schema.ts';
 import { readCertificates } from '../config/tls-files.ts';
 import type { Vmm } from '../domain/machine.ts';
-import { HostName } from '../domain/names.ts';
-import { FORMAT, Format } from '../domain/record.ts';
 import type { ClusterSecret } from '../domain/secrets.ts';
 import { holdLayer } from '../fleet/gc/holds.ts';
-import { privateFolder, readRecord, replaceFile } from '../store/files.ts';
+import { privateFolder } from '../store/files.ts';
 import { diskSpace } from '../store/disk-space.ts';
 import { keys } from '../store/keys.ts';
 import type { ObjectStore } from '../store/object-store.ts';
 import { SandboxRecords } from '../store/sandbox-records.ts';
 import { TeamSecrets } from '../store/team-secrets.ts';
 import type { Cleanup } from '../util/cleanup.ts';
-import { isAlive } from '../util/process.ts';
 import { type Timed, untimed } from '../util/timed.ts';
 import { ExtensionClient } from './extension/client.ts';
 import { LifecycleHooks } from './extension/hooks.ts';
+import { hostNameOf } from './identity.ts';
 import { RegistryClient } from './images/index.ts';
 import type { Blocks } from './layers/blocks.ts';
 import { serveChunks } from './layers/chunks.ts';
@@ -37,9 +33,10 @@ import { Capacity } from './sandboxes/capacity.ts';
 import { keepBallast } from './sandboxes/ballast.ts';
 import { Launcher } from './sandboxes/launcher.ts';
 import { Ledger } from './sandboxes/ledger.ts';
+import { bootProbe, runsMachineOn } from './sandboxes/probe.ts';
 import { Supervisor } from './sandboxes/supervisor.ts';
 import type { Toolchain } from './setup/toolchain.ts';
-import { installLayer, saveBaseDisk } from './snapshots/base.ts';
+import { installLayer } from './snapshots/base.ts';
 import { Evictor } from './snapshots/evictor.ts';
 import { HostInventory } from './snapshots/inventory.ts';
 import { layerReader } from './snapshots/layer-reader.ts';
@@ -53,7 +50,6 @@ import { Inspector } from './timeline/inspector.ts';
 import { Recorder } from './timeline/recorder.ts';
 import { placeCgroups } from './vmm/cgroup-parents.ts';
 import { chooseDriver } from './vmm/choose.ts';
-import { readVmmRecord } from './vmm/folder.ts';
 import type { MachineDriver } from './vmm/machine.ts';
 import { openVolumes } from './volumes/index.ts';
 import type { VolumeService } from './volumes/service.ts';
@@ -61,10 +57,6 @@ import type { VolumeService } from './volumes/service.ts';
 const SPARE_SLOTS = 8;
 const POOL_SHARE = 0.05;
 const LAST_FLUSH_MS = 3_000;
-/** A failed probe stops the start, so a slow host gets time. */
-const PROBE_TIMEOUT_MS = 120_000;
-
-const Identity = z.object({ format: Format, name: HostName });
 
 /** The parts of a host that need root and a VMM. */
 export interface Platform {
@@ -110,17 +102,6 @@ export interface Host {
   hooks: LifecycleHooks | undefined;
   /** Undefined on a host that has no folder for them. */
   volumes: VolumeService | undefined;
-}
-
-/** The name belongs to the home, because it stands for the snapshots that only this home holds. */
-async function hostNameOf(directory: string): Promise<string> {
-  const path = join(directory, 'identity.json');
-  const known = await readRecord(path, Identity);
-  if (known) return known.name;
-  const machine = /[a-z0-9][a-z0-9-]{0,40}/.exec(hostname().toLowerCase())?.[0] ?? 'host';
-  const name = `${machine}-${randomBytes(3).toString('hex')}`;
-  await replaceFile(path, JSON.stringify({ format: FORMAT, name }), { durable: true });
-  return name;
 }
 
 function lackOfTools({ nativeDir, kernel, initramfs }: Toolchain): string | undefined {
@@ -212,17 +193,6 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
       modules: modules && { layers: [{ id: modules.layerId }], diskMiB: modules.diskMiB },
       logger,
     });
-  const probe = async (candidate: MachineDriver): Promise<void> => {
-    // A machine that still runs is proof enough, and a full disk must not keep it from being adopted.
-    const records = ledger.all().map(({ machine }) => machine && readVmmRecord(join(folder('machines'), machine.name)));
-    if (records.some((record) => record?.vmm.name === candidate.vmm.name && isAlive(record.process))) return;
-    await saveBaseDisk({ base, blocks, snapshots }, 'probe', { cpuCount: 1, memoryMiB: 256 });
-    const launcher = launcherOf(candidate);
-    const manifest = await snapshots.load('probe');
-    const signal = AbortSignal.timeout(PROBE_TIMEOUT_MS);
-    const guest = await launcher.launch(manifest, signal);
-    await launcher.run(guest, 'probe', signal).finally(() => launcher.destroy(guest));
-  };
   const driver = await platform.chooseDriver({
     toolchain,
     preference: settings.vmm,
@@ -235,7 +205,11 @@ export async function openHost(options: HostOptions, cleanup: Cleanup): Promise<
     },
     rateLimits: settings,
     blocks,
-    probe,
+    async probe(candidate) {
+      // A machine that still runs is proof enough, and a full disk must not keep it from being adopted.
+      if (runsMachineOn(candidate.vmm.name, ledger, folder('machines'))) return;
+      await bootProbe(launcherOf(candidate), { base, blocks, snapshots });
+    },
     logger,
   });
 

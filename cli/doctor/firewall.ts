@@ -1,11 +1,11 @@
 import { join } from 'node:path';
 import { listTable } from '../../host/network/firewall.ts';
 import { forwardsForAll } from '../../host/network/forwarding.ts';
-import { claimedRange } from '../../host/network/index.ts';
 import { acceptRules, iptablesBackends } from '../../host/network/iptables.ts';
 import { runDirectly } from '../../host/spawner.ts';
 import { findObstacles } from '../../host/network/obstacles.ts';
 import { type NetworkNames, networkNames } from '../../host/network/plan.ts';
+import { claimedRange } from '../../host/network/range.ts';
 import { findProgram } from '../../host/setup/programs.ts';
 import { type Finding, ok, warning } from './finding.ts';
 

@@ -1,6 +1,5 @@
 import { sourceStageOf, type PlannedAction } from '../../domain/builds/plan.ts';
 import { type BuildSize, FINAL_STEP } from '../../domain/builds/record.ts';
-import { isProxyArg } from '../../domain/builds/variables.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { withChanges } from '../../domain/images/settings.ts';
 import type { Resources } from '../../domain/machine.ts';
@@ -10,6 +9,7 @@ import { AgentError, isAgentError } from '../agent/errors.ts';
 import {
   addedVariables,
   cacheDisk,
+  cachedPart,
   cacheKey,
   containerSettings,
   diskOf,
@@ -72,19 +72,6 @@ interface IdleBuilder {
   isFresh: boolean;
   /** Its free memory still holds what was mounted, so it must not become the template's. */
   hadMounts?: boolean;
-}
-
-/** As under Docker, a step is the same whichever proxy it runs behind. */
-export function cachedPart(action: PlannedAction): object {
-  if (!('label' in action)) return action;
-  const part = { ...action, label: undefined };
-  // A registry's password may change every few hours.
-  if (part.type === 'LOAD') return { ...part, images: part.images.map(({ image, tag }) => ({ image, tag })) };
-  if (part.type !== 'RUN') return part;
-  return {
-    ...part,
-    buildArgs: Object.fromEntries(Object.entries(part.buildArgs).filter(([name]) => !isProxyArg(name))),
-  };
 }
 
 /** Runs the steps of builds in machines that their workflows have started. Every call is safe to repeat. */

@@ -1,6 +1,8 @@
 // A build goes from one disk-only snapshot on its host to the next.
 import { randomUUID } from 'node:crypto';
+import type { PlannedAction } from '../../domain/builds/plan.ts';
 import type { BuildSize } from '../../domain/builds/record.ts';
+import { isProxyArg } from '../../domain/builds/variables.ts';
 import { ContainerSettings } from '../../domain/images/settings.ts';
 import { Environment, type GuestConfig, type Manifest, MIB } from '../../domain/manifest.ts';
 import { FORMAT } from '../../domain/record.ts';
@@ -33,6 +35,19 @@ export function withVariables(secret: ClusterSecret, guest: GuestConfig, variabl
     secret.encrypt({ ...(sealed && secret.decrypt(sealed, Environment)), ...variables });
   const sealedBuildEnv = guest.sealedBuildEnv === undefined ? undefined : added(guest.sealedBuildEnv);
   return { ...guest, sealedEnv: added(guest.sealedEnv), sealedBuildEnv };
+}
+
+/** As under Docker, a step is the same whichever proxy it runs behind. */
+export function cachedPart(action: PlannedAction): object {
+  if (!('label' in action)) return action;
+  const part = { ...action, label: undefined };
+  // A registry's password may change every few hours.
+  if (part.type === 'LOAD') return { ...part, images: part.images.map(({ image, tag }) => ({ image, tag })) };
+  if (part.type !== 'RUN') return part;
+  return {
+    ...part,
+    buildArgs: Object.fromEntries(Object.entries(part.buildArgs).filter(([name]) => !isProxyArg(name))),
+  };
 }
 
 /** Names the result of doing `work` on a disk. It is keyed, because a plain hash would let secrets be guessed. */

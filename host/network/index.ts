@@ -1,19 +1,16 @@
 import { randomInt } from 'node:crypto';
 import { getServers } from 'node:dns';
 import { openSync } from 'node:fs';
-import { readlink, rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { execa } from 'execa';
 import type { Logger } from 'pino';
 import { z } from 'zod';
 import type { UnsealedEgress } from '../../domain/egress.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { FORMAT, Format } from '../../domain/record.ts';
-import { privateFolder, readRecord, replaceFile } from '../../store/files.ts';
+import { privateFolder } from '../../store/files.ts';
 import { type AddressRange, formatRange, parseRange } from '../../util/address-range.ts';
 import { Bursts } from '../../util/bursts.ts';
 import { messageOf } from '../../util/errors.ts';
-import { currentBootId } from '../../util/process.ts';
 import { parseResolver, startDnsRelay } from './dns.ts';
 import { Firewall } from './firewall.ts';
 import type { Interceptor } from './interceptor.ts';
@@ -21,7 +18,7 @@ import { startNameRelay } from './name-relay.ts';
 import { Spawner } from '../spawner.ts';
 import { FIRST_SLOT, hostAddress, networkNames, type NetworkPlan, relayAddress } from './plan.ts';
 import { policyOf } from './policy.ts';
-import { chooseRange } from './range.ts';
+import { claimRange, releaseRange } from './range.ts';
 import { isClosed } from './rules.ts';
 import { createSlot, Slot, type SlotTools } from './slot.ts';
 
@@ -32,11 +29,6 @@ const REFILL_DELAY_MS = 250;
 const REPAIR_INTERVAL_MS = 2_000;
 const TRIM_INTERVAL_MS = 60_000;
 const MAX_SPARE_SLOTS = 128;
-
-/** The range that a run has claimed and not given back, and the kernel and namespace that it did so in. */
-const Claim = z.object({ format: Format, range: z.cidrv4(), place: z.string() });
-
-const CLAIM_FILE = 'claim.json';
 
 const Links = z.array(z.object({ ifname: z.string() }));
 
@@ -58,31 +50,6 @@ export interface HostNetworkOptions {
 }
 
 const ownAddresses = (plan: NetworkPlan): string[] => [hostAddress(plan), relayAddress(plan)];
-
-const currentPlace = async (): Promise<string> => `${currentBootId()} ${await readlink('/proc/self/ns/net')}`;
-
-/** The range of a run that is under way or has not stopped cleanly, whose machines may be running. */
-export async function claimedRange(directory: string): Promise<AddressRange | undefined> {
-  const claim = await readRecord(join(directory, CLAIM_FILE), Claim).catch(() => undefined);
-  return claim?.place === (await currentPlace()) ? parseRange(claim.range) : undefined;
-}
-
-async function claimRange(directory: string, wanted: AddressRange | undefined): Promise<AddressRange> {
-  const claimed = await claimedRange(directory);
-  if (claimed) {
-    if (wanted && formatRange(wanted) !== formatRange(claimed)) {
-      throw new AenvError(
-        'conflict',
-        `Machines of the last run may still use ${formatRange(claimed)}; start with that AENV_NETWORK_RANGE and stop cleanly before changing it.`,
-      );
-    }
-    return claimed;
-  }
-  const range = await chooseRange(wanted);
-  const claim = { format: FORMAT, range: formatRange(range), place: await currentPlace() };
-  await replaceFile(join(directory, CLAIM_FILE), JSON.stringify(claim));
-  return range;
-}
 
 /** The host's side of the guests' network: its address range, firewall, relays, and a slot for each machine. */
 export class HostNetwork {
@@ -219,7 +186,7 @@ export class HostNetwork {
     // The kernel is removing the same links, so some are gone before their turn.
     await execa('ip', ['-force', '-batch', '-'], { input: removals.join('\n'), reject: false });
     await this.#firewall?.remove();
-    await rm(join(this.#options.directory, CLAIM_FILE), { force: true });
+    await releaseRange(this.#options.directory);
   }
 
   async #open(): Promise<void> {

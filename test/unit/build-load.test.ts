@@ -1,7 +1,7 @@
 import { buffer } from 'node:stream/consumers';
 import { expect, test } from 'vitest';
 import { StageStep } from '../../domain/builds/docker.ts';
-import { cachedPart } from '../../host/builds/builder.ts';
+import { cachedPart } from '../../host/builds/disks.ts';
 import { archiveOf } from '../../host/builds/load.ts';
 import { verified } from '../../host/images/source.ts';
 import { file, layer } from '../support/images.ts';

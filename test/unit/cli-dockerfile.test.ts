@@ -16,7 +16,7 @@ import { expand } from '../../cli/dockerfile/words.ts';
 import { readTextFile } from '../../config/text-file.ts';
 import { DockerBuild } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { cachedPart } from '../../host/builds/builder.ts';
+import { cachedPart } from '../../host/builds/disks.ts';
 import { file, tar } from '../support/image-tar.ts';
 import { folderWith } from '../support/setup.ts';
 
