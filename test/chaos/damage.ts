@@ -6,8 +6,8 @@ import { Sandbox } from 'e2b';
 import { keys } from '../../store/keys.ts';
 import { S3_BUCKET } from '../support/s3.ts';
 import { recordedStatus } from '../support/server.ts';
+import { createFrom, kill } from './calls.ts';
 import { Violation } from './model.ts';
-import { createFrom, kill } from './operations.ts';
 import { HOUR_MS } from './rig.ts';
 
 const FILES_DAMAGED = 16;

@@ -1,9 +1,10 @@
 // One more client, whose sandboxes have the model's folder on a writable drive.
 import { Sandbox } from 'e2b';
 import { buildWithDrives, smallImage } from '../support/drives.ts';
+import { bear, kill } from './calls.ts';
 import { Contents, DISK } from './contents.ts';
 import { Violation } from './model.ts';
-import { bear, kill, OPERATIONS } from './operations.ts';
+import { OPERATIONS } from './operations.ts';
 import { HOUR_MS } from './rig.ts';
 
 const TEMPLATE = 'with-drives';

@@ -4,12 +4,12 @@ import { release } from 'node:os';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { isOlder } from '../../host/vmm/identity.ts';
+import { createFrom, kill, write } from './calls.ts';
 import { damageCache, damageHost, damageStore } from './damage.ts';
 import { hangDatabase, killDatabase } from './database.ts';
 import { flushFirewall } from './firewall.ts';
 import { hangTemporal, hangWorker } from './hangs.ts';
 import { Violation } from './model.ts';
-import { createFrom, kill, write } from './operations.ts';
 import { powerCut } from './power-cut.ts';
 import { HOUR_MS } from './rig.ts';
 
@@ -39,6 +39,13 @@ async function hangDaemon({ checker }, host) {
   await checker.until('The end of the hung block daemon', () =>
     host.processes().every(({ pid }) => pid !== stopped.pid),
   );
+}
+
+async function killVolumeServer({ checker }, host) {
+  const running = () => host.processes().find(({ command }) => /^\S*aenv-volumed /.test(command))?.pid;
+  const pid = running();
+  if (!pid || !signal(pid, 'SIGKILL')) return false;
+  await checker.until('Another volume server', () => (running() ?? pid) !== pid);
 }
 
 async function restart(client, server) {
@@ -122,6 +129,7 @@ export const FAULTS = {
   crash: { weight: 12, run: crash },
   'kill-daemon': { weight: 4, run: (_client, host) => signalDaemon(host, 'SIGKILL') !== undefined },
   'hang-daemon': { weight: 2, run: hangDaemon },
+  'kill-volume-server': { weight: 2, run: killVolumeServer },
   'kill-vmm': { weight: 3, run: killVmm },
   'kill-after-step': { weight: 2, run: killAfterStep },
   'kill-temporal': { weight: 3, run: killTemporal },

@@ -5,8 +5,9 @@ import { paginateListObjectsV2 } from '@aws-sdk/client-s3';
 import { Sandbox } from 'e2b';
 import { leftBy } from '../support/leftovers.ts';
 import { S3_BUCKET } from '../support/s3.ts';
+import { createFrom, kill } from './calls.ts';
 import { deleteExports } from './exports.ts';
-import { createFrom, createFromName, kill } from './operations.ts';
+import { createFromName } from './names.ts';
 import { checkAndRemoveTeam } from './team.ts';
 import { checkAndDeleteVolume } from './volume.ts';
 

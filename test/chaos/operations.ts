@@ -1,38 +1,20 @@
 // What the clients do. An operation with `on` gets a sandbox in one of those states to itself.
 import { Sandbox, Template } from 'e2b';
-import { Contents, DISK, MEMORY, textOf } from './contents.ts';
+import { afterFailure, bear, createFrom, kill, pause, write } from './calls.ts';
+import { Contents, DISK } from './contents.ts';
 import { exportSnapshot } from './exports.ts';
 import { Violation } from './model.ts';
+import { createFromName, snapshotAs } from './names.ts';
 import { HOUR_MS } from './rig.ts';
 import { rotateSecret, RULES } from './team.ts';
-import { useVolume, VOLUME_MOUNTS } from './volume.ts';
+import { useVolume } from './volume.ts';
 
 const POPULATION = { least: 6, most: 12 };
 const MAX_SNAPSHOTS = 4;
-const MAX_ARGUMENT_BYTES = 100_000;
 const [RUNNING, PAUSED, EITHER] = [['running'], ['paused'], ['running', 'paused']];
 
 const hasRoom = ({ model }) => model.living().length + model.births.size < POPULATION.most;
 const hasSnapshots = ({ model }) => model.snapshots.length > 0;
-
-/** After a failure that is not final, the call may have happened or may yet. `perhaps` is what it then holds. */
-async function afterFailure({ checker }, sandbox, { isFinal }, ...perhaps) {
-  if (!isFinal) Object.assign(sandbox, { state: 'unsure', contents: [...sandbox.contents, ...perhaps] });
-  await checker.settle(sandbox);
-}
-
-/** `make` gives up to `count` new sandboxes, which must hold `contents`. They are checked, and stay the caller's. */
-export async function bear({ model, checker }, what, { make, contents, count = 1, mayFail, checkpoints }) {
-  const birth = checker.attempt(what, make, { mayFail }).then(({ value, ...failure }) => {
-    const made = [value].flat().filter((sdk) => sdk instanceof Sandbox);
-    model.unclaimed += count - made.length;
-    return { born: made.map((sdk) => model.add(sdk, contents, { checkpoints })), ...failure };
-  });
-  model.births.add(birth);
-  const result = await birth.finally(() => model.births.delete(birth));
-  await Promise.all(result.born.map((sandbox) => checker.settle(sandbox)));
-  return result;
-}
 
 function release({ born }) {
   for (const sandbox of born) sandbox.busy = false;
@@ -42,15 +24,6 @@ async function withSnapshot({ model, random }, work) {
   const snapshot = random.pick(model.snapshots);
   snapshot.users++;
   await work(snapshot).finally(() => snapshot.users--);
-}
-
-export function createFrom(client, snapshot, { checkpoints = false } = {}) {
-  const volumeMounts = client.random.pick([VOLUME_MOUNTS, undefined]);
-  const { id = 'base', contents = new Contents() } = snapshot ?? {};
-  const metadata = { 'aenv.checkpoints': String(checkpoints) };
-  const make = (options) => Sandbox.create(id, { ...options, metadata, volumeMounts, timeoutMs: HOUR_MS });
-  const mayFail = snapshot && client.model.mayBeLost(snapshot);
-  return bear(client, `create from ${id}`, { make, contents, mayFail, checkpoints });
 }
 
 async function keepSnapshot({ rig, model, checker }, snapshot) {
@@ -66,103 +39,9 @@ async function keepSnapshot({ rig, model, checker }, snapshot) {
   }
 }
 
-/** Says whether it was acknowledged. `byAppending` runs a command that must not run twice. */
-export async function write({ rig, checker, random }, sandbox, { byAppending = false } = {}) {
-  let path;
-  do path = `${random.pick([DISK, DISK, MEMORY])}/w${rig.serial++}`;
-  while (byAppending && textOf(path).length > MAX_ARGUMENT_BYTES);
-  const { commands, files } = sandbox.sdk;
-  const { error } = await checker.attempt(`write ${sandbox.id} ${path}`, () =>
-    byAppending ? commands.run(`>> ${path} printf ${textOf(path)}`) : files.write(path, textOf(path)),
-  );
-  if (!error) sandbox.steps?.push(path);
-  sandbox.contents = sandbox.contents.map((contents) => (error ? contents.perhapsWith(path) : contents.with(path)));
-  return !error;
-}
-
-/** Says whether the name's latest version is known to be durable. */
-export async function noteDurability({ rig, model }, name) {
-  const report = await rig.get(`/snapshots/${name.id}`).catch(() => undefined);
-  const [latest] = name.versions;
-  if (!report || !latest || latest.unsure) return false;
-  if (report.fallback && !model.mayBeLost(latest)) {
-    throw new Violation(`No fault explains this: ${report.fallback.message}`);
-  }
-  if (!report.fallback && report.durability === 'durable') latest.durableAt ??= Date.now();
-  return latest.durableAt !== undefined;
-}
-
-/** Says whether it was acknowledged. A write comes first, so that each version differs from the last. */
-export async function snapshotAs(client, sandbox, name) {
-  if (!(await write(client, sandbox)) && !(await client.checker.settle(sandbox))) return false;
-  await noteDurability(client, name);
-  const [begunAt, [contents]] = [Date.now(), sandbox.contents];
-  const result = await client.checker.attempt(`snapshot ${sandbox.id} as ${name.id}`, (options) =>
-    Sandbox.createSnapshot(sandbox.id, { ...options, name: name.id }),
-  );
-  name.versions.unshift({ contents, begunAt, unsure: result.error !== undefined });
-  if (result.error) await afterFailure(client, sandbox, result);
-  return !result.error;
-}
-
-/** A name that has had a durable version must start, as an older one only if a fault explains that and the API says so. */
-export async function createFromName(client, name) {
-  const { rig, model, checker } = client;
-  const contents = [];
-  async function make(options) {
-    const sdk = await Sandbox.create(name.id, { ...options, timeoutMs: HOUR_MS });
-    // Only now, since a host may have been lost during the call.
-    contents.push(...model.versionsOf(name).possible.map((version) => version.contents));
-    return sdk;
-  }
-  let begunAt;
-  const [sandbox] = await checker.until(`A start from ${name.id}`, async () => {
-    begunAt = Date.now();
-    const { born } = await bear(client, `create from ${name.id}`, { make, contents, mayFail: true });
-    return (born.length > 0 || !model.versionsOf(name).isSafe) && born;
-  });
-  if (!sandbox) return;
-  const isOlder = contents.indexOf(sandbox.contents[0]) > name.versions.findIndex(({ unsure }) => !unsure);
-  if (sandbox.state === 'running' && isOlder && model.versionsOf(name).isSafe) {
-    const { fallback } = await checker.until(`A report on ${name.id}`, () => rig.get(`/snapshots/${name.id}`));
-    // A host that was lost may have returned with the latest.
-    if (!fallback && !model.hasLostHostSince(begunAt)) throw new Violation(`${name.id} fell back in silence.`);
-    rig.count('damage', 'fallback');
-  }
-  await noteDurability(client, name);
-  sandbox.busy = false;
-}
-
 async function withName({ model, random }, work) {
   const name = model.claimName(random);
   if (name) await work(name).finally(() => (name.busy = false));
-}
-
-async function pause(client, sandbox, keepMemory = true) {
-  const { rig, checker } = client;
-  const after = keepMemory ? sandbox.contents[0] : sandbox.contents[0].withoutMemory();
-  const result = await checker.attempt(`pause ${sandbox.id}${keepMemory ? '' : ' without memory'}`, (options) =>
-    Sandbox.pause(sandbox.id, { ...options, mode: keepMemory ? 'full' : 'filesystem' }),
-  );
-  if (result.error) return afterFailure(client, sandbox, result, after);
-  // A pause that is lost with its host gives way to the last checkpoint, which has its memory.
-  Object.assign(sandbox, { state: 'paused', contents: sandbox.steps ? [after, ...sandbox.contents] : [after] });
-  await checker.checkMachines(sandbox);
-  const detail = await rig.get(`/sandboxes/${sandbox.id}`).catch(() => undefined);
-  if (detail?.state === 'running') throw new Violation(`${sandbox.id} is shown as running after its pause.`);
-}
-
-export async function kill({ checker }, sandbox) {
-  if (sandbox.steps && !sandbox.mayBeKilled)
-    await checker.until(`The record of ${sandbox.id}`, () => checker.checkRecord(sandbox));
-  Object.assign(sandbox, { mayBeKilled: true, isDurable: false });
-  await checker.until(`The kill of ${sandbox.id}`, async () => {
-    const { error } = await checker.attempt(`kill ${sandbox.id}`, (options) => Sandbox.kill(sandbox.id, options));
-    return !error;
-  });
-  const isClosed = await checker.until('Its history', async () => [await checker.hasEnded(sandbox)]);
-  if (!isClosed[0]) throw new Violation(`${sandbox.id} has not ended after its kill.`);
-  await checker.checkMachines(sandbox);
 }
 
 const setTimeoutOf = ({ checker }, { id }, milliseconds) =>

@@ -5,7 +5,8 @@ import { readdirSync, rmSync, writeFileSync } from 'node:fs';
 import { join, parse } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { eventually } from '../support/server.ts';
-import { createFrom, createFromName, kill, noteDurability, snapshotAs } from './operations.ts';
+import { createFrom, kill } from './calls.ts';
+import { createFromName, noteDurability, snapshotAs } from './names.ts';
 
 const ip = ({ enter: [file, ...args] }, ...words) => String(execFileSync(file, [...args, 'ip', ...words]));
 

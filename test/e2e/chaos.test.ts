@@ -9,6 +9,7 @@ const FAULTS = [
   'kill-api',
   'crash',
   'kill-daemon',
+  'kill-volume-server',
   'kill-vmm',
   'kill-after-step',
   'kill-temporal',
@@ -27,5 +28,5 @@ test('a short seeded run of random calls and faults breaks no promise', { timeou
     reject: false,
   });
   expect(exitCode, all).toBe(0);
-  expect(all).toMatch(/^No violation in \d{3,} operations and 11 faults/m);
+  expect(all).toMatch(/^No violation in \d{3,} operations and 12 faults/m);
 });
