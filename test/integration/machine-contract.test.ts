@@ -1,11 +1,12 @@
 // What every driver promises. QEMU runs it by default; AENV_VMM=firecracker and AENV_FIRECRACKER run it on Firecracker.
 import { createHash, randomBytes, randomUUID } from 'node:crypto';
-import { existsSync } from 'node:fs';
-import { readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
+import { existsSync, globSync, statSync } from 'node:fs';
+import { mkdir, readdir, readFile, rm, stat, writeFile } from 'node:fs/promises';
 import { connect } from 'node:net';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { afterAll, afterEach, beforeAll, describe, expect, test } from 'vitest';
+import { execa } from 'execa';
+import { afterAll, afterEach, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
 import { MAX_LOG_BYTES } from '../../host/vmm/console-log.ts';
 import type { DriverOptions } from '../../host/vmm/driver.ts';
 import type { RestoreOptions } from '../../host/vmm/machine.ts';
@@ -90,6 +91,25 @@ describe('running', () => {
 
     const clone = await rig.restore(await rig.snapshot(guest, { stayPaused: true }));
     expect(await clone.sh('for cpu in 0 1; do taskset -c $cpu cut -d" " -f39 /proc/self/stat; done')).toBe('0\n1');
+  });
+
+  test('a machine boots from a block device, as on a host with ublk', { tags: ['full'] }, async ({ skip }) => {
+    if (!existsSync('/dev/loop-control')) skip('This kernel has no loop devices.');
+    let device;
+    async function through(path) {
+      device = (await execa('losetup', ['--find', '--show', path])).stdout;
+      onTestFinished(() => execa('losetup', ['--detach', device]));
+      await mkdir(join(rig.directory, 'ublk'));
+      await execa('cp', ['--archive', device, join(rig.directory, 'ublk/1')]);
+      return join(rig.directory, 'ublk/1');
+    }
+    const guest = await rig.boot({ memoryMiB: MEMORY_MIB }, { through });
+    await guest.sh('echo written > /note; sync');
+    const open = globSync(`/proc/${guest.machine.pid}/fd/*`).map((fd) => statSync(fd, { throwIfNoEntry: false })?.rdev);
+    expect(open).toContain(statSync(device).rdev);
+    expect(await (await rig.restore(await rig.snapshot(guest))).sh('dd if=/note iflag=direct status=none')).toBe(
+      'written',
+    );
   });
 
   test('the CPU is x86-64-v3', async ({ skip }) => {

@@ -200,9 +200,10 @@ export class MachineRig {
     return machineSlot;
   }
 
-  /** Resolves once the agent has answered. */
-  async boot(shape: Partial<Shape> = {}, { driver = this.driver } = {}): Promise<Guest> {
+  /** Resolves once the agent has answered. `through` gives another path for the disk's export. */
+  async boot(shape: Partial<Shape> = {}, { driver = this.driver, through = (path) => path } = {}): Promise<Guest> {
     const machineSlot = await this.machineSlot(shape);
+    machineSlot.options.diskPath = await through(machineSlot.options.diskPath);
     return this.#greet(
       machineSlot,
       await driver.boot({ ...machineSlot.options, kernelArguments: QUICK_GUEST }),
