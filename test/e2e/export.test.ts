@@ -156,7 +156,9 @@ test('a template exports too, and to another team a public one is one layer that
   const { stderr } = await user.run(['snapshot', 'export', 'app', 'theirs.tar'], { env: { AENV_TEAM: 'red' } });
   expect(stderr).toContain('The image is one layer');
   const archive = await archiveAt('theirs.tar');
-  expect(archive.config.config).toEqual((await archiveAt('app.tar')).config.config);
+  const { Labels, ...rest } = (await archiveAt('app.tar')).config.config;
+  expect([Labels, archive.config.config]).toEqual([{ from: 'image', by: 'dockerfile' }, rest]);
+  expect(stderr).toContain('It has no labels');
   expect(JSON.stringify([archive.manifest, stderr])).not.toContain(registry.host);
   expect((await archive.names()).filter((name) => /modules|modprobe|aenv|etc\/hostname|resolv/.test(name))).toEqual([]);
 });
