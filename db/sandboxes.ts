@@ -4,11 +4,10 @@ import type { Size } from '../domain/machine.ts';
 import { ancestorOf, type EndReason, resourcesOf, Sandbox, type StatusChange } from '../domain/sandbox.ts';
 import { teamIdOf } from '../domain/teams.ts';
 import { isIntent } from '../domain/transitions.ts';
+import { deleteBefore } from './batches.ts';
 import type { Database } from './database.ts';
 import { countRows, type Cursor, type ListFilter, type ListQuery, listRows, pairsOf } from './sandbox-lists.ts';
 import type { Tables } from './tables.ts';
-
-const DELETED_AT_ONCE = 500;
 
 export interface IndexedSandbox extends Sandbox {
   /** In milliseconds. */
@@ -275,12 +274,8 @@ export class SandboxIndex extends EventEmitter<{ end: [teamId: string, reason: E
     await this.#database.run((db) => db.deleteFrom('sandboxes').where('id', '=', id).execute());
   }
 
-  /** Deletes the sandboxes that ended before that time, a few at once, so that no other write waits long. */
-  async prune(before: number): Promise<void> {
-    const deleteSome = (db: Kysely<Tables>): Promise<unknown[]> => {
-      const old = db.selectFrom('sandboxes').select('id').where('ended_at', '<', before).limit(DELETED_AT_ONCE);
-      return db.deleteFrom('sandboxes').where('id', 'in', old).where('ended_at', '<', before).returning('id').execute();
-    };
-    while ((await this.#database.run(deleteSome)).length === DELETED_AT_ONCE);
+  /** Deletes the sandboxes that ended before that time. */
+  prune(before: number): Promise<void> {
+    return deleteBefore(this.#database, { table: 'sandboxes', key: 'id', time: 'ended_at' }, before);
   }
 }

@@ -3,7 +3,7 @@ import { z } from 'zod';
 
 /** The guest names them `vdc` to `vdz`. */
 export const MAX_DRIVES = 24;
-export const DRIVE_STEP_MIB = 1024;
+const DRIVE_STEP_MIB = 1024;
 /** The image with no files. */
 export const EMPTY_IMAGE = 'scratch';
 

@@ -30,7 +30,7 @@ export type ExportResult = z.infer<typeof ExportResult>;
 export const StoredArchive = z.object({ id: z.uuid(), bytes: z.int(), digest: Digest });
 export type StoredArchive = z.infer<typeof StoredArchive>;
 
-export const ExportState = z.enum(['running', 'finished', 'failed', 'cancelled']);
+const ExportState = z.enum(['running', 'finished', 'failed', 'cancelled']);
 
 export const Export = z.object({
   id: Id,

@@ -7,7 +7,7 @@ import { isNamePattern } from './network.ts';
 import { type EndReason, type SandboxFacts, uidOf } from './sandbox.ts';
 import { teamIdOf } from './teams.ts';
 
-export const EVENT_KEEP_DAYS = 7;
+const EVENT_KEEP_DAYS = 7;
 export const EVENT_KEEP_MS = EVENT_KEEP_DAYS * 86_400_000;
 
 export const EventType = z.enum(LifecycleEventType.options.map((type) => `sandbox.lifecycle.${type}` as const));

@@ -6,8 +6,7 @@ import { EndReason } from './sandbox.ts';
  * `local` survives the death of any process, and `durable` that of its host. `failed` is local, and stays so until its
  * persist is retried.
  */
-export const Durability = z.enum(['local', 'durable', 'failed']);
-export type Durability = z.infer<typeof Durability>;
+const Durability = z.enum(['local', 'durable', 'failed']);
 
 /** In `GET /snapshots[/{id}]`, in `GET /sandboxes/{id}` of a paused sandbox, and the answer to a retry. */
 export const DurabilityReport = z.object({ durability: Durability, durabilityError: z.string().optional() });

@@ -44,11 +44,11 @@ export const Quotas = z.object({
 export type Quotas = z.infer<typeof Quotas>;
 
 /** What a team's pulls may use, beyond public registries and its own logins. */
-export const RegistryAccess = z.object({
+const RegistryAccess = z.object({
   hostLogins: z.boolean().describe("The hosts' own registry logins"),
   privateRegistries: z.boolean().describe('Registries in private address ranges'),
 });
-export type RegistryAccess = z.infer<typeof RegistryAccess>;
+type RegistryAccess = z.infer<typeof RegistryAccess>;
 
 export const Team = RegistryAccess.extend({ id: TeamId, name: TeamName, quotas: Quotas });
 export type Team = z.infer<typeof Team>;

@@ -4,7 +4,7 @@ import { connect, type Socket } from 'node:net';
 import { basename, dirname } from 'node:path';
 
 /** Calls `use` with a short alias of `path`, because a socket's address holds only 107 bytes. */
-export async function withShortPath<T>(path: string, use: (alias: string) => Promise<T>): Promise<T> {
+async function withShortPath<T>(path: string, use: (alias: string) => Promise<T>): Promise<T> {
   const folder = openSync(dirname(path), 'r');
   try {
     return await use(`/proc/self/fd/${folder}/${basename(path)}`);

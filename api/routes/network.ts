@@ -57,7 +57,7 @@ export const NetworkBody = EgressFields.extend({
     .nullish(),
 });
 
-export const NetworkUpdateBody = EgressFields.extend({ allow_internet_access: z.boolean().nullish() });
+const NetworkUpdateBody = EgressFields.extend({ allow_internet_access: z.boolean().nullish() });
 
 export const isSet = (value: unknown): boolean =>
   value !== undefined && value !== null && (typeof value !== 'object' || Object.values(value).some(isSet));

@@ -1,6 +1,7 @@
 // Turns the bodies that start a build, E2B's and the CLI's, into a plan.
 import { z } from 'zod';
-import { BuildDrives, DockerBuild, type StageStep, FilesHash, type LoadedImage } from '../../domain/builds/docker.ts';
+import { BuildDrives, DockerBuild, type StageStep, type LoadedImage } from '../../domain/builds/docker.ts';
+import { FilesHash } from '../../domain/builds/mounts.ts';
 import {
   type Command,
   type DiskOrigin,

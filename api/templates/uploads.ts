@@ -1,6 +1,6 @@
 import type { Request } from 'express';
 import { z } from 'zod';
-import { FilesHash } from '../../domain/builds/docker.ts';
+import { FilesHash } from '../../domain/builds/mounts.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
 import { type Team, scopeOf, TeamId, teamIdOf } from '../../domain/teams.ts';

@@ -62,10 +62,6 @@ export class Volumes {
     return (await this.records.read(team.id)).volumes;
   }
 
-  async findByName(team: Pick<Team, 'id'>, name: string): Promise<Volume | undefined> {
-    return (await this.list(team)).find((volume) => volume.name === name);
-  }
-
   async get(team: Pick<Team, 'id'>, idOrName: string): Promise<Volume> {
     const all = await this.list(team);
     const volume = all.find(({ id }) => id === idOrName) ?? all.find(({ name }) => name === idOrName);

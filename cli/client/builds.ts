@@ -21,8 +21,8 @@ import { counting, withProgress } from './progress.ts';
 import { resourceFields, type ResourceOptions } from './resources.ts';
 import type { Uploads } from './uploads.ts';
 
-export const BuildIds = z.object({ templateID: z.string(), buildID: z.string() });
-export type BuildIds = z.infer<typeof BuildIds>;
+const BuildIds = z.object({ templateID: z.string(), buildID: z.string() });
+type BuildIds = z.infer<typeof BuildIds>;
 
 const Requested = BuildIds.extend({ aliases: z.array(z.string()), tags: z.array(z.string()) });
 const Slot = z.object({ present: z.boolean(), url: z.url().nullish() });

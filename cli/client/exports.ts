@@ -10,11 +10,12 @@ import { type ExportProgress, ExportView, SnapshotSource } from '../../domain/ex
 import { parseImageReference } from '../../domain/images/reference.ts';
 import { syncPath } from '../../store/files.ts';
 import { unlessMissing } from '../../util/errors.ts';
+import { formatBytes } from '../../util/format.ts';
 import { type Api, poll, route } from './api.ts';
 import { isBroken } from './http.ts';
 import { withTemplate } from './ids.ts';
 import { loginsFor } from './logins.ts';
-import { formatBytes, formatTime, note, type OutputOptions, print, printList } from './output.ts';
+import { formatTime, note, type OutputOptions, print, printList } from './output.ts';
 import { withProgress } from './progress.ts';
 import { withScratch } from './scratch.ts';
 

@@ -36,7 +36,5 @@ export function printList<T>(rows: T[], options: OutputOptions, columns: Columns
   else process.stdout.write(`${formatTable(rows, columns).join('\n')}\n`);
 }
 
-export { formatBytes, formatDuration } from '../../util/format.ts';
-
 /** In this machine's time zone, to the second. */
 export const formatTime = (time: string): string => new Date(time).toLocaleString('sv-SE');

@@ -1,5 +1,5 @@
+import { formatBytes } from '../../util/format.ts';
 import { Progress } from '../../util/progress.ts';
-import { formatBytes } from './output.ts';
 
 /** Work that ends at once shows nothing. */
 export async function withProgress<T>(title: string, work: (progress: Progress) => Promise<T>): Promise<T> {

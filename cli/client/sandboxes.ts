@@ -3,6 +3,7 @@ import { AenvError } from '../../domain/errors.ts';
 import { SandboxEvents } from '../../domain/fleet-api.ts';
 import { TeamView } from '../../domain/teams.ts';
 import { messageOf } from '../../util/errors.ts';
+import { formatDuration } from '../../util/format.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';
 import { Connection } from './guest.ts';
@@ -10,7 +11,6 @@ import { isKind } from './http.ts';
 import { sandboxId, sandboxIdEvenIfEnded, withTemplate } from './ids.ts';
 import {
   type Columns,
-  formatDuration,
   formatTime,
   note,
   type OutputOptions,

@@ -1,8 +1,8 @@
 import { AenvError } from '../../domain/errors.ts';
 import { KillCount, ListedTeam } from '../../domain/teams.ts';
-import { formatBytes } from '../../util/format.ts';
+import { formatBytes, formatDuration } from '../../util/format.ts';
 import { type Api, route } from './api.ts';
-import { formatDuration, note, type OutputOptions, print, printList } from './output.ts';
+import { note, type OutputOptions, print, printList } from './output.ts';
 import { changeOf, type TeamOptions } from './quotas.ts';
 
 export async function add(api: Api, name: string, options: TeamOptions): Promise<void> {

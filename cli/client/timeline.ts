@@ -6,19 +6,11 @@ import { Metric, SandboxLogEntry } from '../../domain/telemetry.ts';
 import { type Change, Diff } from '../../domain/timeline/changes.ts';
 import { parseCheckpointName } from '../../domain/timeline/checkpoints.ts';
 import { StepView } from '../../domain/timeline/steps.ts';
+import { formatBytes, formatDuration } from '../../util/format.ts';
 import { printable } from '../../util/printable.ts';
 import { type Api, route } from './api.ts';
 import { sandboxIdEvenIfEnded } from './ids.ts';
-import {
-  formatBytes,
-  formatDuration,
-  formatTime,
-  note,
-  type OutputOptions,
-  printJson,
-  printList,
-  wantsJson,
-} from './output.ts';
+import { formatTime, note, type OutputOptions, printJson, printList, wantsJson } from './output.ts';
 
 const SHOWN_COMMAND_LENGTH = 100;
 const LOG_PAGE = 1000;

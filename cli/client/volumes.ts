@@ -2,8 +2,9 @@
 import { AenvError } from '../../domain/errors.ts';
 import { VolumeView } from '../../domain/volume-records.ts';
 import { VolumeName } from '../../domain/volumes.ts';
+import { formatBytes } from '../../util/format.ts';
 import { type Api, route } from './api.ts';
-import { formatBytes, formatTime, type OutputOptions, print, printList } from './output.ts';
+import { formatTime, type OutputOptions, print, printList } from './output.ts';
 
 export function volumeRoute(nameOrId: string): string {
   // A URL would lose a segment such as `..`, and name another route.

@@ -14,7 +14,7 @@ import { hasRunFirecracker } from '../../host/vmm/vmm-history.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { openStore } from '../../store/open-store.ts';
 import { formatRange } from '../../util/address-range.ts';
-import { formatBytes } from '../client/output.ts';
+import { formatBytes } from '../../util/format.ts';
 import { type Check, type Finding, ok, problem, warning } from './finding.ts';
 import { firewallFindings } from './firewall.ts';
 import { vmmFinding } from './vmm.ts';

@@ -3,7 +3,6 @@ import { attachedDrives, DriveImage } from '../drives.ts';
 import { ContainerSettings, isSmallEnough } from '../images/settings.ts';
 import { BuildSecrets, FilesHash, FilesOrigin, MAX_MOUNTS, Mount } from './mounts.ts';
 
-export { FilesHash };
 export const MAX_EXCLUDES = 100;
 
 /**
@@ -84,7 +83,7 @@ export type LoadStep = z.infer<typeof LoadStep>;
 export const StageStep = z.discriminatedUnion('type', [...DockerStep.options, LoadStep]);
 export type StageStep = z.infer<typeof StageStep>;
 
-export const StageSource = z.union([
+const StageSource = z.union([
   /** `scratch` is an empty disk. */
   z.strictObject({ image: z.string().max(512) }),
   /** An uploaded OCI layout or `docker save` archive. */
@@ -93,7 +92,6 @@ export const StageSource = z.union([
   z.strictObject({ template: z.string().max(512) }),
   z.strictObject({ stage: z.int().min(0) }),
 ]);
-export type StageSource = z.infer<typeof StageSource>;
 
 export const BuildDrives = attachedDrives(
   z.union([DriveImage.extend({ login: RegistryLogin.optional() }), z.strictObject({ archive: FilesHash })]),

@@ -6,8 +6,8 @@ import { ContainerSettings } from '../images/settings.ts';
 import { Vmm } from '../machine.ts';
 import { SnapshotRef } from '../manifest.ts';
 import { TeamId } from '../teams.ts';
-import { StageStep, FilesHash } from './docker.ts';
-import type { FilesOrigin } from './mounts.ts';
+import { StageStep } from './docker.ts';
+import { FilesHash, type FilesOrigin } from './mounts.ts';
 import { BuildSize } from './record.ts';
 
 /** E2B's steps. Their variables are expanded when they run, and what they make belongs to the current user. */
@@ -51,8 +51,8 @@ export type ImageOrigin = z.infer<typeof ImageOrigin>;
 export const DiskOrigin = z.union([ImageOrigin, z.object({ scratch: z.literal(true) })]);
 export type DiskOrigin = z.infer<typeof DiskOrigin>;
 
-export const PlannedDrive = WantedDrive.extend({ from: DiskOrigin });
-export type PlannedDrive = z.infer<typeof PlannedDrive>;
+const PlannedDrive = WantedDrive.extend({ from: DiskOrigin });
+type PlannedDrive = z.infer<typeof PlannedDrive>;
 
 export const PlannedSource = z.union([
   DiskOrigin,

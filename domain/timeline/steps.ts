@@ -10,7 +10,7 @@ export const STEP_INTERRUPTED =
   "This step was interrupted, because the sandbox's machine or the connection to it was lost. " +
   'A sandbox that has lost its machine goes on from its newest checkpoint.';
 
-export const StepKind = z.enum(['command', 'terminal', 'code', 'write', 'mkdir', 'move', 'remove', 'rollback']);
+const StepKind = z.enum(['command', 'terminal', 'code', 'write', 'mkdir', 'move', 'remove', 'rollback']);
 
 export const StepCause = z.enum([
   'out-of-memory',

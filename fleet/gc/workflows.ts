@@ -38,7 +38,7 @@ const listOpen = (client: Client, type: string): ReturnType<Client['workflow']['
   client.workflow.list({ query: `WorkflowType = '${type}' AND ExecutionStatus = 'Running'` });
 
 /** The snapshot that a sandbox's machine started from, or that its next one will. */
-export const snapshotIn = ({ memo }: Pick<WorkflowExecutionDescription, 'memo'>): string =>
+const snapshotIn = ({ memo }: Pick<WorkflowExecutionDescription, 'memo'>): string =>
   Memo.parse(memo).status.snapshot.id;
 
 export async function markSandboxes({ client, marks, signal }: WorkflowMarking): Promise<void> {
