@@ -5,7 +5,7 @@ import { Command } from 'commander';
 import { PACKAGE_ROOT } from '../config/package-root.ts';
 import { hasCode, messageOf } from '../util/errors.ts';
 import { printable } from '../util/printable.ts';
-import { addClientCommands } from './client/commands.ts';
+import { addClientCommands } from './client/commands/index.ts';
 import { addServerCommands } from './server/commands.ts';
 
 /** What a shell reports for a program whose reader has gone. */
