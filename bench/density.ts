@@ -8,7 +8,7 @@ import { randomId } from '../domain/ids.ts';
 import { SANDBOX_WORKFLOW } from '../domain/names.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { eventually, recordedStatus } from '../test/support/server.ts';
-import { startOptions } from '../workflows/sandbox/messages.ts';
+import { startOptions } from '../workflows/sandbox/starting.ts';
 import { echo, HOUR_MS, killAll, NO_POOL } from './rig.ts';
 import { interleave, percentile, quiet, sample } from './timing.ts';
 

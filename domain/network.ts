@@ -61,3 +61,10 @@ export const isNamePattern = (text: string): boolean => text === '*' || isHostNa
 /** A wildcard stands for any number of labels, but at least one. Both are in lower case. */
 export const matchesName = (pattern: string, name: string): boolean =>
   pattern.startsWith('*') ? name.endsWith(pattern.slice(1)) : name === pattern;
+
+/** `GET /sandboxes/{id}/ports`. */
+export const OpenPorts = z.object({
+  public: z.boolean().describe('False if a request needs the traffic access token'),
+  ports: z.array(z.object({ port: z.int(), host: z.string().describe('The name that leads to it') })),
+});
+export type OpenPorts = z.infer<typeof OpenPorts>;

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { DurabilityReport } from './durability.ts';
 import { Resources, Size } from './machine.ts';
 import { SnapshotRef } from './manifest.ts';
 import { Id } from './names.ts';
@@ -140,3 +141,17 @@ export interface Publication extends Owned {
   /** Also marks the template as public. */
   public?: true;
 }
+
+/** An item of `GET /templates/{id}/versions`. */
+export const TemplateVersion = DurabilityReport.extend({
+  tag: z.string(),
+  buildID: z.uuid(),
+  createdAt: z.iso.datetime(),
+  source: z.string().optional().describe("Of a pull: the image's full reference, or the archive's path"),
+  sandboxID: z.string().optional().describe('Of a snapshot'),
+  cpuCount: z.int(),
+  memoryMB: z.int(),
+  diskSizeMB: z.int(),
+  storedBytes: z.int().optional().describe('Of all its layers, which others may share. Absent until it is durable'),
+}).meta({ id: 'TemplateVersion' });
+export type TemplateVersion = z.infer<typeof TemplateVersion>;

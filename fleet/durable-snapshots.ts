@@ -1,6 +1,6 @@
 import { type Client, WorkflowFailedError, WorkflowNotFoundError } from '@temporalio/client';
 import { LRUCache } from 'lru-cache';
-import type { DurabilityReport } from '../domain/fleet-api.ts';
+import type { DurabilityReport } from '../domain/durability.ts';
 import { persistLabels } from '../domain/labels.ts';
 import { Manifest, type SnapshotRef } from '../domain/manifest.ts';
 import { PERSIST_WORKFLOW, persistWorkflowId, SHARED_QUEUE } from '../domain/names.ts';

@@ -8,6 +8,7 @@ import { derivedId } from '../domain/ids.ts';
 import { layersOf, type SnapshotRef } from '../domain/manifest.ts';
 import { failureOf } from '../temporal/failures.ts';
 import { messageOf } from '../util/errors.ts';
+import { shuffled } from '../util/shuffled.ts';
 import { SingleFlight } from '../util/single-flight.ts';
 import { hostUnreachable } from './channel/index.ts';
 import type { DurableSnapshots } from './durable-snapshots.ts';
@@ -34,12 +35,6 @@ const RETRY_MS = 250;
 
 /** Takes the room that a host has offered, or says why it is gone. */
 export type Reserve = (host: string) => Promise<string | undefined>;
-
-export const shuffled = <T>(items: T[]): T[] =>
-  items
-    .map((item) => ({ item, key: Math.random() }))
-    .sort((a, b) => a.key - b.key)
-    .map(({ item }) => item);
 
 function refusalOf(answers: Answer<Offer>[]): NoHost {
   const reasonFor = (verdict: string): string | undefined =>

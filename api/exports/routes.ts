@@ -10,9 +10,8 @@ import { owns } from '../../domain/teams.ts';
 import type { WatchedExport } from '../../fleet/exports.ts';
 import { keys } from '../../store/keys.ts';
 import { type Route, route } from '../http/route.ts';
-import { resolveSnapshot } from '../routes/snapshots.ts';
 import type { Services } from '../services.ts';
-import { tellFallback } from '../templates/find.ts';
+import { resolveSnapshot, tellFallback } from '../templates/find.ts';
 
 const PART_BYTES = 4 << 20;
 const MAX_LOGINS_BYTES = 64 << 10;

@@ -5,57 +5,28 @@ import { KeysRecord, type KeyView, type NewKey, ROOT_KEY, type StoredKey } from 
 import { AenvError } from '../../domain/errors.ts';
 import { FORMAT } from '../../domain/record.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
-import {
-  type Caller,
-  DEFAULT_TEAM,
-  DEFAULT_TEAM_ID,
-  ownerOf,
-  owns,
-  Quotas,
-  type Team,
-  type TeamChange,
-  teamIdOf,
-} from '../../domain/teams.ts';
+import { type Caller, DEFAULT_TEAM_ID, type Team, type TeamChange, teamIdOf } from '../../domain/teams.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord, updateRecord } from '../../store/records.ts';
+import {
+  changed,
+  findTeamIn,
+  keyViewOf,
+  type Roster,
+  rosterOf,
+  teamIn,
+  withKey,
+  withoutKey,
+  withoutTeam,
+  withTeam,
+  withTeamChanged,
+} from './roster.ts';
 
 export const REFRESH_MS = 2_000;
-const MAX_KEYS = 1_000;
-const MAX_TEAMS = 1_000;
 /** Older E2B SDKs refuse any other form. The last digits are a tag, which only this fleet can make of the first. */
 const ISSUED_KEY = /^e2b_([0-9a-f]{32})([0-9a-f]{8})$/;
 const HINT_LENGTH = 8;
-
-/** `teams` has `default` first. */
-interface Roster {
-  keys: StoredKey[];
-  teams: Team[];
-}
-
-const rosterOf = (record: KeysRecord | undefined): Roster => ({
-  keys: record?.keys ?? [],
-  teams: record?.teams ?? [DEFAULT_TEAM],
-});
-
-export const teamNotFound = (nameOrId: string): AenvError =>
-  new AenvError('not-found', `Team ${nameOrId.slice(0, 64)} was not found.`);
-
-function teamIn({ teams }: Roster, nameOrId: string): Team {
-  const team = teams.find(({ id, name }) => name === nameOrId || id === nameOrId);
-  if (!team) throw teamNotFound(nameOrId);
-  return team;
-}
-
-function viewOf(roster: Roster, key: StoredKey): KeyView {
-  const { name, hint, createdAt, readOnly = false } = key;
-  return { name, hint, createdAt, team: teamIn(roster, teamIdOf(key)).name, readOnly };
-}
-
-function changed(team: Team, { quotas: wanted, ...access }: TeamChange): Team {
-  const limits = Object.entries({ ...team.quotas, ...wanted }).filter(([, limit]) => limit !== null);
-  return { ...team, ...access, quotas: Quotas.parse(Object.fromEntries(limits)) };
-}
 
 export interface KeyringOptions {
   store: ObjectStore;
@@ -125,7 +96,7 @@ export class Keyring {
 
   /** Costs no read, and may lack a team that another API server added in the last seconds. */
   knownTeam(nameOrId: string): Team | undefined {
-    return this.#teams.find(({ id, name }) => id === nameOrId || name === nameOrId);
+    return findTeamIn(this.#teams, nameOrId);
   }
 
   async findTeam(nameOrId: string): Promise<Team | undefined> {
@@ -148,63 +119,35 @@ export class Keyring {
 
   async list(): Promise<KeyView[]> {
     const roster = await this.#read();
-    return roster.keys.map((key) => viewOf(roster, key));
+    return roster.keys.map((key) => keyViewOf(roster, key));
   }
 
   async add(name: string, { team = DEFAULT_TEAM_ID, readOnly = false } = {}): Promise<NewKey> {
     const random = randomBytes(16).toString('hex');
     const key = `e2b_${random}${this.#tagOf(random)}`;
     const view = { name, hint: key.slice(0, HINT_LENGTH), createdAt: new Date().toISOString() };
-    const sha256 = hash('sha256', key);
-    const after = await this.#change((roster) => {
-      // A write whose answer was lost is tried again.
-      const others = roster.keys.filter((other) => other.sha256 !== sha256);
-      if (others.some((other) => other.name === name)) {
-        throw new AenvError('conflict', `There is a key called ${name}; choose another name, or revoke that one.`);
-      }
-      if (others.length >= MAX_KEYS) throw new AenvError('conflict', `There are ${MAX_KEYS} keys; revoke one first.`);
-      const teamId = ownerOf(teamIn(roster, team));
-      return { ...roster, keys: [...others, { ...view, sha256, teamId, readOnly: readOnly || undefined }] };
-    });
+    const stored = { ...view, sha256: hash('sha256', key), readOnly: readOnly || undefined };
+    const after = await this.#change((roster) => withKey(roster, stored, team));
     return { ...view, team: teamIn(after, team).name, readOnly, key };
   }
 
   async revoke(name: string): Promise<void> {
-    await this.#change((roster) => {
-      const others = roster.keys.filter((key) => key.name !== name);
-      if (others.length < roster.keys.length) return { ...roster, keys: others };
-      throw new AenvError('not-found', `There is no key called ${name}; \`aenv key ls\` lists the keys.`);
-    });
+    await this.#change((roster) => withoutKey(roster, name));
   }
 
   async addTeam(name: string, change: TeamChange = {}): Promise<Team> {
     const team = changed({ id: randomUUID(), name, quotas: {}, hostLogins: false, privateRegistries: false }, change);
-    await this.#change((roster) => {
-      const others = roster.teams.filter(({ id }) => id !== team.id);
-      if (others.some((other) => other.name === name)) {
-        throw new AenvError('conflict', `There is a team called ${name}; \`aenv team set\` changes it.`);
-      }
-      if (others.length >= MAX_TEAMS)
-        throw new AenvError('conflict', `There are ${MAX_TEAMS} teams; remove one first.`);
-      return { ...roster, teams: [...others, team] };
-    });
+    await this.#change((roster) => withTeam(roster, team));
     return team;
   }
 
   async changeTeam(nameOrId: string, change: TeamChange): Promise<Team> {
-    const after = await this.#change((roster) => {
-      const old = teamIn(roster, nameOrId);
-      return { ...roster, teams: roster.teams.map((team) => (team === old ? changed(old, change) : team)) };
-    });
-    return teamIn(after, nameOrId);
+    return teamIn(await this.#change((roster) => withTeamChanged(roster, nameOrId, change)), nameOrId);
   }
 
   /** Its keys go with it. */
   async removeTeam(team: Team): Promise<void> {
-    await this.#change((roster) => ({
-      keys: roster.keys.filter((key) => !owns(team, key)),
-      teams: roster.teams.filter(({ id }) => id !== team.id),
-    }));
+    await this.#change((roster) => withoutTeam(roster, team));
   }
 
   get #rootKeyId(): string {

@@ -18,12 +18,16 @@ import { asItIs } from '../templates/images.ts';
 import { sizeOf } from '../templates/schemas.ts';
 import { type ExtensionFields, extensionOf } from './extension.ts';
 import { isSet, networkOf } from './network.ts';
-import { ColdBody, CreateBody, IdempotencyHeaders, MetadataOptions, wantedSize } from './sandbox-schemas.ts';
+import {
+  ColdBody,
+  CreateBody,
+  IdempotencyHeaders,
+  LEGACY_TIMEOUT_SECONDS,
+  MetadataOptions,
+  wantedSize,
+} from './sandbox-schemas.ts';
 import { Connection } from './sandbox-views.ts';
 import { mountsOf, refuseHiddenDrives } from './volume-mounts.ts';
-
-/** E2B's default on the routes from before `/v2`. */
-export const LEGACY_TIMEOUT_SECONDS = 15;
 
 function refuseUnsupported({ iam, mcp }: CreateBody): void {
   if (isSet(iam)) throw unsupported('iam: Workload identity');

@@ -4,11 +4,9 @@ import { EventType, FeedEvent } from '../../domain/feed.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxNotFound } from '../sandboxes/reads.ts';
 import type { Services } from '../services.ts';
-import { CommaList, Paging } from './paging.ts';
+import { CommaList, OrderAsc, Paging } from './paging.ts';
 
 const MAX_OFFSET = 100_000;
-
-export const OrderAsc = z.stringbool('must be true or false').default(false).describe('True gives the oldest first');
 
 const FeedQuery = z.object({
   offset: z.coerce.number().int().min(0).max(MAX_OFFSET).default(0),

@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { AenvError } from '../../domain/errors.ts';
-import { shuffled } from '../../fleet/placement.ts';
 import { fleetRecord } from '../../store/fleet.ts';
 import { within } from '../../temporal/deadline.ts';
+import { shuffled } from '../../util/shuffled.ts';
 import { SingleFlight } from '../../util/single-flight.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';

@@ -12,9 +12,9 @@ import { CodedError, unsupported } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
-import { LEGACY_TIMEOUT_SECONDS } from './create.ts';
 import {
   ConnectBody,
+  LEGACY_TIMEOUT_SECONDS,
   PauseBody,
   RefreshBody,
   ResumeBody,

@@ -1,8 +1,8 @@
 import type { Response } from 'express';
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import { NodeDetail, type NodeState, NodeView } from '../../domain/fleet-api.ts';
 import type { HostRecord, HostReport } from '../../domain/hosts/host.ts';
+import { NodeDetail, type NodeState, NodeView } from '../../domain/hosts/nodes.ts';
 import { HostName, hostWorkflowId, REMOVE_HOST_SIGNAL } from '../../domain/names.ts';
 import { signalIfOpen } from '../../temporal/open-workflows.ts';
 import { type Route, route } from '../http/route.ts';

@@ -23,3 +23,5 @@ export function paged<T>(res: Response, page: T, nextToken: string | undefined):
   if (nextToken !== undefined) res.set('X-Next-Token', nextToken);
   return page;
 }
+
+export const OrderAsc = z.stringbool('must be true or false').default(false).describe('True gives the oldest first');

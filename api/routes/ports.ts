@@ -1,7 +1,6 @@
 import { domainOf } from '../../config/domain-names.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { OpenPorts } from '../../domain/fleet-api.ts';
-import { isPrivate } from '../../domain/network.ts';
+import { isPrivate, OpenPorts } from '../../domain/network.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 

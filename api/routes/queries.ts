@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import { SandboxEvents } from '../../domain/fleet-api.ts';
+import { SandboxEvents } from '../../domain/history.ts';
 import { type Route, route } from '../http/route.ts';
 import { sandboxEvents } from '../sandboxes/events.ts';
 import type { Services } from '../services.ts';

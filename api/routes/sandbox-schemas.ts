@@ -12,6 +12,8 @@ import { NetworkBody } from './network.ts';
 import { CommaList, Paging, Time } from './paging.ts';
 import { MountsBody } from './volume-mounts.ts';
 
+/** E2B's default on the routes from before `/v2`. */
+export const LEGACY_TIMEOUT_SECONDS = 15;
 const MAX_METADATA_BYTES = 32 * 1024;
 const MAX_ENV_BYTES = 256 * 1024;
 

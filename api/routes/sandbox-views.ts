@@ -1,8 +1,8 @@
 import { z } from 'zod';
 import type { IndexedSandbox } from '../../db/sandboxes.ts';
 import { DriveView, driveViews } from '../../domain/drives.ts';
+import { DurabilityReport } from '../../domain/durability.ts';
 import { unsealEgress } from '../../domain/egress.ts';
-import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { ENVD_VERSION } from '../../domain/guest.ts';
 import { shownRules, StoredRules } from '../../domain/header-rules.ts';
 import { Egress, Ingress, isPrivate } from '../../domain/network.ts';

@@ -3,8 +3,8 @@ import { isDeepStrictEqual } from 'node:util';
 import pLimit from 'p-limit';
 import { z } from 'zod';
 import { forgetFailedUpload, listFailedUploads } from '../../db/failed-uploads.ts';
+import { DurabilityReport } from '../../domain/durability.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { randomId } from '../../domain/ids.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { isId, SnapshotId } from '../../domain/names.ts';
@@ -16,7 +16,7 @@ import { reachesAllTeams } from '../http/access.ts';
 import { type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
-import { deleteVersions, tellFallback } from '../templates/find.ts';
+import { deleteVersions, resolveSnapshot, snapshotNotFound, tellFallback } from '../templates/find.ts';
 import type { TeamCatalog } from '../templates/team-catalog.ts';
 import { paged, Paging } from './paging.ts';
 import { KeepsMemory } from './sandbox-schemas.ts';
@@ -50,8 +50,6 @@ interface Version extends TagEntry {
   template: Template;
 }
 
-const snapshotNotFound = (text: string): AenvError => new AenvError('not-found', `Snapshot '${text}' was not found.`);
-
 function snapshotView(
   visible: TeamCatalog,
   { id, teamId, name }: Pick<Template, 'id' | 'teamId' | 'name'>,
@@ -77,18 +75,6 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
   (template?.tags ?? []).flatMap((entry) =>
     template && isOfKind(entry.build, kind) && entry.tag === (onlyTag ?? entry.tag) ? { ...entry, template } : [],
   );
-
-/** A template or a checkpoint will do too. */
-export async function resolveSnapshot(
-  timeline: Services['timeline'],
-  visible: TeamCatalog,
-  text: string,
-): Promise<ResolvedTemplate> {
-  const reference = parseTemplateReference(text);
-  const found = (await timeline.resolve(visible.team, text)) ?? (reference && (await visible.resolve(reference)));
-  if (!found) throw snapshotNotFound(text);
-  return found;
-}
 
 /** Users' snapshots, which are templates. */
 export function snapshotRoutes(services: Services): Route[] {

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { listFailedUploads } from '../../db/failed-uploads.ts';
-import { FailedSnapshot } from '../../domain/fleet-api.ts';
+import { FailedSnapshot } from '../../domain/durability.ts';
 import { SnapshotId } from '../../domain/names.ts';
 import { HostStats, SandboxStats, StatsRange } from '../../domain/stats.ts';
 import { type Route, route } from '../http/route.ts';

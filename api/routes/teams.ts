@@ -5,7 +5,7 @@ import { MAX_TIMEOUT_SECONDS } from '../../domain/sandbox.ts';
 import { type Caller, type Team } from '../../domain/teams.ts';
 import { SAMPLE_SECONDS, TimeWindow } from '../../domain/telemetry.ts';
 import { retentionDays } from '../../temporal/namespace.ts';
-import { teamNotFound } from '../http/keyring.ts';
+import { teamNotFound } from '../http/roster.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { MAX_DISK_MIB } from '../templates/schemas.ts';

@@ -1,7 +1,7 @@
 import { type Client, WorkflowNotFoundError } from '@temporalio/client';
 import { defaultPayloadConverter, type Payload } from '@temporalio/common';
 import { z } from 'zod';
-import type { SandboxEvent, SandboxEvents } from '../../domain/fleet-api.ts';
+import type { SandboxEvent, SandboxEvents } from '../../domain/history.ts';
 import { hostOfQueue, isId, sandboxWorkflowId } from '../../domain/names.ts';
 import { ENDED_BY_OPERATOR, Sandbox, SandboxStatus } from '../../domain/sandbox.ts';
 import { isIntent } from '../../domain/transitions.ts';

@@ -18,7 +18,6 @@ import { afterStart, afterStop } from '../../domain/transitions.ts';
 import { within } from '../../temporal/deadline.ts';
 import { acrossRuns } from '../../temporal/updates.ts';
 import {
-  firstStart,
   killSignal,
   type PauseRequest,
   pauseUpdate,
@@ -29,11 +28,10 @@ import {
   rollbackUpdate,
   type SandboxInput,
   startedUpdate,
-  startOptions,
-  startRequestOf,
   statusUpdate,
   wakeUpdate,
 } from '../../workflows/sandbox/messages.ts';
+import { firstStart, startOptions, startRequestOf } from '../../workflows/sandbox/starting.ts';
 import type { Keyring } from '../http/keyring.ts';
 import type { RouteCache } from '../proxy/route-cache.ts';
 import { unlessCheckFails } from '../../util/timers.ts';

@@ -11,9 +11,10 @@ import type { ClusterSecret } from '../../domain/secrets.ts';
 import type { Build } from '../../domain/template.ts';
 import type { DurableSnapshots } from '../../fleet/durable-snapshots.ts';
 import type { Fleet } from '../../fleet/index.ts';
-import { type Placement, type Reserve, shuffled } from '../../fleet/placement.ts';
+import type { Placement, Reserve } from '../../fleet/placement.ts';
 import type { ResolvedTemplate } from '../../store/catalog.ts';
 import { failureOf } from '../../temporal/failures.ts';
+import { shuffled } from '../../util/shuffled.ts';
 import { SingleFlight } from '../../util/single-flight.ts';
 import type { BuildService } from './builds.ts';
 

@@ -1,6 +1,6 @@
 import { z } from 'zod';
-import { TemplateVersion } from '../../domain/fleet-api.ts';
 import { layersOf } from '../../domain/manifest.ts';
+import { TemplateVersion } from '../../domain/template.ts';
 import { inParallel } from '../../util/streams.ts';
 import { type Route, route } from '../http/route.ts';
 import { paged, Paging } from '../routes/paging.ts';

@@ -12,8 +12,7 @@ import {
   WebhookView,
 } from '../../domain/webhooks.ts';
 import { type Route, route } from '../http/route.ts';
-import { OrderAsc } from '../routes/feed.ts';
-import { CommaList, Paging, Time } from '../routes/paging.ts';
+import { CommaList, OrderAsc, Paging, Time } from '../routes/paging.ts';
 import type { Services } from '../services.ts';
 import { hostOf } from './addresses.ts';
 import { CLOSED_ADDRESS } from './post.ts';

@@ -1,6 +1,6 @@
 import { z } from 'zod';
+import { DurabilityReport } from '../../domain/durability.ts';
 import { AenvError } from '../../domain/errors.ts';
-import { DurabilityReport } from '../../domain/fleet-api.ts';
 import { Fallback } from '../../domain/template.ts';
 import { type Api, poll } from './api.ts';
 import { withProgress } from './progress.ts';

@@ -1,5 +1,5 @@
 import { AenvError } from '../../domain/errors.ts';
-import { NodeDetail, NodeView } from '../../domain/fleet-api.ts';
+import { NodeDetail, NodeView } from '../../domain/hosts/nodes.ts';
 import { HostName } from '../../domain/names.ts';
 import { type Api, poll, route } from './api.ts';
 import { note, type OutputOptions, print, printList } from './output.ts';

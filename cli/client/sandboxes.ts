@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { AenvError } from '../../domain/errors.ts';
-import { SandboxEvents } from '../../domain/fleet-api.ts';
+import { SandboxEvents } from '../../domain/history.ts';
 import { TeamView } from '../../domain/teams.ts';
 import { messageOf } from '../../util/errors.ts';
 import { formatDuration } from '../../util/format.ts';

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { DurabilityReport } from '../../domain/fleet-api.ts';
+import { DurabilityReport } from '../../domain/durability.ts';
 import { Fallback } from '../../domain/template.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';

@@ -1,7 +1,7 @@
 // What the console reads of the answers that have E2B's shapes. The schemas of aenv's own are in domain/.
 import { z } from 'zod';
 import { BuildStatus, LogEntry } from '../../domain/builds/record.ts';
-import { DurabilityReport } from '../../domain/fleet-api.ts';
+import { DurabilityReport } from '../../domain/durability.ts';
 import { EndReason, ListedState } from '../../domain/sandbox.ts';
 import { Metric } from '../../domain/telemetry.ts';
 import { StepView } from '../../domain/timeline/steps.ts';

@@ -2,7 +2,7 @@
 import type { ReactNode } from 'react';
 import { Link } from 'react-router';
 import type { BuildStatus } from '../../domain/builds/record.ts';
-import type { DurabilityReport } from '../../domain/fleet-api.ts';
+import type { DurabilityReport } from '../../domain/durability.ts';
 import { MIB } from '../../domain/manifest.ts';
 import { type EndReason, isAskedFor } from '../../domain/sandbox.ts';
 import { formatBytes, formatDuration } from '../../util/format.ts';

@@ -3,12 +3,13 @@ import { isId, sandboxWorkflowId } from '../../domain/names.ts';
 import { isKey } from '../../store/key-rule.ts';
 import { keys } from '../../store/keys.ts';
 import { forEach, inParallel } from '../../util/streams.ts';
+import { markCache } from './cache.ts';
 import { markExports } from './exports.ts';
 import { idOf, SWEPT_FOLDERS } from './folders.ts';
 import { reviewHolds } from './holds.ts';
 import { hostFolder, type RemoteInventory } from './hosts.ts';
 import { Marks } from './marks.ts';
-import { markCache, markListedBuilds, markNames } from './records.ts';
+import { markListedBuilds, markNames } from './records.ts';
 import { originOf, type References } from './schemas.ts';
 import { markCheckpoints, markRecords, type TimelineMarking } from './timelines.ts';
 import {

@@ -1,35 +1,21 @@
 // What the store's own records keep.
-import { z } from 'zod';
 import { BuildRecord, hasEnded, START_WITHIN_MS } from '../../domain/builds/record.ts';
 import { withoutDigest } from '../../domain/images/reference.ts';
-import { Layer } from '../../domain/layer.ts';
-import { SnapshotId } from '../../domain/names.ts';
 import { Template, versionsOf } from '../../domain/template.ts';
 import { knownImageKey } from '../../store/build-cache.ts';
-import { CACHE_MOUNT_KEPT_MS } from '../../store/cache-mounts.ts';
 import { BASE_TEMPLATE_ID, indexesOf } from '../../store/catalog.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
-import { decodeRecord, updateRecord } from '../../store/records.ts';
-import { UploadName } from '../../store/uploads.ts';
+import { updateRecord } from '../../store/records.ts';
 import { withoutSuperseded } from '../../store/versions.ts';
 import { forEach } from '../../util/streams.ts';
 import type { Doubts } from './doubts.ts';
 import { buildIdOfEntry, idOf } from './folders.ts';
 import type { Marks } from './marks.ts';
-import type { References } from './schemas.ts';
 import type { Tally } from './tally.ts';
 
 /** How long a template lists a build that none of its tags points at. */
 const BUILD_KEPT_MS = 7 * 24 * 3600 * 1000;
-
-/** The fields by which any kind of cache record refers to something. */
-const CacheRecord = z.object({
-  layer: Layer.optional(),
-  disk: z.array(Layer).optional(),
-  snapshotId: SnapshotId.optional(),
-  buildId: z.uuid().optional(),
-});
 
 export interface Marking {
   store: ObjectStore;
@@ -137,58 +123,4 @@ export async function markListedBuilds(marking: Marking): Promise<number> {
   });
   if (withDamagedBuilds.size > 0) await markEntriesOf(marking, withDamagedBuilds);
   return waitingSince;
-}
-
-/** A record that cannot be read refers to nothing, since no build can use it either. */
-async function cacheRecord<T>(store: ObjectStore, key: string, schema: z.ZodType<T>): Promise<T | undefined> {
-  const object = await store.get(key);
-  try {
-    return object && decodeRecord(schema, object.body, key);
-  } catch {
-    return undefined;
-  }
-}
-
-export async function referencesOfCache(store: ObjectStore, key: string): Promise<References & { buildId?: string }> {
-  const { layer, disk = [], snapshotId, buildId } = (await cacheRecord(store, key, CacheRecord)) ?? {};
-  const layers = [...disk, ...(layer ? [layer] : [])].map(({ id }) => id);
-  return { layers, snapshots: snapshotId === undefined ? [] : [snapshotId], buildId };
-}
-
-const isCacheMount = (key: string): boolean => key.startsWith('cache/mounts/');
-
-export const isUploadName = (key: string): boolean => key.startsWith('cache/uploads/') || isCacheMount(key);
-
-/** A cache mount counts as in use for days after a build has had it. */
-export async function uploadOf(store: ObjectStore, key: string): Promise<{ key?: string; usedAt: number }> {
-  const name = await cacheRecord(store, key, UploadName);
-  const usedAt = (Date.parse(name?.usedAt ?? '') || 0) + (isCacheMount(key) ? CACHE_MOUNT_KEPT_MS : 0);
-  return { key: name && keys.upload(name.uploadId), usedAt };
-}
-
-/**
- * A cache record is marked while all that it refers to is marked anyway. A build may use it for as long as it exists,
- * so `keep` gets the references of the others. An upload is marked if it has been asked for since `usedSince`.
- */
-export async function markCache(
-  { store, marks, signal }: Marking,
-  usedSince: number,
-  keep: (references: References) => Promise<void>,
-): Promise<void> {
-  await forEach(store.list('cache/'), signal, async (key) => {
-    if (isUploadName(key)) {
-      const upload = await uploadOf(store, key);
-      if (upload.key === undefined) return;
-      if (upload.usedAt >= usedSince) marks.add(key);
-      return marks.add(upload.key);
-    }
-    const { buildId, ...references } = await referencesOfCache(store, key);
-    const needs = [
-      ...references.layers.map(keys.layer),
-      ...references.snapshots.map(keys.manifest),
-      ...(buildId === undefined ? [] : [keys.buildPlan(buildId)]),
-    ];
-    if (needs.length > 0 && needs.every((need) => marks.has(need))) marks.add(key);
-    else await keep(references);
-  });
 }

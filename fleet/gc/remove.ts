@@ -6,10 +6,10 @@ import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { DamagedRecord, getRecord, updateRecord } from '../../store/records.ts';
 import { inParallel } from '../../util/streams.ts';
+import { isUploadName, referencesOfCache, uploadOf } from './cache.ts';
 import { Doubts } from './doubts.ts';
 import { idOf, isBuiltEntry } from './folders.ts';
 import { deleteUnheld, DELETION_MS, putHold, requireTimeToDelete } from './holds.ts';
-import { isUploadName, referencesOfCache, uploadOf } from './records.ts';
 
 /** The store has no conditional delete, so the record first says that it is about to go, and a writer waits for that. */
 async function removeTemplate(store: ObjectStore, key: string): Promise<boolean> {

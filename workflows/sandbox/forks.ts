@@ -3,7 +3,8 @@ import { CancellationScope, ParentClosePolicy, startChild } from '@temporalio/wo
 import type { SnapshotRef } from '../../domain/manifest.ts';
 import { SANDBOX_WORKFLOW } from '../../domain/names.ts';
 import { resourcesOf, type Sandbox } from '../../domain/sandbox.ts';
-import { type ForkRequest, type SandboxInput, startOptions } from './messages.ts';
+import type { ForkRequest, SandboxInput } from './messages.ts';
+import { startOptions } from './starting.ts';
 
 /** Each child's start carries the metadata twice, and one workflow task must stay within a gRPC message. */
 const FORKS_PER_TASK = 20;

@@ -12,17 +12,17 @@ import type { Occasion } from './events.ts';
 import { startForks } from './forks.ts';
 import { callPatchHook } from './hooks.ts';
 import { type Captured, type CaptureOptions, type Counters, type MachineOptions, Machines } from './machines.ts';
-import {
-  firstStart,
-  type ForkRequest,
-  type PauseRequest,
-  type ResumeRequest,
-  type RollbackRequest,
-  type SandboxInput,
-  type SnapshotRequest,
-  type SuspendRequest,
+import type {
+  ForkRequest,
+  PauseRequest,
+  ResumeRequest,
+  RollbackRequest,
+  SandboxInput,
+  SnapshotRequest,
+  SuspendRequest,
 } from './messages.ts';
 import { Recovery } from './recovery.ts';
+import { firstStart } from './starting.ts';
 import { StateMachine } from './state-machine.ts';
 
 const REMEMBERED_PAUSES = 100;

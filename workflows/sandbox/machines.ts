@@ -9,7 +9,7 @@ import type { Started } from '../../domain/transitions.ts';
 import { askHost, reasonFor } from '../calls.ts';
 import { startSomewhere } from '../placing.ts';
 import { MachineHooks } from './hooks.ts';
-import { type StartOptions, startRequestOf } from './messages.ts';
+import { type StartOptions, startRequestOf } from './starting.ts';
 
 export interface Counters {
   epoch: number;

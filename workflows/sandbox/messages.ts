@@ -1,15 +1,11 @@
-import type { SearchAttributePair } from '@temporalio/common';
 import { defineSignal, defineUpdate } from '@temporalio/workflow';
 import type { LifecycleEvent } from '../../domain/events.ts';
 import type { CaptureRequest, MachineDeath, StartRequest } from '../../domain/hosts/requests.ts';
-import type { Labels } from '../../domain/labels.ts';
 import type { Size } from '../../domain/machine.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
-import { HOST_LOST_SIGNAL, sandboxWorkflowId, SHARED_QUEUE } from '../../domain/names.ts';
+import { HOST_LOST_SIGNAL } from '../../domain/names.ts';
 import type { Egress } from '../../domain/network.ts';
 import type { Sandbox, SandboxFacts, SandboxStatus } from '../../domain/sandbox.ts';
-import { SEARCH_ATTRIBUTES } from '../../domain/search-attributes.ts';
-import { sandboxLabels } from './details.ts';
 
 /** How often a sandbox's machine has died since that step, and when it last did. */
 export interface Deaths {
@@ -120,74 +116,3 @@ export const machineDiedSignal = defineSignal<[MachineDeath]>('machineDied');
 /** From a host that has started, and finds no machine for a sandbox that is listed as running there. */
 export const machineMissingSignal = defineSignal('machineMissing');
 export const hostLostSignal = defineSignal<[{ host: string }]>(HOST_LOST_SIGNAL);
-
-const FROM_FACTS = [
-  'id',
-  'teamId',
-  'templateId',
-  'unsecured',
-  'idleSeconds',
-  'ingress',
-  'checkpoints',
-  'recordOutput',
-  'volumeMounts',
-  'kernelArguments',
-] as const;
-type FromFacts = Pick<SandboxFacts, (typeof FROM_FACTS)[number]>;
-type FromStatus = Pick<SandboxStatus, 'egress' | 'sealedParams'>;
-export type StartOptions = Omit<StartRequest, keyof FromFacts | keyof FromStatus>;
-
-export function startRequestOf(
-  facts: SandboxFacts,
-  { egress, sealedParams }: FromStatus,
-  options: StartOptions,
-): StartRequest {
-  const fixed = Object.fromEntries(FROM_FACTS.map((name) => [name, facts[name]])) as FromFacts;
-  return { ...fixed, egress, sealedParams, ...options };
-}
-
-/** What a new sandbox asks of its first host. Its API server asks the same, without waiting for the workflow. */
-export const firstStart = ({ start }: SandboxInput): Omit<StartOptions, 'epoch' | 'snapshotId'> => ({
-  purpose: 'start',
-  sealedEnv: start?.sealedEnv,
-  pooled: start?.pooled,
-  boot: start?.boot,
-});
-
-/** What Temporal shows of a sandbox without a worker. */
-export interface Visibility {
-  memo: { facts: SandboxFacts; status: SandboxStatus };
-  typedSearchAttributes: SearchAttributePair[];
-}
-
-export function visibilityOf({ facts, status, metadataHashes }: SandboxInput): Visibility {
-  const { state, template, host, parent, startedAt, metadata } = SEARCH_ATTRIBUTES;
-  const attributes: SearchAttributePair[] = [
-    { key: state, value: status.state },
-    { key: template, value: facts.templateId },
-    { key: host, value: status.host },
-    { key: startedAt, value: Date.parse(facts.startedAt) },
-  ];
-  if (facts.parent) attributes.push({ key: parent, value: facts.parent });
-  if (metadataHashes.length > 0) attributes.push({ key: metadata, value: metadataHashes });
-  return { memo: { facts, status }, typedSearchAttributes: attributes };
-}
-
-export interface SandboxStartOptions extends Visibility, Labels {
-  workflowId: string;
-  taskQueue: string;
-  args: [SandboxInput];
-  workflowIdReusePolicy: 'REJECT_DUPLICATE';
-}
-
-/** How a sandbox's workflow is started, by an API server or by the sandbox that it is forked from. */
-export function startOptions(input: SandboxInput): SandboxStartOptions {
-  return {
-    ...visibilityOf(input),
-    workflowId: sandboxWorkflowId(input.facts.id),
-    taskQueue: SHARED_QUEUE,
-    args: [{ ...input, indexed: true }],
-    workflowIdReusePolicy: 'REJECT_DUPLICATE',
-    ...sandboxLabels(input.facts),
-  };
-}

@@ -20,6 +20,7 @@ import { reasonFor } from '../calls.ts';
 import { SandboxLifecycle } from './lifecycle.ts';
 import * as messages from './messages.ts';
 import { OperationQueue } from './operation-queue.ts';
+import { visibilityOf } from './starting.ts';
 
 const REMEMBERED_REQUESTS = 32;
 const MAX_EVENTS_PER_RUN = 2_000;
@@ -259,7 +260,7 @@ export async function sandbox(input: messages.SandboxInput): Promise<SandboxEnd>
       start: undefined,
       progress: { ...counters, answered, deaths: recovery?.deaths, events: lifecycle.states.unpublishedEvents },
     };
-    return makeContinueAsNewFunc<typeof sandbox>(messages.visibilityOf(next))(next);
+    return makeContinueAsNewFunc<typeof sandbox>(visibilityOf(next))(next);
   }
 
   const finalEnd = end;

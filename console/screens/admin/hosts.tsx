@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import { z } from 'zod';
-import { NodeDetail, NodeView } from '../../../domain/fleet-api.ts';
 import type { Space } from '../../../domain/hosts/host.ts';
+import { NodeDetail, NodeView } from '../../../domain/hosts/nodes.ts';
 import { formatBytes } from '../../../util/format.ts';
 import { route } from '../../api/client.ts';
 import { useChange, useGet, usePages } from '../../api/hooks.ts';

@@ -1,6 +1,6 @@
 import type { ReactNode } from 'react';
 import { z } from 'zod';
-import { FailedSnapshot } from '../../../domain/fleet-api.ts';
+import { FailedSnapshot } from '../../../domain/durability.ts';
 import { usePages } from '../../api/hooks.ts';
 import { useTeamScope } from '../../ui/params.tsx';
 import { Card } from '../../ui/screen.tsx';

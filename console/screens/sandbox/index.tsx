@@ -1,7 +1,7 @@
 import type { UseQueryResult } from '@tanstack/react-query';
 import type { ReactNode } from 'react';
 import { Link, NavLink, useParams } from 'react-router';
-import { SandboxEvents } from '../../../domain/fleet-api.ts';
+import { SandboxEvents } from '../../../domain/history.ts';
 import { printable } from '../../../util/printable.ts';
 import { route, searchOf } from '../../api/client.ts';
 import { useGet } from '../../api/hooks.ts';

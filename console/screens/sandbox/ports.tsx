@@ -1,5 +1,5 @@
 import type { ReactNode } from 'react';
-import { OpenPorts } from '../../../domain/fleet-api.ts';
+import { OpenPorts } from '../../../domain/network.ts';
 import { route } from '../../api/client.ts';
 import { useGet } from '../../api/hooks.ts';
 import type { Summary } from '../../api/schemas.ts';

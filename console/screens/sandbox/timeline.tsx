@@ -1,6 +1,6 @@
 import type { UseQueryResult } from '@tanstack/react-query';
 import type { ReactNode } from 'react';
-import type { SandboxEvent, SandboxEvents } from '../../../domain/fleet-api.ts';
+import type { SandboxEvent, SandboxEvents } from '../../../domain/history.ts';
 import type { StepView } from '../../../domain/timeline/steps.ts';
 import { formatDuration } from '../../../util/format.ts';
 import { type Api, hasStatus, type Page, route } from '../../api/client.ts';

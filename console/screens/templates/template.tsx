@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import { Link, useParams } from 'react-router';
 import { z } from 'zod';
-import { TemplateVersion } from '../../../domain/fleet-api.ts';
+import { TemplateVersion } from '../../../domain/template.ts';
 import { formatBytes, formatDuration } from '../../../util/format.ts';
 import { hasStatus, route, searchOf } from '../../api/client.ts';
 import { PAGE_SIZE, type Paging, usePages } from '../../api/hooks.ts';

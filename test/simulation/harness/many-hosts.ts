@@ -32,7 +32,7 @@ import { rpcHandlers } from '../../../worker/rpc-handlers.ts';
 import { rpcServer } from '../../../worker/rpc.ts';
 import { listen } from '../../../worker/server.ts';
 import { serveHost } from '../../../worker/traffic/index.ts';
-import { startOptions } from '../../../workflows/sandbox/messages.ts';
+import { startOptions } from '../../../workflows/sandbox/starting.ts';
 import { times } from '../../support/size.ts';
 
 const vmm = { name: 'qemu', version: 'simulated', cpu: 'none' };
