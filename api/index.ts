@@ -1,7 +1,7 @@
 import { isIPv6 } from 'node:net';
 import { AenvError } from '../domain/errors.ts';
 import { SAMPLE_SECONDS } from '../domain/telemetry.ts';
-import { watchForOrphans } from '../fleet/orphans.ts';
+import { ORPHAN_INTERVAL_MS, searchForOrphans } from '../fleet/orphans.ts';
 import type { Relayed } from '../fleet/relay/index.ts';
 import { sampleFleet } from '../fleet/sampler.ts';
 import type { TemporalEndpoint } from '../temporal/connection.ts';
@@ -64,6 +64,10 @@ export function createApiServer(options: ServiceOptions): ApiServer {
   const cutTunnels = acceptUpgrades(server, serve);
   const stopRefreshing = fleet.keepFresh();
   const closed = new AbortController();
+  const keepDoing = (what: string, restMs: number, round: () => Promise<unknown>): void =>
+    void repeat(restMs, closed.signal, () =>
+      round().catch((err: unknown) => logger.debug({ err }, `could not ${what}`)),
+    );
 
   const urlAt = (address: string): string =>
     `${tls.identity ? 'https' : 'http'}://${isIPv6(address) ? `[${address}]` : address}:${port}`;
@@ -77,24 +81,14 @@ export function createApiServer(options: ServiceOptions): ApiServer {
     async admit() {
       await Promise.all([fleet.read(), keyring.start(), indexer.build()]);
       indexer.watch();
-      void watchForOrphans(services, closed.signal);
-      void repeat(DISPATCH_INTERVAL_MS, closed.signal, () =>
-        Promise.all([dispatchEvents(services), services.audit.flush()]).catch((err: unknown) =>
-          logger.debug({ err }, 'could not dispatch events, or complete the audit log'),
-        ),
+      keepDoing('search for orphans', ORPHAN_INTERVAL_MS, () => searchForOrphans(services));
+      keepDoing('dispatch events, or complete the audit log', DISPATCH_INTERVAL_MS, () =>
+        Promise.all([dispatchEvents(services), services.audit.flush()]),
       );
-      void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
-        services.load.sample().catch((err: unknown) => logger.debug({ err }, 'could not record the load')),
-      );
-      void repeat(SAMPLE_SECONDS * 1000, closed.signal, () =>
-        sampleFleet(services).catch((err: unknown) => logger.debug({ err }, 'could not sample the fleet')),
-      );
-      void repeat(RENEW_MS, closed.signal, () =>
-        services.quotas.tend().catch((err: unknown) => logger.debug({ err }, 'could not renew the reservations')),
-      );
-      void repeat(METER_INTERVAL_MS, closed.signal, () =>
-        measureVolumes(services).catch((err: unknown) => logger.debug({ err }, 'could not measure the volumes')),
-      );
+      keepDoing('record the load', SAMPLE_SECONDS * 1000, () => services.load.sample());
+      keepDoing('sample the fleet', SAMPLE_SECONDS * 1000, () => sampleFleet(services));
+      keepDoing('renew the reservations', RENEW_MS, () => services.quotas.tend());
+      keepDoing('measure the volumes', METER_INTERVAL_MS, () => measureVolumes(services));
       refusal = undefined;
     },
     refuse: (reason) => void (refusal = reason),

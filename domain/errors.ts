@@ -34,3 +34,6 @@ export const mayPass = (error: unknown): boolean =>
   !(error instanceof AenvError) || (error.kind === 'unavailable' && !(error instanceof FinalError));
 
 export const isErrorKind = (value: unknown): value is ErrorKind => ERROR_KINDS.some((kind) => kind === value);
+
+export const isKind = (error: unknown, ...kinds: ErrorKind[]): error is AenvError =>
+  error instanceof AenvError && kinds.includes(error.kind);

@@ -1,10 +1,10 @@
 // What Temporal knows of an export whose record says that it runs.
-import { type Client, WorkflowNotFoundError } from '@temporalio/client';
+import type { Client } from '@temporalio/client';
 import { defaultPayloadConverter } from '@temporalio/common';
 import { type Export, ExportProgress } from '../domain/exports.ts';
 import { exportWorkflowId } from '../domain/names.ts';
 import type { Exports } from '../store/exports.ts';
-import { within } from '../temporal/deadline.ts';
+import { describeIfKnown } from '../temporal/open-workflows.ts';
 
 export const EXPORT_CALL_MS = 30_000;
 /** A record is written before its workflow starts. */
@@ -14,18 +14,13 @@ export type WatchedExport = Export & { progress?: ExportProgress };
 
 /** Undefined if nothing will ever end it. */
 async function progressOf(client: Client, { id, createdAt }: Export): Promise<ExportProgress | undefined> {
-  try {
-    const handle = client.workflow.getHandle(exportWorkflowId(id));
-    const { closeTime, raw } = await within(client, EXPORT_CALL_MS, () => handle.describe());
-    if (closeTime) return undefined;
-    const heartbeat = raw.pendingActivities?.[0]?.heartbeatDetails?.payloads?.[0];
-    return (
-      ExportProgress.safeParse(heartbeat && defaultPayloadConverter.fromPayload(heartbeat)).data ?? { phase: 'waiting' }
-    );
-  } catch (error) {
-    if (!(error instanceof WorkflowNotFoundError)) throw error;
-    return Date.now() < Date.parse(createdAt) + START_WITHIN_MS ? { phase: 'waiting' } : undefined;
-  }
+  const workflow = await describeIfKnown(client, exportWorkflowId(id), EXPORT_CALL_MS);
+  if (!workflow) return Date.now() < Date.parse(createdAt) + START_WITHIN_MS ? { phase: 'waiting' } : undefined;
+  if (workflow.closeTime) return undefined;
+  const heartbeat = workflow.raw.pendingActivities?.[0]?.heartbeatDetails?.payloads?.[0];
+  return (
+    ExportProgress.safeParse(heartbeat && defaultPayloadConverter.fromPayload(heartbeat)).data ?? { phase: 'waiting' }
+  );
 }
 
 /** With its progress. It ends one whose workflow never started, timed out or was terminated. */

@@ -1,5 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { type Client, type WorkflowExecutionInfo, WorkflowNotFoundError } from '@temporalio/client';
+import type { Client, WorkflowExecutionInfo } from '@temporalio/client';
 import type { Logger } from 'pino';
 import { pruneAuditLog } from '../db/audit.ts';
 import type { Database } from '../db/database.ts';
@@ -12,8 +12,8 @@ import type { WithEvents } from '../domain/events.ts';
 import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
 import { ENDED_BY_OPERATOR, Sandbox, type SandboxFacts, type StatusChange, uidOf } from '../domain/sandbox.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
-import { within } from '../temporal/deadline.ts';
 import { failureOf } from '../temporal/failures.ts';
+import { describeIfKnown } from '../temporal/open-workflows.ts';
 import { forEach, inParallel } from '../util/streams.ts';
 import { rest } from '../util/timers.ts';
 import { isInRun, recordEvents, recordLoss, recordMemo, withOvertaken } from './event-recorder.ts';
@@ -208,16 +208,8 @@ export class Indexer {
     return forEach(this.#list(condition), this.#stopped.signal, (execution) => this.#put(execution));
   }
 
-  async #describe(id: string): Promise<Execution | undefined> {
-    const { client } = this.#options;
-    try {
-      return await within(client, DESCRIBE_TIMEOUT_MS, () =>
-        client.workflow.getHandle(sandboxWorkflowId(id)).describe(),
-      );
-    } catch (error) {
-      if (error instanceof WorkflowNotFoundError) return undefined;
-      throw error;
-    }
+  #describe(id: string): Promise<Execution | undefined> {
+    return describeIfKnown(this.#options.client, sandboxWorkflowId(id), DESCRIBE_TIMEOUT_MS);
   }
 
   /** `work` says how long to wait before its next turn. */

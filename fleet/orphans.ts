@@ -1,18 +1,15 @@
-import type { Logger } from 'pino';
 import type { Database } from '../db/database.ts';
 import { takeTurn } from '../db/meta.ts';
 import type { SandboxIndex } from '../db/sandboxes.ts';
 import { inParallel } from '../util/streams.ts';
-import { repeat } from '../util/timers.ts';
 import type { Fleet } from './index.ts';
 
-const INTERVAL_MS = 10_000;
+export const ORPHAN_INTERVAL_MS = 10_000;
 
 export interface OrphanSearchOptions {
   database: Database;
   index: SandboxIndex;
   fleet: Fleet;
-  logger: Logger;
 }
 
 /**
@@ -20,14 +17,8 @@ export interface OrphanSearchOptions {
  * servers take turns, so this costs a query and a call for each host, however many sandboxes and API servers there are.
  */
 export async function searchForOrphans({ database, index, fleet }: OrphanSearchOptions): Promise<void> {
-  if (!(await takeTurn(database, 'orphan-search', INTERVAL_MS))) return;
+  if (!(await takeTurn(database, 'orphan-search', ORPHAN_INTERVAL_MS))) return;
   await inParallel(await fleet.live(), async (host) =>
     fleet.tryCall(host, 'compareMachines', { ids: await index.runningOn(host.name) }),
-  );
-}
-
-export function watchForOrphans(options: OrphanSearchOptions, signal: AbortSignal): Promise<void> {
-  return repeat(INTERVAL_MS, signal, () =>
-    searchForOrphans(options).catch((err: unknown) => options.logger.debug({ err }, 'could not search for orphans')),
   );
 }

@@ -1,6 +1,6 @@
 import { crc32 } from 'node:zlib';
 import { LRUCache } from 'lru-cache';
-import { AenvError } from '../domain/errors.ts';
+import { AenvError, isKind } from '../domain/errors.ts';
 import type { HostRecord } from '../domain/hosts/host.ts';
 import type { CallOptions } from './channel/index.ts';
 import type { Fleet } from './index.ts';
@@ -72,7 +72,7 @@ export class VolumeHosts {
       try {
         return await attempt(host);
       } catch (error) {
-        if (!(error instanceof AenvError) || error.kind !== 'unavailable') throw error;
+        if (!isKind(error, 'unavailable')) throw error;
         this.#shunned.set(host.name, true);
         failure = error;
       }

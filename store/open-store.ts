@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { join, resolve } from 'node:path';
 import type { Settings } from '../config/settings/schema.ts';
-import { AenvError } from '../domain/errors.ts';
+import { AenvError, isKind } from '../domain/errors.ts';
 import { hasNewerFormat } from '../domain/record.ts';
 import { messageOf } from '../util/errors.ts';
 import { DirectoryStore } from './directory-store.ts';
@@ -70,7 +70,7 @@ async function openS3(url: string, options: S3ClientOptions): Promise<ObjectStor
 async function openDirectory(root: string): Promise<ObjectStore> {
   const store = new DirectoryStore(root);
   await probe(store, root).catch((error: unknown) => {
-    if (error instanceof AenvError && error.kind === 'unsupported') throw error;
+    if (isKind(error, 'unsupported')) throw error;
     const remedy = 'set AENV_STORE to a writable directory on a file system with hard links';
     throw new AenvError('failed', `The store ${root} cannot be used (${messageOf(error)}): ${remedy}.`, {
       cause: error,

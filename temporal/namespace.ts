@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { type Client, Connection, NamespaceNotFoundError } from '@temporalio/client';
 import Long from 'long';
 import type { Logger } from 'pino';
-import { AenvError } from '../domain/errors.ts';
+import { AenvError, isKind } from '../domain/errors.ts';
 import { SEARCH_ATTRIBUTES } from '../domain/search-attributes.ts';
 import { GRPC_STATUS, grpcStatusOf, type TemporalEndpoint } from './connection.ts';
 import { within } from './deadline.ts';
@@ -126,7 +126,7 @@ export async function prepareNamespace(client: Client, endpoint: TemporalEndpoin
     if (Date.now() > deadline)
       throw new AenvError('failed', `Temporal does not index ${missing[0]?.name} yet; try again.`);
     await addAttributes(client, namespace, missing).catch((error: unknown) => {
-      if (!(error instanceof AenvError && error.kind === 'not-found')) throw error;
+      if (!isKind(error, 'not-found')) throw error;
     });
   }
 }

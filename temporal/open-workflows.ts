@@ -1,17 +1,44 @@
-import { type Client, type WorkflowHandle, WorkflowNotFoundError } from '@temporalio/client';
+import {
+  type Client,
+  WorkflowExecutionAlreadyStartedError,
+  type WorkflowExecutionDescription,
+  type WorkflowHandle,
+  WorkflowNotFoundError,
+} from '@temporalio/client';
 import { within } from './deadline.ts';
 
 const TIMEOUT_MS = 10_000;
 
+/** Undefined if Temporal knows no such workflow. */
+export async function describeIfKnown(
+  client: Client,
+  workflowId: string,
+  timeoutMs: number,
+): Promise<WorkflowExecutionDescription | undefined> {
+  try {
+    return await within(client, timeoutMs, () => client.workflow.getHandle(workflowId).describe());
+  } catch (error) {
+    if (error instanceof WorkflowNotFoundError) return undefined;
+    throw error;
+  }
+}
+
 /** Whether a workflow exists and has not closed. Rejects if Temporal cannot say. */
 export async function isWorkflowOpen(client: Client, workflowId: string): Promise<boolean> {
+  const status = (await describeIfKnown(client, workflowId, TIMEOUT_MS))?.status.name;
+  return status === 'RUNNING' || status === 'CONTINUED_AS_NEW' || status === 'PAUSED';
+}
+
+/** As `within`, for a start that may have been made before. */
+export async function startUnlessStarted(
+  client: Client,
+  timeoutMs: number,
+  start: () => Promise<unknown>,
+): Promise<void> {
   try {
-    const handle = client.workflow.getHandle(workflowId);
-    const { status } = await within(client, TIMEOUT_MS, () => handle.describe());
-    return status.name === 'RUNNING' || status.name === 'CONTINUED_AS_NEW' || status.name === 'PAUSED';
+    await within(client, timeoutMs, start);
   } catch (error) {
-    if (error instanceof WorkflowNotFoundError) return false;
-    throw error;
+    if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
   }
 }
 

@@ -1,4 +1,4 @@
-import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
+import { type Client, WorkflowNotFoundError } from '@temporalio/client';
 import type { z } from 'zod';
 import type { RegistryLogin } from '../../domain/builds/docker.ts';
 import { AenvError } from '../../domain/errors.ts';
@@ -14,6 +14,7 @@ import type { ResolvedTemplate } from '../../store/catalog.ts';
 import { Exports } from '../../store/exports.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { within } from '../../temporal/deadline.ts';
+import { startUnlessStarted } from '../../temporal/open-workflows.ts';
 import type { exportSnapshot } from '../../workflows/export.ts';
 import type { TeamStorage } from '../storage.ts';
 
@@ -98,24 +99,20 @@ export class ExportService {
   /** Safe to repeat, so a request that is sent again makes up for an API server that died just before this. */
   async #run({ id, snapshotName, snapshot, image, toArchive }: Export, input: ExportInput): Promise<void> {
     const { client } = this.#options;
-    try {
-      await within(client, EXPORT_CALL_MS, () =>
-        client.workflow.start<typeof exportSnapshot>('exportSnapshot', {
-          workflowId: exportWorkflowId(id),
-          workflowIdReusePolicy: 'REJECT_DUPLICATE',
-          workflowExecutionTimeout: '1 day',
-          taskQueue: SHARED_QUEUE,
-          staticSummary: summaryOf('Export', snapshotName),
-          staticDetails: detailsOf({
-            Snapshot: snapshot.id,
-            Image: image,
-            To: toArchive ? 'an archive' : 'its registry',
-          }),
-          args: [input],
+    await startUnlessStarted(client, EXPORT_CALL_MS, () =>
+      client.workflow.start<typeof exportSnapshot>('exportSnapshot', {
+        workflowId: exportWorkflowId(id),
+        workflowIdReusePolicy: 'REJECT_DUPLICATE',
+        workflowExecutionTimeout: '1 day',
+        taskQueue: SHARED_QUEUE,
+        staticSummary: summaryOf('Export', snapshotName),
+        staticDetails: detailsOf({
+          Snapshot: snapshot.id,
+          Image: image,
+          To: toArchive ? 'an archive' : 'its registry',
         }),
-      );
-    } catch (error) {
-      if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
-    }
+        args: [input],
+      }),
+    );
   }
 }

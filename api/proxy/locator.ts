@@ -1,5 +1,5 @@
 import { DatabaseOutage } from '../../db/database.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import type { HostRecord } from '../../domain/hosts/host.ts';
 import { CLIENT_STATE, type Sandbox, type SandboxStatus } from '../../domain/sandbox.ts';
 import { hostUnreachable } from '../../fleet/channel/index.ts';
@@ -14,8 +14,6 @@ import type { Signers } from './signers.ts';
 /** Within the 60 s after which the SDKs give up. */
 const SETTLE_TIMEOUT_MS = 45_000;
 const VERDICT_TIMEOUT_MS = 2_000;
-
-const isNotFound = (error: unknown): boolean => error instanceof AenvError && error.kind === 'not-found';
 
 export interface Located {
   id: string;
@@ -92,7 +90,7 @@ export class Locator {
     if (!sandbox?.facts.checkpoints || CLIENT_STATE[sandbox.status.state] !== 'running') return false;
     return sandboxes.settled(id, VERDICT_TIMEOUT_MS).then(
       ({ state }) => CLIENT_STATE[state] === 'running',
-      (error: unknown) => !isNotFound(failureOf(error)),
+      (error: unknown) => !isKind(failureOf(error), 'not-found'),
     );
   }
 
@@ -123,7 +121,7 @@ export class Locator {
       return await this.#locationOf({ facts, status: await update });
     } catch (error) {
       const failure = failureOf(error);
-      if (isNotFound(failure)) return undefined;
+      if (isKind(failure, 'not-found')) return undefined;
       throw failure;
     }
   }

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { isKind } from '../../domain/errors.ts';
 import { KillCount, ListedTeam, type Team, TeamChange, TeamName, TeamView } from '../../domain/teams.ts';
 import { inParallel } from '../../util/streams.ts';
 import { type Route, route } from '../http/route.ts';
@@ -53,7 +53,7 @@ export function adminTeamRoutes(services: Services): Route[] {
         const outcomes = await inParallel(open, ({ facts }) =>
           sandboxes.kill(facts.id, caller.key).then(
             () => 'killed',
-            (error: unknown) => (error instanceof AenvError && error.kind === 'not-found' ? 'gone' : 'failed'),
+            (error: unknown) => (isKind(error, 'not-found') ? 'gone' : 'failed'),
           ),
         );
         const count = (wanted: string): number => outcomes.filter((outcome) => outcome === wanted).length;

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { featuresOf } from '../../domain/hosts/placement.ts';
 import { derivedId, randomId } from '../../domain/ids.ts';
 import type { SnapshotRef } from '../../domain/manifest.ts';
@@ -66,7 +66,7 @@ async function idOfKey(
 async function requireChance(services: Services, team: Team, key: string | undefined): Promise<void> {
   if (team.quotas.maxSandboxes === undefined) return services.database.ping();
   await services.quotas.requireAnyRoom(team).catch(async (error: unknown) => {
-    const isFull = error instanceof AenvError && error.kind === 'exhausted';
+    const isFull = isKind(error, 'exhausted');
     if (!isFull || key === undefined || !(await idOfKey(services, team, key)).exists) throw error;
   });
 }

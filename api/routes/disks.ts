@@ -14,7 +14,7 @@ import { parse } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Recorded } from '../sandboxes/timeline.ts';
 import type { Services } from '../services.ts';
-import { paged } from './paging.ts';
+import { paged, pageToken } from './paging.ts';
 
 /** A host may first have to fetch the layers, and let a copy of the guest flush its cache. */
 const INSPECTION_TIMEOUT_MS = 600_000;
@@ -35,9 +35,7 @@ const FileParams = z.object({ step: StepNumber });
 const FileQuery = z.object({ path: AbsolutePath });
 const FolderQuery = FileQuery.extend({
   step: StepNumber.optional().describe('By default now, or the last checkpoint of a sandbox that has ended'),
-  nextToken: z
-    .string()
-    .regex(/^\d{1,9}$/, 'must come from the X-Next-Token of an earlier page')
+  nextToken: pageToken(/^\d{1,9}$/)
     .transform(Number)
     .optional(),
 });

@@ -1,4 +1,4 @@
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { CLIENT_STATE, DEFAULT_TIMEOUT_SECONDS } from '../../domain/sandbox.ts';
 import type { Caller } from '../../domain/teams.ts';
 import { failureOf } from '../../temporal/failures.ts';
@@ -38,11 +38,7 @@ export function lifecycleRoutes({ sandboxes, storage, views }: Services): Route[
       return await sandboxes.resume(id, { timeoutSeconds, memory: memory ?? undefined, size, key });
     } catch (error) {
       const failure = failureOf(error);
-      if (
-        failure instanceof AenvError &&
-        failure.kind === 'conflict' &&
-        (await sandboxes.find(id))?.status.unresponsive
-      ) {
+      if (isKind(failure, 'conflict') && (await sandboxes.find(id))?.status.unresponsive) {
         throw new CodedError('conflict', 'sandbox_snapshot_guest_agent_unresponsive', failure.message);
       }
       throw error;

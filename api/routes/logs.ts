@@ -1,7 +1,7 @@
 import { z } from 'zod';
 import type { SandboxEvent, SandboxEvents } from '../../domain/history.ts';
 import { isAskedFor } from '../../domain/sandbox.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { isKind } from '../../domain/errors.ts';
 import { SandboxLogEntry } from '../../domain/telemetry.ts';
 import type { Step } from '../../domain/timeline/steps.ts';
 import { type Route, route } from '../http/route.ts';
@@ -80,7 +80,7 @@ export function logRoutes({ client, timeline }: Services): Route[] {
 
   async function logOf(id: string): Promise<SandboxLogEntry[]> {
     const life = await sandboxEvents(client, id, undefined).catch((error: unknown) => {
-      if (!(error instanceof AenvError && error.kind === 'not-found')) throw error;
+      if (!isKind(error, 'not-found')) throw error;
     });
     const commands = await commandsOf(id);
     if (!life && !commands) throw sandboxNotFound(id);

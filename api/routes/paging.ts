@@ -3,12 +3,12 @@ import { z } from 'zod';
 
 export const MAX_PAGE = 100;
 
+export const pageToken = (form: RegExp): z.ZodString =>
+  z.string().regex(form, 'must come from the X-Next-Token of an earlier page');
+
 export const Paging = z.object({
   limit: z.coerce.number().int().min(1).max(MAX_PAGE).default(MAX_PAGE),
-  nextToken: z
-    .string()
-    .regex(/^[a-z0-9]{20}$/, 'must come from the X-Next-Token of an earlier page')
-    .optional(),
+  nextToken: pageToken(/^[a-z0-9]{20}$/).optional(),
 });
 
 /** A query's list, with commas between its items or with its name repeated. */

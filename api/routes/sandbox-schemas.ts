@@ -9,7 +9,7 @@ import { SizeFields } from '../templates/schemas.ts';
 import { ExtraBootArgs } from './extension.ts';
 import { withEveryKey } from './maps.ts';
 import { NetworkBody } from './network.ts';
-import { CommaList, Paging, Time } from './paging.ts';
+import { CommaList, pageToken, Paging, Time } from './paging.ts';
 import { MountsBody } from './volume-mounts.ts';
 
 /** E2B's default on the routes from before `/v2`. */
@@ -149,9 +149,7 @@ export const ListQuery = Paging.extend({
   startedAfter: Time.optional(),
   startedBefore: Time.optional(),
   order: z.enum(['asc', 'desc']).default('desc'),
-  nextToken: z
-    .string()
-    .regex(/^\d{1,15}-[a-z0-9]{20}$/, 'must come from the X-Next-Token of an earlier page')
+  nextToken: pageToken(/^\d{1,15}-[a-z0-9]{20}$/)
     .transform((token) => ({ time: parseInt(token), id: token.slice(-20) }))
     .optional(),
 });

@@ -6,7 +6,7 @@ import { CodedError } from '../http/errors.ts';
 import { type Route, route } from '../http/route.ts';
 import type { Services } from '../services.ts';
 import { withEveryKey } from './maps.ts';
-import { paged, Paging } from './paging.ts';
+import { paged, pageToken, Paging } from './paging.ts';
 import { IdempotencyHeaders } from './sandbox-schemas.ts';
 
 const UpdateBody = z.object({
@@ -24,10 +24,7 @@ const GetQuery = z.object({ includePlaceholder: z.stringbool('must be true or fa
 
 /** A page goes on after the name that the last one ended with. */
 const ListQuery = Paging.extend({
-  nextToken: z
-    .string()
-    .regex(/^[a-z0-9_-]{1,128}$/, 'must come from the X-Next-Token of an earlier page')
-    .optional(),
+  nextToken: pageToken(/^[a-z0-9_-]{1,128}$/).optional(),
 });
 
 const shown = (secret: SecretView, withPlaceholder: boolean): SecretView =>

@@ -10,13 +10,14 @@ import type { SnapshotRef } from '../../domain/manifest.ts';
 import { isId, SnapshotId } from '../../domain/names.ts';
 import { DEFAULT_TIMEOUT_SECONDS, resourcesOf, TimeoutSeconds } from '../../domain/sandbox.ts';
 import { DEFAULT_TAG, Fallback, parseTemplateReference, type TagEntry, type Template } from '../../domain/template.ts';
-import { isOfKind, type ResolvedTemplate, type TemplateKind } from '../../store/catalog.ts';
+import { isOfKind, type TemplateKind } from '../../store/catalog.ts';
 import { snapshotUpdate } from '../../workflows/sandbox/messages.ts';
 import { reachesAllTeams } from '../http/access.ts';
 import { type Route, route } from '../http/route.ts';
 import { ttlFor } from '../sandboxes/quotas.ts';
 import type { Services } from '../services.ts';
 import { deleteVersions, resolveSnapshot, snapshotNotFound, tellFallback } from '../templates/find.ts';
+import { TaggedName } from '../templates/schemas.ts';
 import type { TeamCatalog } from '../templates/team-catalog.ts';
 import { paged, Paging } from './paging.ts';
 import { KeepsMemory } from './sandbox-schemas.ts';
@@ -24,13 +25,7 @@ import { Connection } from './sandbox-views.ts';
 
 const PARALLEL_READS = 16;
 
-export const TemplateName = z.string().transform((text, context) => {
-  const reference = parseTemplateReference(text);
-  if (!reference) context.addIssue('must be [namespace/]name[:tag], of letters, digits, "-" and "_"');
-  return reference ?? z.NEVER;
-});
-
-const SnapshotBody = z.object({ name: TemplateName.nullish(), memory: KeepsMemory });
+const SnapshotBody = z.object({ name: TaggedName.nullish(), memory: KeepsMemory });
 const SnapshotQuery = Paging.extend({ sandboxID: z.string().optional(), name: z.string().optional() });
 
 const RollbackBody = z.object({ snapshotID: z.string().min(1).max(512), timeout: TimeoutSeconds.nullish() });
@@ -80,14 +75,11 @@ const versionsIn = (template: Template | undefined, kind: TemplateKind, onlyTag?
 export function snapshotRoutes(services: Services): Route[] {
   const { catalog, catalogOf, database, durable, sandboxes, storage, timeline, views } = services;
 
-  const resolve = (visible: TeamCatalog, text: string): Promise<ResolvedTemplate> =>
-    resolveSnapshot(timeline, visible, text);
-
-  /** That of one of the team's sandboxes, or else of what `resolve` finds. */
+  /** That of one of the team's sandboxes, or else of what `resolveSnapshot` finds. */
   async function snapshotToPersist(visible: TeamCatalog, id: string): Promise<SnapshotRef> {
     const sandbox = await sandboxes.find(id);
     if (sandbox && visible.owns(sandbox.facts)) return sandbox.status.snapshot;
-    const { template, build } = await resolve(visible, id);
+    const { template, build } = await resolveSnapshot(timeline, visible, id);
     if (!visible.owns(template)) visible.requireChangeable(template);
     return build.snapshot;
   }
@@ -184,7 +176,10 @@ export function snapshotRoutes(services: Services): Route[] {
       'POST /sandboxes/{id}/rollback',
       { summary: 'Return a sandbox to a snapshot', body: RollbackBody, answer: Connection },
       async ({ params, body: { snapshotID: name, timeout }, caller, res }) => {
-        const [sandbox, found] = await Promise.all([sandboxes.get(params.id), resolve(catalogOf(caller), name)]);
+        const [sandbox, found] = await Promise.all([
+          sandboxes.get(params.id),
+          resolveSnapshot(timeline, catalogOf(caller), name),
+        ]);
         const { snapshot, resources } = found.build;
         tellFallback(res, found);
         if (!isDeepStrictEqual(resources, resourcesOf(sandbox))) {

@@ -6,15 +6,13 @@ import { type Route, route } from '../http/route.ts';
 import { sandboxNotFound } from '../sandboxes/reads.ts';
 import type { Recorded } from '../sandboxes/timeline.ts';
 import type { Services } from '../services.ts';
-import { paged, Paging } from './paging.ts';
+import { paged, pageToken, Paging } from './paging.ts';
 import { RunRecord } from './sandbox-views.ts';
 
 const DAY_MS = 86_400_000;
 
 const StepsQuery = Paging.extend({
-  nextToken: z
-    .string()
-    .regex(/^[1-9]\d{0,8}$/, 'must come from the X-Next-Token of an earlier page')
+  nextToken: pageToken(/^[1-9]\d{0,8}$/)
     .transform(Number)
     .optional()
     .describe("The number of the page's first step"),

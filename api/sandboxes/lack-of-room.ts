@@ -1,4 +1,4 @@
-import { AenvError } from '../../domain/errors.ts';
+import { isKind } from '../../domain/errors.ts';
 import { grpcStatusOf } from '../../temporal/connection.ts';
 import { failureOf } from '../../temporal/failures.ts';
 
@@ -7,6 +7,5 @@ import { failureOf } from '../../temporal/failures.ts';
  * When it is Temporal that is too busy, the work may be under way.
  */
 export function isLackOfRoom(error: unknown): boolean {
-  const failure = failureOf(error);
-  return failure instanceof AenvError && failure.kind === 'exhausted' && grpcStatusOf(error) === undefined;
+  return isKind(failureOf(error), 'exhausted') && grpcStatusOf(error) === undefined;
 }

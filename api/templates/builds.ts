@@ -1,5 +1,5 @@
 import { randomUUID } from 'node:crypto';
-import { type Client, WorkflowExecutionAlreadyStartedError, WorkflowNotFoundError } from '@temporalio/client';
+import { type Client, WorkflowNotFoundError } from '@temporalio/client';
 import { LRUCache } from 'lru-cache';
 import type { Admission } from '../../domain/builds/admissions.ts';
 import type { BuildSecrets } from '../../domain/builds/mounts.ts';
@@ -32,7 +32,7 @@ import type { ObjectStore } from '../../store/object-store.ts';
 import { DamagedRecord } from '../../store/records.ts';
 import { Uploads } from '../../store/uploads.ts';
 import { within } from '../../temporal/deadline.ts';
-import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
+import { isWorkflowOpen, startUnlessStarted } from '../../temporal/open-workflows.ts';
 import { messageOf } from '../../util/errors.ts';
 import type { buildTemplate } from '../../workflows/build/workflow.ts';
 import type { Keyring } from '../http/keyring.ts';
@@ -142,19 +142,15 @@ export class BuildService {
       throw new AenvError('conflict', `Build ${buildId} was started with other steps; request a new one.`);
     }
     if (secrets) await this.records.saveSecrets(buildId, secrets);
-    try {
-      await within(this.#client, CALL_TIMEOUT_MS, () =>
-        this.#client.workflow.start<typeof buildTemplate>('buildTemplate', {
-          workflowId: buildWorkflowId(buildId),
-          workflowIdReusePolicy: 'REJECT_DUPLICATE',
-          taskQueue: SHARED_QUEUE,
-          ...buildLabels(record, stages),
-          args: [{ buildId, templateId, host, stages, drives: outlineDrives(plan), size, vmm }],
-        }),
-      );
-    } catch (error) {
-      if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
-    }
+    await startUnlessStarted(this.#client, CALL_TIMEOUT_MS, () =>
+      this.#client.workflow.start<typeof buildTemplate>('buildTemplate', {
+        workflowId: buildWorkflowId(buildId),
+        workflowIdReusePolicy: 'REJECT_DUPLICATE',
+        taskQueue: SHARED_QUEUE,
+        ...buildLabels(record, stages),
+        args: [{ buildId, templateId, host, stages, drives: outlineDrives(plan), size, vmm }],
+      }),
+    );
     await this.records.update(buildId, { status: 'building' });
   }
 

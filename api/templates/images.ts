@@ -4,7 +4,7 @@ import type { SealedImage } from '../../activities/images.ts';
 import type { InspectedImage } from '../../domain/builds/docker.ts';
 import type { BuildSize } from '../../domain/builds/record.ts';
 import { type CreateDrives, EMPTY_IMAGE } from '../../domain/drives.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { derivedId } from '../../domain/ids.ts';
 import type { RegistryCredentials } from '../../domain/images/credentials.ts';
 import { type Digest, ImageConfig } from '../../domain/images/image.ts';
@@ -153,7 +153,7 @@ export class ImageTemplates {
         await this.#cache.saveImage(image, found, teamId);
       return found.digest;
     } catch (error) {
-      if (known && error instanceof AenvError && error.kind === 'failed') return known.digest;
+      if (known && isKind(error, 'failed')) return known.digest;
       throw error;
     }
   }

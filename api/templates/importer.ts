@@ -6,7 +6,7 @@ import { z } from 'zod';
 import { RegistryLogin } from '../../domain/builds/docker.ts';
 import type { ImportInput, ImportProgress } from '../../domain/builds/import.ts';
 import type { BuildSize } from '../../domain/builds/record.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { isKind } from '../../domain/errors.ts';
 import { pullNamesOfImage } from '../../domain/images/pull-names.ts';
 import { parseImageReference } from '../../domain/images/reference.ts';
 import type { ClusterSecret } from '../../domain/secrets.ts';
@@ -50,9 +50,7 @@ const repositoryOf = (image: string): string => parseImageReference(image).repos
 
 /** A full fleet or an outage would otherwise fail the rest of the list within seconds. */
 function isPassing(error: unknown): boolean {
-  const failure = failureOf(error);
-  const mayPass = failure instanceof AenvError && (failure.kind === 'exhausted' || failure.kind === 'unavailable');
-  return mayPass && !(error instanceof WorkflowFailedError);
+  return isKind(failureOf(error), 'exhausted', 'unavailable') && !(error instanceof WorkflowFailedError);
 }
 
 async function pullOne(

@@ -9,7 +9,7 @@ import {
 import { AenvError } from '../../domain/errors.ts';
 import { MEMORY_STEP_MIB, Resources } from '../../domain/machine.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
-import { CommaList, Paging } from '../routes/paging.ts';
+import { CommaList, pageToken, Paging } from '../routes/paging.ts';
 
 const MAX_TAGS = 100;
 const MAX_LOG_PAGE = 1000;
@@ -44,7 +44,7 @@ export function templateSizeOf({ maxCpuCount, maxMemoryMB, ...fields }: z.infer<
 }
 
 /** `tag` is absent unless the text has one. */
-const Name = z.string().transform((text, context) => {
+export const TaggedName = z.string().transform((text, context) => {
   const reference = parseTemplateReference(text);
   if (!reference) context.addIssue('must be [namespace/]name[:tag], of letters, digits, "-" and "_"');
   return reference ? { name: reference.name, tag: text.includes(':') ? reference.tag : undefined } : z.NEVER;
@@ -60,8 +60,8 @@ const Tags = z
   .max(MAX_TAGS);
 
 export const BuildRequest = TemplateSizeFields.extend({
-  name: Name.nullish(),
-  alias: Name.nullish(),
+  name: TaggedName.nullish(),
+  alias: TaggedName.nullish(),
   tags: Tags.nullish(),
   public: z.boolean().nullish().describe('If true, the template is marked as public when the build succeeds'),
   minFreeDiskMb: DiskMiB.min(0).nullish(),
@@ -69,7 +69,7 @@ export const BuildRequest = TemplateSizeFields.extend({
     .object({
       source: z.string().max(4096).describe("The image's full reference, or the archive's path"),
       otherNames: z
-        .array(Name)
+        .array(TaggedName)
         .max(8)
         .optional()
         .describe(
@@ -79,8 +79,8 @@ export const BuildRequest = TemplateSizeFields.extend({
     .optional(),
 });
 
-export const AssignTags = z.object({ target: Name, tags: Tags.min(1) });
-export const RemoveTags = z.object({ name: Name, tags: Tags.min(1) });
+export const AssignTags = z.object({ target: TaggedName, tags: Tags.min(1) });
+export const RemoveTags = z.object({ name: TaggedName, tags: Tags.min(1) });
 export const UpdateTemplate = z.object({ public: z.boolean().nullish() });
 
 export const Count = z.coerce.number().int().min(0);
@@ -107,10 +107,7 @@ export const TagGroupsQuery = z.object({
 export const UnpagedList = Paging.extend({ limit: Count.min(1).max(1000).default(1000) });
 
 export const BuildsQuery = Paging.extend({
-  nextToken: z
-    .string()
-    .regex(/^\d{14}-[0-9a-f-]{36}$/, 'must come from the X-Next-Token of an earlier page')
-    .optional(),
+  nextToken: pageToken(/^\d{14}-[0-9a-f-]{36}$/).optional(),
 });
 
 export const FilteredBuildsQuery = BuildsQuery.extend({

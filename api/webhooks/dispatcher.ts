@@ -1,4 +1,4 @@
-import { type Client, WorkflowExecutionAlreadyStartedError } from '@temporalio/client';
+import type { Client } from '@temporalio/client';
 import type { Logger } from 'pino';
 import type { Database } from '../../db/database.ts';
 import { claimEvents, markDispatched } from '../../db/events.ts';
@@ -8,8 +8,8 @@ import { detailsOf, summaryOf } from '../../domain/labels.ts';
 import { DELIVERY_WORKFLOW, deliveryWorkflowId, WEBHOOK_QUEUE } from '../../domain/names.ts';
 import type { Delivery, Webhook } from '../../domain/webhooks.ts';
 import type { Webhooks } from '../../store/webhooks.ts';
-import { within } from '../../temporal/deadline.ts';
 import { failureOf } from '../../temporal/failures.ts';
+import { startUnlessStarted } from '../../temporal/open-workflows.ts';
 import { inParallel } from '../../util/streams.ts';
 
 export const DISPATCH_INTERVAL_MS = 1_000;
@@ -29,22 +29,18 @@ const wants = ({ enabled, events, createdAt }: Webhook, { type, timestamp }: Fee
 
 async function start(client: Client, delivery: Delivery): Promise<void> {
   const { webhookId, event } = delivery;
-  try {
-    await within(client, START_TIMEOUT_MS, () =>
-      client.workflow.start(DELIVERY_WORKFLOW, {
-        workflowId: deliveryWorkflowId(webhookId, event.id),
-        workflowIdReusePolicy: 'REJECT_DUPLICATE',
-        taskQueue: WEBHOOK_QUEUE,
-        // Once the last team with a webhook is removed, nothing may poll that queue again.
-        workflowExecutionTimeout: EVENT_KEEP_MS,
-        args: [delivery],
-        staticSummary: summaryOf('Deliver', event.type),
-        staticDetails: detailsOf({ Sandbox: event.sandbox_id, Team: event.sandbox_team_id, Webhook: webhookId }),
-      }),
-    );
-  } catch (error) {
-    if (!(error instanceof WorkflowExecutionAlreadyStartedError)) throw error;
-  }
+  await startUnlessStarted(client, START_TIMEOUT_MS, () =>
+    client.workflow.start(DELIVERY_WORKFLOW, {
+      workflowId: deliveryWorkflowId(webhookId, event.id),
+      workflowIdReusePolicy: 'REJECT_DUPLICATE',
+      taskQueue: WEBHOOK_QUEUE,
+      // Once the last team with a webhook is removed, nothing may poll that queue again.
+      workflowExecutionTimeout: EVENT_KEEP_MS,
+      args: [delivery],
+      staticSummary: summaryOf('Deliver', event.type),
+      staticDetails: detailsOf({ Sandbox: event.sandbox_id, Team: event.sandbox_team_id, Webhook: webhookId }),
+    }),
+  );
 }
 
 /** The registrations are read after the events, so they have every change that was answered before those. */

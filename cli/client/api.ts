@@ -3,10 +3,10 @@ import { text } from 'node:stream/consumers';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { z } from 'zod';
 import { VERSION, VERSION_HEADER } from '../../config/version.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { FALLBACK_HEADER } from '../../domain/template.ts';
 import type { Credentials } from './credentials.ts';
-import { isBroken, isKind, parseAnswer, send } from './http.ts';
+import { isBroken, parseAnswer, send } from './http.ts';
 import { note } from './output.ts';
 
 const POLL_MS = 250;

@@ -11,9 +11,13 @@ export const ARCHIVE_SUFFIX = /\.(tar|tar\.gz|tgz)$/;
 const TRANSPORT = /^(oci|oci-archive|docker-archive):(?=[./])/;
 
 /** A file called `ubuntu` must not stand in for that image, so a path has to look like one. */
+export const looksLikePath = (text: string): boolean =>
+  /^[./]/.test(text) || (ARCHIVE_SUFFIX.test(text) && !text.includes(':'));
+
+/** Undefined if the text names an image in a registry. */
 export async function localPath(text: string): Promise<string | undefined> {
   const path = text.replace(TRANSPORT, '');
-  if (/^[./]/.test(path) || (ARCHIVE_SUFFIX.test(path) && !path.includes(':'))) return path;
+  if (looksLikePath(path)) return path;
   const isLayout = await stat(join(path, 'oci-layout')).catch(() => undefined);
   return isLayout && path;
 }

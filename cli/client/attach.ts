@@ -3,9 +3,8 @@ import { spawnSync } from 'node:child_process';
 import { once } from 'node:events';
 import { PassThrough, pipeline } from 'node:stream';
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import type { Guest } from './guest.ts';
-import { isKind } from './http.ts';
 import { note } from './output.ts';
 import { onStop, statusOf, type StopSignal } from './scratch.ts';
 

@@ -1,7 +1,7 @@
 import { createInterface } from 'node:readline';
 import { Writable } from 'node:stream';
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { Api } from './api.ts';
 import {
   type Credentials,
@@ -12,7 +12,6 @@ import {
   parseServerUrl,
   storeCredentials,
 } from './credentials.ts';
-import { isKind } from './http.ts';
 import { note } from './output.ts';
 import { statusOf } from './scratch.ts';
 

@@ -12,6 +12,7 @@ import { syncPath } from '../../store/files.ts';
 import { unlessMissing } from '../../util/errors.ts';
 import { formatBytes } from '../../util/format.ts';
 import { type Api, poll, route } from './api.ts';
+import { looksLikePath } from './archives.ts';
 import { isBroken } from './http.ts';
 import { withTemplate } from './ids.ts';
 import { loginsFor } from './logins.ts';
@@ -35,10 +36,6 @@ const partOf = (bytes: number, total: number): string => `${formatBytes(bytes)} 
 
 const describe = ({ phase, bytes = 0, totalBytes }: ExportProgress): string =>
   PHASES[phase] + (totalBytes === undefined ? '' : ` ${partOf(bytes, totalBytes)}`);
-
-/** As `aenv pull` tells the two apart. */
-const isPath = (text: string): boolean =>
-  /^[./]/.test(text) || (/\.(tar|tar\.gz|tgz)$/.test(text) && !text.includes(':'));
 
 const nameInArchive = (path: string): string =>
   `localhost/${
@@ -142,7 +139,7 @@ export async function start(
   destination: string,
   options: WatchOptions & { tag?: string; detach?: boolean },
 ): Promise<void> {
-  const path = isPath(destination) ? destination : undefined;
+  const path = looksLikePath(destination) ? destination : undefined;
   if (path === undefined && options.tag !== undefined) throw new AenvError('invalid', '--tag is only for an archive.');
   const image = path === undefined ? destination : (options.tag ?? nameInArchive(path));
   parseImageReference(image);

@@ -2,10 +2,10 @@
 import type { IncomingMessage } from 'node:http';
 import { text } from 'node:stream/consumers';
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { ENVD_PORT } from '../../domain/guest.ts';
 import { type Api, route } from './api.ts';
-import { type HttpRequest, isBroken, isKind, parseAnswer, send } from './http.ts';
+import { type HttpRequest, isBroken, parseAnswer, send } from './http.ts';
 import { sandboxId } from './ids.ts';
 
 const HEADER_BYTES = 5;

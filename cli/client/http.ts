@@ -33,9 +33,6 @@ export interface HttpRequest {
   onAnswer?: (response: IncomingMessage) => void;
 }
 
-export const isKind = (error: unknown, ...kinds: ErrorKind[]): error is AenvError =>
-  error instanceof AenvError && kinds.includes(error.kind);
-
 export const isBroken = (error: unknown): boolean =>
   hasCode(error, 'ECONNRESET', 'EPIPE', 'ERR_STREAM_PREMATURE_CLOSE');
 

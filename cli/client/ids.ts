@@ -1,10 +1,9 @@
 // A unique prefix stands for an id.
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { isId } from '../../domain/names.ts';
 import { parseCheckpointName } from '../../domain/timeline/checkpoints.ts';
 import type { Api } from './api.ts';
-import { isKind } from './http.ts';
 
 /** Templates also have names, and a short mistyped one must not pick a template by chance. */
 const TEMPLATE_PREFIX = /^[a-z0-9]{4,19}$/;

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { SandboxEvents } from '../../domain/history.ts';
 import { TeamView } from '../../domain/teams.ts';
 import { messageOf } from '../../util/errors.ts';
@@ -7,7 +7,6 @@ import { formatDuration } from '../../util/format.ts';
 import { type Api, route, unlessNotFound } from './api.ts';
 import { waitUntilDurable } from './durability.ts';
 import { Connection } from './guest.ts';
-import { isKind } from './http.ts';
 import { sandboxId, sandboxIdEvenIfEnded, withTemplate } from './ids.ts';
 import {
   type Columns,

@@ -1,11 +1,10 @@
 // `start`, `connect` and `exec`.
 import { DOCKER_HELPER } from '../../domain/docker-template.ts';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { type Api, route } from './api.ts';
 import { runInTerminal, runPiped } from './attach.ts';
 import type { DriveOptions } from './drives.ts';
 import { Connection, Guest } from './guest.ts';
-import { isKind } from './http.ts';
 import { withTemplate } from './ids.ts';
 import { note, print } from './output.ts';
 import { withProgress } from './progress.ts';

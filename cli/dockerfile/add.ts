@@ -9,7 +9,7 @@ import { buffer } from 'node:stream/consumers';
 import { pipeline } from 'node:stream/promises';
 import { createGunzip, createZstdDecompress } from 'node:zlib';
 import { execa } from 'execa';
-import { AenvError } from '../../domain/errors.ts';
+import { AenvError, isKind } from '../../domain/errors.ts';
 import { hasCode, messageOf } from '../../util/errors.ts';
 import type { Match } from './context.ts';
 import { invalid } from './parse.ts';
@@ -46,7 +46,7 @@ async function startsAsTar(chunks: Chunks): Promise<boolean> {
   try {
     for await (const chunk of chunks) if ((head = Buffer.concat([head, chunk])).length >= TAR_BLOCK) break;
   } catch (error) {
-    if (error instanceof AenvError && error.kind === 'unsupported') throw error;
+    if (isKind(error, 'unsupported')) throw error;
   }
   return head.toString('latin1', 257, 262) === 'ustar';
 }

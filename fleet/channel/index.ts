@@ -38,9 +38,13 @@ export interface CallOptions {
   timeoutMs?: number;
 }
 
-function errorOf(status: number | undefined, body: string): Error {
-  const { kind, message } = RpcFailure.parse(JSON.parse(body));
-  return kind ? new AenvError(kind, message) : new Error(`${String(status)}: ${message}`);
+/** Resolves at the headers of a response that is no failure. */
+async function responseTo(outgoing: ClientRequest, signal: AbortSignal): Promise<IncomingMessage> {
+  // Without the signal, a request that has no connection yet would not fail until it gets one.
+  const [incoming] = (await once(outgoing, 'response', { signal })) as [IncomingMessage];
+  if (incoming.statusCode === 200) return incoming;
+  const { kind, message } = RpcFailure.parse(JSON.parse(await text(incoming)));
+  throw kind ? new AenvError(kind, message) : new Error(`${String(incoming.statusCode)}: ${message}`);
 }
 
 const failureOf = (host: HostRecord, error: unknown): AenvError =>
@@ -82,8 +86,7 @@ export class Channel {
   ): Promise<RpcResponse<M>> {
     const { response, staysOpen }: MethodSpec = HOST_RPC[method];
     try {
-      const incoming = await this.#post(host, RPC_PATH + method, request, options);
-      if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
+      const incoming = await this.#post(host, method, request, options);
       return response.parse(JSON.parse(await (staysOpen ? firstLine(incoming) : text(incoming)))) as RpcResponse<M>;
     } catch (error) {
       throw failureOf(host, error);
@@ -98,8 +101,7 @@ export class Channel {
     signal: AbortSignal,
   ): Promise<{ size: number; content: Readable }> {
     try {
-      const incoming = await this.#post(host, RPC_PATH + method, request, { signal, timeoutMs: Infinity });
-      if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
+      const incoming = await this.#post(host, method, request, { signal, timeoutMs: Infinity });
       return { size: Number(incoming.headers['content-length']), content: incoming };
     } catch (error) {
       throw failureOf(host, error);
@@ -127,8 +129,7 @@ export class Channel {
     outgoing.on('error', () => undefined).flushHeaders();
     content.pipe(outgoing);
     try {
-      const [incoming] = (await once(outgoing, 'response', { signal })) as [IncomingMessage];
-      if (incoming.statusCode !== 200) throw errorOf(incoming.statusCode, await text(incoming));
+      const incoming = await responseTo(outgoing, signal);
       return response.parse(JSON.parse(await text(incoming))) as RpcResponse<M>;
     } catch (error) {
       content.unpipe(outgoing);
@@ -147,21 +148,20 @@ export class Channel {
     for (const host of this.#agents.keys()) this.disconnect(host);
   }
 
-  /** Resolves at the response's headers. */
-  async #post(
+  #post(
     host: HostRecord,
-    path: string,
+    method: RpcMethod,
     body: unknown,
     { signal, timeoutMs = CALL_TIMEOUT_MS }: CallOptions,
   ): Promise<IncomingMessage> {
     const headers = { 'content-type': 'application/json' };
     const deadline = timeoutMs < Infinity ? AbortSignal.timeout(timeoutMs) : undefined;
     const limit = AbortSignal.any([deadline, signal].filter((each) => each !== undefined));
-    const outgoing = this.request(host, { method: 'POST', path, headers, signal: limit }).on('error', () => undefined);
-    outgoing.end(JSON.stringify(body));
-    // A request that has no connection yet would not fail until it gets one.
-    const [incoming] = (await once(outgoing, 'response', { signal: limit })) as [IncomingMessage];
-    return incoming;
+    const outgoing = this.request(host, { method: 'POST', path: RPC_PATH + method, headers, signal: limit }).on(
+      'error',
+      () => undefined,
+    );
+    return responseTo(outgoing.end(JSON.stringify(body)), limit);
   }
 
   #agentOf(host: string): ConnectionPool {

@@ -1,5 +1,5 @@
 // What open workflows keep.
-import { type Client, type WorkflowExecutionDescription, WorkflowNotFoundError } from '@temporalio/client';
+import type { Client, WorkflowExecutionDescription } from '@temporalio/client';
 import { defaultPayloadConverter } from '@temporalio/common';
 import { z } from 'zod';
 import { Layer } from '../../domain/layer.ts';
@@ -8,7 +8,7 @@ import { buildWorkflowId, PERSIST_WORKFLOW, persistWorkflowId, SANDBOX_WORKFLOW 
 import { StoredPlan } from '../../store/builds.ts';
 import { keys } from '../../store/keys.ts';
 import { within } from '../../temporal/deadline.ts';
-import { isWorkflowOpen } from '../../temporal/open-workflows.ts';
+import { describeIfKnown, isWorkflowOpen } from '../../temporal/open-workflows.ts';
 import { forEach, inParallel } from '../../util/streams.ts';
 import { idOf } from './folders.ts';
 import { type Marking, readBuild } from './records.ts';
@@ -105,12 +105,7 @@ export async function markBuilds(marking: WorkflowMarking): Promise<Set<string>>
 
 /** Unlike a listing, this is never out of date. Undefined means that the workflow is not open. */
 export async function currentSnapshotOf(client: Client, workflowId: string): Promise<string | undefined> {
-  try {
-    const handle = client.workflow.getHandle(workflowId);
-    const sandbox = await within(client, CALL_TIMEOUT_MS, () => handle.describe());
-    return !sandbox.closeTime || sandbox.status.name === 'CONTINUED_AS_NEW' ? snapshotIn(sandbox) : undefined;
-  } catch (error) {
-    if (error instanceof WorkflowNotFoundError) return undefined;
-    throw error;
-  }
+  const sandbox = await describeIfKnown(client, workflowId, CALL_TIMEOUT_MS);
+  const isOpen = sandbox && (!sandbox.closeTime || sandbox.status.name === 'CONTINUED_AS_NEW');
+  return isOpen ? snapshotIn(sandbox) : undefined;
 }

@@ -89,7 +89,7 @@ test('one API server tells each host what runs there, and the host asks Temporal
     logger,
   });
   const { fleet, calls } = fleetOf(2, (name, { ids }) => (name === 'host-0' ? reclaimer.compare(ids) : null));
-  await Promise.all(times(3, () => searchForOrphans({ database, index, fleet, logger })));
+  await Promise.all(times(3, () => searchForOrphans({ database, index, fleet })));
   expect(calls.map(({ request }) => request.ids.length).sort()).toEqual([1, 20]);
   expect([asked, ended]).toEqual([[terminated, starting], [terminated]]);
 });
