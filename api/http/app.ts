@@ -8,11 +8,10 @@ import { isLackOfRoom } from '../sandboxes/lack-of-room.ts';
 import type { Services } from '../services.ts';
 import { requireVolumeToken } from '../volumes/tokens.ts';
 import { requireKey, requirePermission, scopedCaller } from './access.ts';
-import { isAudited } from './audit.ts';
 import { readBody } from './body.ts';
 import { sendError, sendVolumeError } from './errors.ts';
 import { observeCalls } from './metrics.ts';
-import { type Around, type Handlers, type Route, routerOf } from './route.ts';
+import { type Handlers, type Route, routerOf } from './route.ts';
 
 const tellVersion: RequestHandler = (_req, res, next) => {
   res.set(VERSION_HEADER, VERSION);
@@ -33,8 +32,8 @@ export function createApp(services: Services): Express {
       const caller = res.locals.caller as Caller;
       if (declared.open) return declared.serve(req, res, () => Promise.resolve(caller));
       requirePermission(services, declared, caller);
-      const around: Around | undefined = isAudited(declared) ? (...call) => audit.around(declared, ...call) : undefined;
-      return declared.serve(req, res, () => scopedCaller(services, declared, caller, req), around);
+      const scope = (): Promise<Caller> => scopedCaller(services, declared, caller, req);
+      return declared.serve(req, res, scope, (...call) => audit.around(declared, ...call));
     };
   const onVolumeError: ErrorRequestHandler = (error, _req, res, _next) => sendVolumeError(res, error, logger);
   const withVolumeToken = (declared: Route): Handlers => [

@@ -15,8 +15,6 @@ const ID_FIELD = /^id$|ID$/;
 
 type Action = Pick<Route, 'method' | 'path'>;
 
-export const isAudited = ({ method, admin, audited }: Route): boolean => method !== 'get' && Boolean(admin ?? audited);
-
 const fieldsOf = (value: unknown): [string, unknown][] =>
   typeof value === 'object' && value !== null ? Object.entries(value) : [];
 

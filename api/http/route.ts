@@ -23,8 +23,8 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   volumeToken?: true;
   /** It needs the root key. With `fleet` any key will do while there are no teams. */
   admin?: true | 'fleet';
-  /** It goes into the audit log, as does every change that needs the root key. */
-  audited?: true;
+  /** It goes into the audit log, or those calls do whose bodies pass this test. So does every change that needs the root key. */
+  audited?: true | ((body: NoInfer<Body>) => boolean);
   /** For path parameters that are not just any text. */
   params?: z.ZodObject;
   query?: z.ZodObject & z.ZodType<Query>;
@@ -55,19 +55,20 @@ export interface Call<Param extends string = string, Query = unknown, Headers = 
   res: Response;
 }
 
-/** Runs a call's handler, and may do more before the answer is sent. */
-export type Around = <Answer>(call: Call, handle: () => Promise<Answer>) => Promise<Answer>;
+/** Runs a call's handler, and records the call before its answer is sent. */
+export type Audit = <Answer>(call: Call, handle: () => Promise<Answer>) => Promise<Answer>;
 
-export interface Route extends Contract {
+export interface Route extends Omit<Contract, 'audited'> {
   method: Lowercase<Method>;
   path: string;
   /** It refuses a field that it does not know. */
   strict: boolean;
   /** `scope` is asked once the request has parsed, so a bad one says nothing of whose sandbox it names. */
-  serve: (req: Request, res: Response, scope: () => Promise<Caller>, around?: Around) => Promise<void>;
+  serve: (req: Request, res: Response, scope: () => Promise<Caller>, audit?: Audit) => Promise<void>;
 }
 
-export const statusesOf = ({ status, answer }: Contract): number[] => [status ?? (answer ? 200 : 204)].flat();
+export const statusesOf = ({ status, answer }: Pick<Contract, 'status' | 'answer'>): number[] =>
+  [status ?? (answer ? 200 : 204)].flat();
 
 const NO_FIELDS = z.object({});
 
@@ -87,13 +88,17 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
   handle: (call: Call<ParamsOf<Name>, Query, Headers, Body>) => Promise<NoInfer<Answer>>,
 ): Route[] {
   const [status = 200] = statusesOf(contract);
+  const { admin, audited } = contract;
+  const isAudited = (body: Body): boolean => admin !== undefined || audited === true || audited?.(body) === true;
   const all: RouteName[] = Array.isArray(names) ? names : [names];
   return all.map((name) => {
+    const [verb = '', path = ''] = name.split(' ');
+    const method = verb.toLowerCase() as Route['method'];
     const strict = !isE2bRoute(name);
     const taken = (schema: z.ZodType = NO_FIELDS): z.ZodType => (strict ? closed(schema) : schema);
     const [query, body] = [taken(contract.query), taken(contract.body)];
 
-    async function serve(req: Request, res: Response, scope: () => Promise<Caller>, around?: Around): Promise<void> {
+    async function serve(req: Request, res: Response, scope: () => Promise<Caller>, audit?: Audit): Promise<void> {
       if (contract.params) parse(contract.params, req.params);
       const call = {
         params: req.params as Record<ParamsOf<Name>, string>,
@@ -104,15 +109,15 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
         req,
         res: res.status(status),
       };
-      const answer = await (around ? around(call, () => handle(call)) : handle(call));
+      const answer = await (audit && method !== 'get' && isAudited(call.body)
+        ? audit(call, () => handle(call))
+        : handle(call));
       if (res.headersSent) return; // The handler has streamed its answer.
       if (!contract.answer) res.end();
       else if (contract.answerType) res.type(contract.answerType).send(answer);
       else res.json(answer);
     }
 
-    const [verb = '', path = ''] = name.split(' ');
-    const method = verb.toLowerCase() as Route['method'];
     return { ...contract, body: contract.body && body, method, path, strict, serve };
   });
 }

@@ -7,7 +7,7 @@ import { isId } from '../../domain/names.ts';
 import { ownerOf } from '../../domain/teams.ts';
 import { DEFAULT_TAG } from '../../domain/template.ts';
 import { parse } from '../http/errors.ts';
-import { type Call, type Route, route } from '../http/route.ts';
+import { type Route, route } from '../http/route.ts';
 import { atLeast, pageOfLog } from '../routes/log-pages.ts';
 import type { Services } from '../services.ts';
 import { StartBody, workOf } from './plans.ts';
@@ -39,7 +39,7 @@ interface BuildParams {
 }
 
 /** Requesting, starting and watching a build. */
-export function buildRoutes({ audit, builds, images, catalog, catalogOf, secret, storage }: Services): Route[] {
+export function buildRoutes({ builds, images, catalog, catalogOf, secret, storage }: Services): Route[] {
   /** Of another team's public template it finds only the versions, as the catalog has them. */
   async function findBuild(visible: TeamCatalog, { id, buildId }: BuildParams): Promise<BuildRecord> {
     const record = z.uuid().safeParse(buildId).success ? await builds.records.get(buildId) : undefined;
@@ -92,35 +92,28 @@ export function buildRoutes({ audit, builds, images, catalog, catalogOf, secret,
     });
   }
 
-  async function answerRequest({
-    body,
-    caller,
-  }: Call<never, unknown, unknown, z.infer<typeof BuildRequest>>): Promise<z.infer<typeof Requested>> {
-    const visible = catalogOf(caller);
-    const reference = body.name ?? body.alias;
-    if (!reference) throw new AenvError('invalid', 'name: is required');
-    const size = { ...templateSizeOf(body), minFreeMiB: body.minFreeDiskMb ?? undefined };
-    await builds.requireRoom(caller.team, size);
-    const record = await request(visible, reference, body, size);
-    const { id, templateId, tags } = record;
-    const isPublic = (await catalog.get(templateId))?.public ?? false;
-    return { templateID: templateId, buildID: id, public: isPublic, tags, ...namesOf(visible, record) };
-  }
-
   return [
     route(
       'POST /v3/templates',
       {
         summary: 'Request a build, which then waits for its steps',
+        // Such a build changes its template's public mark.
+        audited: (body) => body.public === true,
         body: BuildRequest,
         status: 202,
         answer: Requested,
       },
-      // Such a build changes its template's public mark.
-      (call) =>
-        call.body.public
-          ? audit.around({ method: 'post', path: '/v3/templates' }, call, () => answerRequest(call))
-          : answerRequest(call),
+      async ({ body, caller }) => {
+        const visible = catalogOf(caller);
+        const reference = body.name ?? body.alias;
+        if (!reference) throw new AenvError('invalid', 'name: is required');
+        const size = { ...templateSizeOf(body), minFreeMiB: body.minFreeDiskMb ?? undefined };
+        await builds.requireRoom(caller.team, size);
+        const record = await request(visible, reference, body, size);
+        const { id, templateId, tags } = record;
+        const isPublic = (await catalog.get(templateId))?.public ?? false;
+        return { templateID: templateId, buildID: id, public: isPublic, tags, ...namesOf(visible, record) };
+      },
     ),
 
     route(
