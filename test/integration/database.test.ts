@@ -3,25 +3,17 @@ import { mkdirSync, readdirSync, statSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { execa } from 'execa';
 import { sql } from 'kysely';
-import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import { Database, sqlitePath } from '../../db/database.ts';
 import { bindFleet, getMeta, setMeta } from '../../db/meta.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
-import { TestPostgres } from '../support/postgres.ts';
+import { withEngines } from '../support/engines.ts';
 import { folderWith } from '../support/setup.ts';
 import { POSTGRES_PASSWORD } from '../support/toolchain.ts';
 
 const UNAVAILABLE = { kind: 'unavailable', message: expect.stringContaining('database') };
 
-let postgres;
-beforeAll(async () => void (postgres = await TestPostgres.start()));
-afterAll(() => postgres?.destroy());
-
-/** The settings of a new, empty database. */
-const ENGINES = {
-  SQLite: async () => ({ home: await folderWith() }),
-  PostgreSQL: async () => ({ home: '/nonexistent', databaseUrl: await postgres.createDatabase() }),
-};
+const { ENGINES, postgres } = withEngines();
 
 async function opened(settings) {
   const database = await Database.open(settings);
@@ -132,7 +124,7 @@ describe('only PostgreSQL', () => {
   });
 
   test('a wrong password is reported, and not shown', async () => {
-    const databaseUrl = postgres.url.replace(POSTGRES_PASSWORD, 'not-the-password');
+    const databaseUrl = postgres().url.replace(POSTGRES_PASSWORD, 'not-the-password');
     const { message } = await Database.open({ home: '', databaseUrl }).catch((error) => error);
     expect(message).toMatch(/password authentication failed.*check AENV_DATABASE_URL/);
     expect(message).not.toContain('not-the-password');
@@ -144,10 +136,10 @@ describe('only PostgreSQL', () => {
   ])('after a %s every call fails, and after a %s they work', async ([fault, repair]) => {
     const database = await opened(await ENGINES.PostgreSQL());
     await database.ping();
-    await postgres[fault]();
+    await postgres()[fault]();
     const writes = Array.from({ length: 40 }, (_, n) => database.transaction((db) => setMeta(db, `key${n}`, '')));
     const outcomes = await Promise.allSettled(writes);
-    await postgres[repair]();
+    await postgres()[repair]();
     expect(outcomes).toMatchObject(writes.map(() => ({ reason: UNAVAILABLE })));
     await expect.poll(() => database.ping().then(() => true)).toBe(true);
     // One that was still waiting for a connection is never sent.

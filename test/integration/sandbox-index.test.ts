@@ -1,5 +1,5 @@
 // One contract for both engines.
-import { afterAll, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { Database } from '../../db/database.ts';
 import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
 import { LoadHistory } from '../../db/load.ts';
@@ -9,17 +9,9 @@ import { randomId } from '../../domain/ids.ts';
 import { Random } from '../chaos/random.ts';
 import { takeTurn } from '../../db/meta.ts';
 import { addCrowd, crowdId, RARE_TEMPLATE, USUAL_TEMPLATE } from '../support/crowd.ts';
-import { TestPostgres } from '../support/postgres.ts';
-import { folderWith } from '../support/setup.ts';
+import { withEngines } from '../support/engines.ts';
 
-let postgres;
-beforeAll(async () => void (postgres = await TestPostgres.start()));
-afterAll(() => postgres?.destroy());
-
-const ENGINES = {
-  SQLite: async () => ({ home: await folderWith() }),
-  PostgreSQL: async () => ({ home: '/nonexistent', databaseUrl: await postgres.createDatabase() }),
-};
+const { ENGINES } = withEngines();
 
 const T0 = Date.parse('2030-01-01T00:00:00Z');
 const TEMPLATES = [randomId(), randomId()];

@@ -1,20 +1,16 @@
-import { afterAll, beforeAll, describe, expect, onTestFinished, test } from 'vitest';
+import { describe, expect, onTestFinished, test } from 'vitest';
 import { Database } from '../../db/database.ts';
 import { PLATFORM, StoredObjects } from '../../db/stored-objects.ts';
-import { TestPostgres } from '../support/postgres.ts';
-import { folderWith } from '../support/setup.ts';
+import { withEngines } from '../support/engines.ts';
 
 const GIB = 2 ** 30;
 const object = (key, more) => ({ key, bytes: 3 * GIB, templateId: 'first', ...more });
 
-let postgres;
-beforeAll(async () => void (postgres = await TestPostgres.start()));
-afterAll(() => postgres?.destroy());
+const { ENGINES } = withEngines();
 
-describe.for(['SQLite', 'PostgreSQL'])('%s', (engine) => {
+describe.for(Object.keys(ENGINES))('%s', (engine) => {
   async function empty() {
-    const databaseUrl = engine === 'SQLite' ? undefined : await postgres.createDatabase();
-    const database = await Database.open({ home: await folderWith(), databaseUrl });
+    const database = await Database.open(await ENGINES[engine]());
     onTestFinished(() => database.close());
     return new StoredObjects(database);
   }

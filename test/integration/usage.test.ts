@@ -1,6 +1,6 @@
 // Usage, the event feed, webhooks' attempts and the audit log: one contract for both engines.
 import { randomUUID } from 'node:crypto';
-import { afterAll, beforeAll, describe, expect, onTestFinished, test, vi } from 'vitest';
+import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { listAuditEntries, pruneAuditLog, putAuditEntry } from '../../db/audit.ts';
 import { Database } from '../../db/database.ts';
 import { claimEvents, listEvents, markDispatched, pruneEvents } from '../../db/events.ts';
@@ -13,17 +13,9 @@ import { uidOf } from '../../domain/sandbox.ts';
 import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
 import { recordEvents, recordLoss, recordMemo } from '../../fleet/event-recorder.ts';
 import { Indexer } from '../../fleet/indexer.ts';
-import { TestPostgres } from '../support/postgres.ts';
-import { folderWith } from '../support/setup.ts';
+import { withEngines } from '../support/engines.ts';
 
-let postgres;
-beforeAll(async () => void (postgres = await TestPostgres.start()));
-afterAll(() => postgres?.destroy());
-
-const ENGINES = {
-  SQLite: async () => ({ home: await folderWith() }),
-  PostgreSQL: async () => ({ home: '/nonexistent', databaseUrl: await postgres.createDatabase() }),
-};
+const { ENGINES } = withEngines();
 
 const T0 = Date.parse('2030-01-01T00:00:00Z');
 const ms = (hour) => T0 + hour * 3_600_000;
