@@ -5,7 +5,7 @@ import { z } from 'zod';
 import { VERSION, VERSION_HEADER } from '../../config/version.ts';
 import { AenvError, isKind } from '../../domain/errors.ts';
 import { FALLBACK_HEADER } from '../../domain/template.ts';
-import type { Credentials } from './credentials.ts';
+import { type Credentials, findCredentials } from './credentials.ts';
 import { isBroken, parseAnswer, send } from './http.ts';
 import { note } from './output.ts';
 
@@ -52,6 +52,11 @@ export class Api {
       'content-type': 'application/json',
       ...(team && { 'x-team-id': encodeURIComponent(team) }),
     };
+  }
+
+  /** With the server, the key and the team that the environment or `aenv auth` has chosen. */
+  static async of(env: NodeJS.ProcessEnv): Promise<Api> {
+    return new Api(await findCredentials(env), env.AENV_TEAM);
   }
 
   async get<T>(path: string, schema: z.ZodType<T>): Promise<T> {

@@ -13,7 +13,6 @@ import type { SetupOptions } from '../../host/setup/step.ts';
 import { unlessMissing } from '../../util/errors.ts';
 import { Api } from '../client/api.ts';
 import { checkName, submit, type SubmitOptions } from '../client/builds.ts';
-import { findCredentials } from '../client/credentials.ts';
 import { note } from '../client/output.ts';
 import { withProgress } from '../client/progress.ts';
 import { withScratch } from '../client/scratch.ts';
@@ -86,7 +85,7 @@ export async function buildAssembled(
 ): Promise<void> {
   if (save !== undefined) return saveImage(ensureLayers, resolve(save));
   checkName(options.name);
-  const api = new Api(await findCredentials(process.env));
+  const api = await Api.of(process.env);
   // Every team's SDK and CLI find the operator's by its bare name. Another team's is for that team alone.
   const [team] = await api.get('/teams', Teams);
   const submission = { ...options, public: team?.name === DEFAULT_TEAM_NAME || undefined };

@@ -7,15 +7,8 @@ import { wholeNumber } from '../resources.ts';
 export const calling =
   <Name extends string>(load: () => Promise<Record<Name, (api: Api, ...args: never[]) => Promise<void>>>, name: Name) =>
   async (...args: unknown[]): Promise<void> => {
-    const [module, { Api }, { findCredentials }] = await Promise.all([
-      load(),
-      import('../api.ts'),
-      import('../credentials.ts'),
-    ]);
-    await module[name](
-      new Api(await findCredentials(process.env), process.env.AENV_TEAM),
-      ...(args.slice(0, -1) as never[]),
-    );
+    const [module, { Api }] = await Promise.all([load(), import('../api.ts')]);
+    await module[name](await Api.of(process.env), ...(args.slice(0, -1) as never[]));
   };
 
 export const output = (): Option =>
