@@ -59,9 +59,12 @@ async function find(visible: TeamCatalog, text: string): Promise<{ template?: Te
   return { template: reference && (await visible.find(reference.name)), tag: reference?.tag };
 }
 
-async function requirePrivateName(visible: TeamCatalog, name: string): Promise<void> {
+/** The template that a snapshot of that name goes into. As for a build, the name may be a template's id. */
+async function placeFor(visible: TeamCatalog, name: string | undefined): Promise<Pick<Template, 'id' | 'name'>> {
+  if (name === undefined) return { id: randomId() };
   const existing = await visible.findForSaving(name);
-  if (!existing || !visible.isShared(existing)) return;
+  if (!existing) return { id: visible.idOf(name), name: visible.localName(name) };
+  if (!visible.isShared(existing)) return existing;
   const why = "and a snapshot holds its sandbox's memory and variables";
   throw new AenvError('conflict', `Other teams can start ${name}, ${why}; give the snapshot another name.`);
 }
@@ -110,8 +113,7 @@ export function snapshotRoutes(services: Services): Route[] {
       async ({ params, body, caller, res }) => {
         const visible = catalogOf(caller);
         const { name: given, tag = DEFAULT_TAG } = body.name ?? {};
-        if (given !== undefined) await requirePrivateName(visible, given);
-        const [templateId, name] = given === undefined ? [randomId()] : [visible.idOf(given), visible.localName(given)];
+        const { id: templateId, name } = await placeFor(visible, given);
         const request = { templateId, name, tag, buildId: randomUUID(), memory: body.memory ?? undefined };
         await Promise.all([database.ping(), storage.requireRoom(caller.team)]);
         res.locals.unsafeToRetry = true;
