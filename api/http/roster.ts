@@ -1,8 +1,7 @@
 // The keys and their teams as one value, and the changes to it.
-import { KeysRecord, type KeyView, type StoredKey } from '../../domain/api-keys.ts';
+import type { KeysRecord, KeyView, StoredKey } from '../../domain/api-keys.ts';
 import { AenvError } from '../../domain/errors.ts';
 import { DEFAULT_TEAM, ownerOf, owns, Quotas, type Team, type TeamChange, teamIdOf } from '../../domain/teams.ts';
-import { keys } from '../../store/keys.ts';
 
 const MAX_KEYS = 1_000;
 const MAX_TEAMS = 1_000;

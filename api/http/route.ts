@@ -23,7 +23,7 @@ export interface Contract<Query = unknown, Headers = unknown, Body = unknown, An
   volumeToken?: true;
   /** It needs the root key. With `fleet` any key will do while there are no teams. */
   admin?: true | 'fleet';
-  /** It goes into the audit log, or those calls do whose bodies pass this test. So does every change that needs the root key. */
+  /** Its calls go into the audit log: all, or those whose body passes a test. An `admin` route's changes always do. */
   audited?: true | ((body: NoInfer<Body>) => boolean);
   /** For path parameters that are not just any text. */
   params?: z.ZodObject;
@@ -109,9 +109,8 @@ export function route<Name extends RouteName, Query, Headers, Body, Answer = voi
         req,
         res: res.status(status),
       };
-      const answer = await (audit && method !== 'get' && isAudited(call.body)
-        ? audit(call, () => handle(call))
-        : handle(call));
+      const isRecorded = audit && method !== 'get' && isAudited(call.body);
+      const answer = await (isRecorded ? audit(call, () => handle(call)) : handle(call));
       if (res.headersSent) return; // The handler has streamed its answer.
       if (!contract.answer) res.end();
       else if (contract.answerType) res.type(contract.answerType).send(answer);

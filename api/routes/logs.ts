@@ -1,7 +1,7 @@
 import { z } from 'zod';
-import type { SandboxEvent, SandboxEvents } from '../../domain/history.ts';
 import { isAskedFor } from '../../domain/sandbox.ts';
 import { isKind } from '../../domain/errors.ts';
+import type { SandboxEvent, SandboxEvents } from '../../domain/history.ts';
 import { SandboxLogEntry } from '../../domain/telemetry.ts';
 import type { Step } from '../../domain/timeline/steps.ts';
 import { type Route, route } from '../http/route.ts';

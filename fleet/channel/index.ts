@@ -157,11 +157,9 @@ export class Channel {
     const headers = { 'content-type': 'application/json' };
     const deadline = timeoutMs < Infinity ? AbortSignal.timeout(timeoutMs) : undefined;
     const limit = AbortSignal.any([deadline, signal].filter((each) => each !== undefined));
-    const outgoing = this.request(host, { method: 'POST', path: RPC_PATH + method, headers, signal: limit }).on(
-      'error',
-      () => undefined,
-    );
-    return responseTo(outgoing.end(JSON.stringify(body)), limit);
+    const outgoing = this.request(host, { method: 'POST', path: RPC_PATH + method, headers, signal: limit });
+    outgoing.on('error', () => undefined).end(JSON.stringify(body));
+    return responseTo(outgoing, limit);
   }
 
   #agentOf(host: string): ConnectionPool {
