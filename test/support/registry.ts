@@ -94,6 +94,8 @@ function forward(
 ): void {
   const { method, url: path, headers } = from;
   const upstream = request({ socketPath, method, path, headers }, (answer) => {
+    // Its client has hung up, as a cancelled export does, and `pipeline` would throw.
+    if (to.destroyed) return void answer.destroy();
     const status = answer.statusCode ?? 502;
     const manifest = /^\/v2\/(.+)\/manifests\/(.+)$/.exec(path ?? '');
     if (manifest && status === 200) manifestRequests.push([method, ...manifest.slice(1)].join(' '));
