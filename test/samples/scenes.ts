@@ -11,22 +11,14 @@ import {
 } from '../../domain/names.ts';
 import { startReceiver } from '../support/receiver.ts';
 import { eventually } from '../support/server.ts';
+import { call, idOf, LONG, SMALL, untilDurable } from './calls.ts';
 
 export const SAMPLE_ENV = { GREETING: 'hello' };
 export const RECEIVER = '127.0.0.2';
-const LONG = { timeoutMs: 600_000 };
-const SMALL = { cpuCount: 1, memoryMB: 256 };
 /** Far more than fill a run. */
 const MAX_UPDATES = 1_000;
 
-const idOf = ({ sandboxId }) => sandboxWorkflowId(sandboxId);
 const untilState = (sandbox, state) => eventually(async () => (await sandbox.getInfo()).state === state);
-
-async function call(server, method, path, body) {
-  const answer = await server.api(method, path, body);
-  if (answer.status >= 300) throw new Error(`${method} ${path}: ${JSON.stringify(answer.body)}`);
-  return answer.body;
-}
 
 /** `whileBuilding` is called while the build's plan is in the store. `context` holds `note.txt`. */
 export async function builds(server, context, whileBuilding) {
@@ -49,7 +41,7 @@ export async function wholeLife(server, whileRunning) {
   const sandbox = await Sandbox.create({ ...LONG, envs: SAMPLE_ENV, metadata: { purpose: 'sample' } });
   const [path, workflow] = [`/sandboxes/${sandbox.sandboxId}`, server.workflow(sandbox.sandboxId)];
   const { snapshotId } = await sandbox.createSnapshot({ name: 'saved' });
-  await eventually(async () => (await call(server, 'GET', '/snapshots/saved')).durability === 'durable');
+  await untilDurable(server, 'saved');
   await whileRunning(sandbox);
 
   await sandbox.setTimeout(LONG.timeoutMs);
