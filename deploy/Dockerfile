@@ -1,4 +1,4 @@
-# Build it at the top of the repository: docker build --file deploy/Dockerfile --tag aenv:0.1.0 .
+# Build it at the top of the repository: docker build --file deploy/Dockerfile --tag aenv:0.2.0 .
 FROM node:24.16.0-bookworm-slim AS package
 WORKDIR /source
 COPY . .

@@ -15,7 +15,7 @@ x-fleet: &fleet
   TEMPORAL_NAMESPACE: aenv
 
 x-aenv: &aenv
-  image: aenv:0.1.0
+  image: aenv:0.2.0
   pull_policy: never
   restart: unless-stopped
   depends_on:
@@ -104,7 +104,7 @@ services:
     volumes: ['s3:/data']
 
   bucket:
-    image: aenv:0.1.0
+    image: aenv:0.2.0
     build: { context: ../.., dockerfile: deploy/Dockerfile }
     pull_policy: build
     entrypoint: [sh, /create-bucket.sh, 'http://s3:8333/aenv']

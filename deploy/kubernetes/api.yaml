@@ -20,7 +20,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: api
-          image: aenv:0.1.0
+          image: aenv:0.2.0
           args: [api]
           envFrom:
             - configMapRef: { name: aenv }

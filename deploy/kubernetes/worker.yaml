@@ -20,7 +20,7 @@ spec:
       containers:
         # It has no liveness probe and no memory limit, since either could end every sandbox of the node at once.
         - name: worker
-          image: aenv:0.1.0
+          image: aenv:0.2.0
           args: [worker]
           envFrom:
             - configMapRef: { name: aenv }
