@@ -195,11 +195,6 @@ export class AgentClient {
     await ask(this.#open, { sync: { dropCaches: true } }, Nothing, signal);
   }
 
-  /** Grows the root file system to the size of its disk. Safe to repeat. */
-  async growDisk(signal?: AbortSignal): Promise<void> {
-    await ask(this.#open, { growDisk: {} }, Nothing, signal);
-  }
-
   /** Mounts a booted machine's drive, or one of its folders. `drive` is its place among the machine's drives. */
   async mountDrive(mountDrive: { drive: number; path: string; subPath?: string }, signal?: AbortSignal): Promise<void> {
     await ask(this.#open, { mountDrive }, Nothing, signal);

@@ -21,7 +21,7 @@ export function bareImageTests(rig: EnvdRig): void {
     await writeFile(join(root, 'etc/profile'), 'export PATH=/bin\n');
     await execa('mke2fs', ['-t', 'ext4', '-b', '4096', '-d', root, image, '32M'], { env: { PATH: searchPath() } });
     await execa(join(tools.nativeDir, 'aenv-blockd'), ['import', image, blocks.layerPath(id), id]);
-    rig.serve(await rig.machines.boot({ memoryMiB: MEMORY_MIB, disk: { layers: [{ id }], bytes: 256 * MIB } }));
+    rig.serve(await rig.machines.boot({ memoryMiB: MEMORY_MIB, disk: { layers: [{ id }], bytes: 32 * MIB } }));
   });
   beforeEach(() => {
     rig.sandbox.user = 'root';
@@ -45,13 +45,5 @@ export function bareImageTests(rig: EnvdRig): void {
     const terminal = await rig.sdk.pty.create({ cols: 80, rows: 24, onData: () => undefined });
     await rig.sdk.pty.sendInput(terminal.pid, Buffer.from('exit 4\n'));
     await expect(terminal.wait()).rejects.toMatchObject({ exitCode: 4 });
-  });
-
-  test('the file system grows to its disk', async () => {
-    const { agent } = rig.guest;
-    expect((await agent.metrics()).diskTotal).toBeLessThan(32 * MIB);
-    await agent.growDisk();
-    await agent.growDisk();
-    expect((await agent.metrics()).diskTotal).toBeGreaterThan(200 * MIB);
   });
 }

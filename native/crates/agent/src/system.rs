@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::{self, File};
-use std::io::{Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,7 +19,6 @@ const RNDADDENTROPY: u64 = 0x4008_5203;
 const RNDRESEEDCRNG: u64 = 0x5207;
 const FIFREEZE: u64 = 0xc004_5877;
 const FITHAW: u64 = 0xc004_5878;
-const EXT4_IOC_RESIZE_FS: u64 = 0x4008_6610;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -169,16 +167,4 @@ impl SyncDisk {
         })
         .await
     }
-}
-
-/// Grows the root file system to the size of its disk.
-pub async fn grow_disk() -> Result<Reply> {
-    blocking(|| {
-        let root = File::open("/")?;
-        let blocks = File::open("/dev/vda")?.seek(SeekFrom::End(0))? / rustix::fs::fstatvfs(&root)?.f_bsize;
-        // SAFETY: the request reads one 64-bit count.
-        check(unsafe { libc::ioctl(root.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) }).doing("grow", "/")?;
-        empty_reply()
-    })
-    .await
 }
