@@ -430,6 +430,18 @@ describe('the quota of builds', () => {
     await root.api('PATCH', '/admin/teams/importing', { quotas: { maxBuilds: 1 } });
     await expect.poll(progress).toMatchObject({ failures: [{ message: expect.stringContaining('private address') }] });
   });
+
+  test("keeps a team's imports from taking the API servers' room for activities", async () => {
+    const [team, { image }] = [await addTeam(root, 'flooding', { quotas: { maxBuilds: 0 } }), await privateRegistry()];
+    const start = async (at) => (await team.api('POST', '/imports', { images: [`${image}${at}`] })).body.importID;
+    const ids = await Promise.all(times(10, start));
+    const all = () => Promise.all(ids.map(async (id) => (await team.api('GET', `/imports/${id}`)).body));
+    const count = async (why) => (await all()).filter(({ waitingFor }) => waitingFor?.includes(why)).length;
+    await expect.poll(async () => (await all()).every(({ waitingFor }) => waitingFor)).toBe(true);
+    expect(await count('Other imports')).toBeGreaterThanOrEqual(2);
+    await root.api('PATCH', '/admin/teams/flooding', { quotas: { maxBuilds: null } });
+    await expect.poll(async () => (await all()).every(({ state }) => state === 'finished')).toBe(true);
+  });
 });
 
 test("a machine that alone is over the team's CPUs or memory is refused", async () => {
