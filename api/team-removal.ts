@@ -42,12 +42,14 @@ export async function removeTeam(services: Services, team: Team): Promise<void> 
   // Its clients may still be at work, so it is closed on every API server and looked at again.
   await keyring.changeTeam(team.id, { quotas: { maxSandboxes: 0, maxBuilds: 0, maxStoredBytes: 0 } });
   await sleep(2 * REFRESH_MS);
-  await volumes.records.abandonAll(team.id);
-  await requireEmpty(services, team).catch(async (error: unknown) => {
+  try {
+    await volumes.records.abandonAll(team.id);
+    await requireEmpty(services, team);
+  } catch (error) {
     const { maxSandboxes = null, maxBuilds = null, maxStoredBytes = null } = team.quotas;
     await keyring.changeTeam(team.id, { quotas: { maxSandboxes, maxBuilds, maxStoredBytes } });
     throw error;
-  });
+  }
   await Promise.all([
     secrets.deleteAll(team.id),
     webhooks.removeTeam(team.id),
