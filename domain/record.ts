@@ -3,10 +3,12 @@ import { AenvError } from './errors.ts';
 
 /** The version of a stored record. A release reads its own and all older ones. */
 export const FORMAT = 1 as const;
-/** That of a record with attached drives, which an older release would drop from it. */
+/** That of a record with attached drives, which release 0.1.0 would drop from it. */
 export const DRIVES_FORMAT = 2 as const;
-export const NEWEST_FORMAT = DRIVES_FORMAT;
-export const Format = z.literal([FORMAT, DRIVES_FORMAT]);
+/** That of keys with teams or limited rights. Release 0.1.0 would let each of them do everything. */
+export const TEAMS_FORMAT = 2 as const;
+export const NEWEST_FORMAT = 2 as const;
+export const Format = z.literal([FORMAT, NEWEST_FORMAT]);
 export type Format = z.infer<typeof Format>;
 
 const Versioned = z.object({ format: z.int() });

@@ -6,12 +6,14 @@ import { AenvError } from '../../domain/errors.ts';
 import { FORMAT } from '../../domain/record.ts';
 import { type ClusterSecret, secretsMatch } from '../../domain/secrets.ts';
 import { type Caller, DEFAULT_TEAM_ID, type Team, type TeamChange, teamIdOf } from '../../domain/teams.ts';
+import { raiseFormat } from '../../store/fleet.ts';
 import { keys } from '../../store/keys.ts';
 import type { ObjectStore } from '../../store/object-store.ts';
 import { getRecord, updateRecord } from '../../store/records.ts';
 import {
   changed,
   findTeamIn,
+  formatOf,
   keyViewOf,
   type Roster,
   rosterOf,
@@ -174,10 +176,13 @@ export class Keyring {
   }
 
   async #change(change: (roster: Roster) => Roster): Promise<Roster> {
-    const written = await updateRecord(this.#options.store, keys.apiKeys, KeysRecord, (record) => ({
-      format: FORMAT,
-      ...change(rosterOf(record)),
-    }));
+    const { store } = this.#options;
+    const written = await updateRecord(store, keys.apiKeys, KeysRecord, async (record) => {
+      const roster = change(rosterOf(record));
+      const format = formatOf(roster);
+      if (format > (record?.format ?? FORMAT)) await raiseFormat(store, format);
+      return { format, ...roster };
+    });
     // The change is made, whether or not this API server sees it at once.
     await this.#read().catch(() => undefined);
     return rosterOf(written);

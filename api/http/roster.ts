@@ -1,6 +1,7 @@
 // The keys and their teams as one value, and the changes to it.
 import type { KeysRecord, KeyView, StoredKey } from '../../domain/api-keys.ts';
 import { AenvError } from '../../domain/errors.ts';
+import { FORMAT, type Format, TEAMS_FORMAT } from '../../domain/record.ts';
 import { DEFAULT_TEAM, ownerOf, owns, Quotas, type Team, type TeamChange, teamIdOf } from '../../domain/teams.ts';
 
 const MAX_KEYS = 1_000;
@@ -16,6 +17,9 @@ export const rosterOf = (record: KeysRecord | undefined): Roster => ({
   keys: record?.keys ?? [],
   teams: record?.teams ?? [DEFAULT_TEAM],
 });
+
+export const formatOf = ({ keys, teams }: Roster): Format =>
+  teams.length > 1 || keys.some(({ readOnly }) => readOnly) ? TEAMS_FORMAT : FORMAT;
 
 export const teamNotFound = (nameOrId: string): AenvError =>
   new AenvError('not-found', `Team ${nameOrId.slice(0, 64)} was not found.`);

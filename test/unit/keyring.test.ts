@@ -15,6 +15,7 @@ import { AenvError } from '../../domain/errors.ts';
 import { ClusterSecret } from '../../domain/secrets.ts';
 import { SWEPT_FOLDERS } from '../../fleet/gc/folders.ts';
 import { DirectoryStore } from '../../store/directory-store.ts';
+import { joinFleet } from '../../store/fleet.ts';
 import { keys } from '../../store/keys.ts';
 import { folderWith } from '../support/setup.ts';
 
@@ -123,4 +124,18 @@ test("a newer release's record is refused and left alone", async () => {
   await expect(one.start()).rejects.toThrow('newer aenv');
   await expect(one.add('ci')).rejects.toThrow('newer aenv');
   expect((await store.get(keys.apiKeys)).body.toString()).toBe('{"format":99}');
+});
+
+test.for([
+  ['a team', (keyring) => keyring.addTeam('red')],
+  ['a read-only key', (keyring) => keyring.add('reader', { readOnly: true })],
+])('%s raises the format of the store, so that release 0.1.0 refuses it, and a plain key does not', async ([, add]) => {
+  const { store, one } = twoApiServers();
+  await joinFleet(store, new ClusterSecret('secret'));
+  const formats = () =>
+    Promise.all([keys.fleet, keys.apiKeys].map(async (key) => JSON.parse((await store.get(key)).body).format));
+  await one.add('plain');
+  expect(await formats()).toEqual([1, 1]);
+  await add(one);
+  expect(await formats()).toEqual([2, 2]);
 });
