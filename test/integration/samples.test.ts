@@ -209,6 +209,7 @@ describe.for(upTo(NEWEST_FORMAT).slice(1))('what format %i has beyond the first:
       privateRegistries: true,
     });
     const stored = await getRecord(store, keys.apiKeys, KeysRecord);
+    expect(stored.format).toBe(format);
     expect(await Promise.all(stored.keys.map(({ sha256 }) => keyring.callerOfKeyId(sha256, team.id)))).toEqual([
       { key: 'acme-key', team, readOnly: false, isRoot: false },
       { key: 'acme-reader', team, readOnly: true, isRoot: false },

@@ -155,6 +155,10 @@ try {
   const recording = await perform(server, { team, context, extension });
   refusePrivateText(server, team, recording);
   await keep(recording);
+} catch (error) {
+  // At once, since a scene that is still under way crashes the process when the server goes.
+  console.error(error);
+  process.exitCode = 1;
 } finally {
   await Promise.all([server?.destroy(), registry.stop(), receiver.stop(), extension.stop()]);
   rmSync(context, { recursive: true });

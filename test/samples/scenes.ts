@@ -106,7 +106,8 @@ export async function exported(server) {
     await start({ image: 'sample', archive: true }),
     await start({ image: `${RECEIVER}:1/sample` }),
   ];
-  const cancelled = await start({ image: 'cancelled', archive: true });
+  // Large, or it could finish first.
+  const cancelled = await start({ snapshotID: 'base', image: 'cancelled', archive: true });
   await call(server, 'DELETE', `/exports/${cancelled}`);
   await Promise.all([ended(finished), rejects(ended(failed)), rejects(ended(cancelled))]);
   const ids = Object.entries({ finished, failed, cancelled });
