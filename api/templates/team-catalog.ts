@@ -13,6 +13,9 @@ type Place = Pick<Template, 'id' | 'teamId'>;
 const notYours = (team: string, what: string): AenvError =>
   new AenvError('forbidden', `${what} belongs to team ${team}, and only that team can change it; use another name.`);
 
+/** A create that names an image gets such a template, whose name is the image's. */
+const standsForImage = ({ name }: Pick<Template, 'name'>): boolean => name?.includes(':') === true;
+
 /** A template as other teams see it: with no snapshot that was not made public, and no word of what it was made of. */
 function publicView({ publicSnapshots = [], ...template }: Template, owner: Team): Template | undefined {
   const tags = template.tags
@@ -24,8 +27,7 @@ function publicView({ publicSnapshots = [], ...template }: Template, owner: Team
     }));
   if (tags.length === 0) return undefined;
   const { name, teamId } = template;
-  // That of a template made of an image is the image's.
-  if (name?.includes(':')) return { ...template, name: undefined, tags };
+  if (standsForImage(template)) return { ...template, name: undefined, tags };
   return { ...template, name: teamId && name && !name.includes('/') ? `${owner.name}/${name}` : name, tags };
 }
 
@@ -104,6 +106,9 @@ export class TeamCatalog {
   async findForSaving(nameOrId: string): Promise<Template | undefined> {
     if (this.isReserved(nameOrId)) throw notYours(DEFAULT_TEAM_NAME, `The namespace ${DEFAULT_TEAM_NAME}`);
     const own = await this.findOwn(nameOrId);
+    if (own && standsForImage(own)) {
+      throw new AenvError('conflict', `${nameOrId} stands for the image ${own.name}; use another name.`);
+    }
     const found = own ?? (await this.#findPublic(nameOrId));
     // A team may have a template of the name that one of `default`'s has.
     const isTaken = found && (own !== undefined || found.id !== templateIdOf(nameOrId));

@@ -1,3 +1,4 @@
+import { randomUUID } from 'node:crypto';
 import { expect, test } from 'vitest';
 import { snapshotRoutes } from '../../api/routes/snapshots.ts';
 import { parseTemplateReference } from '../../domain/template.ts';
@@ -36,4 +37,13 @@ test("a snapshot's id leads to that snapshot, also if its name is the id of an e
   await take(unnamed.replace(':default', ':second'));
   expect(await take('work')).toBe('default/work:default');
   expect(await take('default/work:next')).toBe('default/work:next');
+
+  const templateId = randomId();
+  await sandboxes.send('', '', {
+    templateId,
+    name: 'docker.io/library/python:3.12',
+    tag: 'default',
+    buildId: randomUUID(),
+  });
+  await expect(take(templateId)).rejects.toThrow('stands for the image docker.io/library/python:3.12');
 });
