@@ -89,9 +89,9 @@ function leadsOf(filter: ListFilter): Lead[] {
 }
 
 async function rarestLead(db: Kysely<Tables>, filter: ListFilter): Promise<Lead | undefined> {
-  const leads = leadsOf(filter).filter(({ ranges }) => ranges.length > 0);
-  if (leads.length < 2) return leads[0];
+  let leads = leadsOf(filter).filter(({ ranges }) => ranges.length > 0);
   for (const most of COUNTED_ROWS) {
+    if (leads.length < 2) break;
     const counts = leads.map(({ pair, ranges }, at) => {
       const table = pair === undefined ? sql`sandboxes s` : sql`sandbox_metadata m`;
       const rows = unionOf(ranges.map((range) => sql`select 1 from ${table} where ${range}`));
@@ -99,6 +99,7 @@ async function rarestLead(db: Kysely<Tables>, filter: ListFilter): Promise<Lead 
     });
     const { rows } = await sql<{ lead: number; found: number }>`${unionOf(counts)} order by found, lead`.execute(db);
     if (rows[0] && rows[0].found < most) return leads[rows[0].lead];
+    leads = leads.filter(({ unordered }) => !unordered);
   }
   return leads[0];
 }
