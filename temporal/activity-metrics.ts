@@ -1,3 +1,4 @@
+import { ApplicationFailure } from '@temporalio/common';
 import type { ActivityInterceptorsFactory } from '@temporalio/worker';
 import type { Logger } from 'pino';
 import { Histogram, type Registry } from 'prom-client';
@@ -34,6 +35,9 @@ export function observeActivities(metrics: Registry, logger: Logger): ActivityIn
           const result = await next(input);
           outcome = 'ok';
           return result;
+        } catch (error) {
+          if (error instanceof ApplicationFailure && error.category === 'BENIGN') outcome = 'postponed';
+          throw error;
         } finally {
           const ms = Math.round(end({ outcome }) * 1000);
           const line = { workflowId: info.workflowExecution?.workflowId, ...labels, outcome, ms };
