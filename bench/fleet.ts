@@ -18,9 +18,16 @@ import { HOUR_MS } from './rig.ts';
 
 const IDLE_SECONDS = 30;
 const BATCH = 100;
+const SETTLE_MS = 180_000;
 /** What goes on whether or not there are requests. `fleet-idle` counts it, and `fleet-calls` does not. */
-const PERIODIC =
-  /^hosts' |compareMachines|rpc\/report|ListWorkflowExecutions|"host" = |count\(\*\)|"(meta|load_steps|hosts|stats|failed_uploads)"/;
+const PERIODIC = [
+  /^hosts' |compareMachines|rpc\/report|ListWorkflowExecutions/,
+  /and "host" = |count\(\*\)|"(meta|team_load|hosts|stats|failed_uploads)"/,
+  /^update "events".* returning |"reservations" where "expires_at" </,
+  // Nothing tells whose transaction these belong to.
+  /^(begin|commit)\b/,
+];
+const isCaused = (call) => !PERIODIC.some((pattern) => pattern.test(call));
 
 /** Gives `onCall` the text of each statement on its way to PostgreSQL. */
 async function watchDatabase({ port, url }, onCall) {
@@ -144,9 +151,13 @@ class CountedFleet {
 
   /** Waits until requests cause no more calls, and gives how many they have caused since the last time. */
   async #causedCalls() {
-    const count = () => this.calls.filter((call) => !PERIODIC.test(call)).length;
-    for (let before = -1; before < (before = count());) await sleep(1_500);
-    return this.calls.splice(0).filter((call) => !PERIODIC.test(call)).length;
+    const caused = () => this.calls.filter(isCaused);
+    const deadline = Date.now() + SETTLE_MS;
+    for (let before = -1; before < (before = caused().length);) {
+      if (Date.now() > deadline) throw new Error(`calls go on with no requests, such as: ${caused().at(-1)}`);
+      await sleep(1_500);
+    }
+    return this.calls.splice(0).filter(isCaused).length;
   }
 
   async stop() {

@@ -81,12 +81,14 @@ function print({ name, unit, value, p99, baseline, baselineP99, ratio, atMost, a
 
 let current;
 
+async function stopRig() {
+  await current?.stop();
+  current = undefined;
+}
+
 /** Rows with the same settings share a server, unless they measure all that it holds. */
 async function rigFor({ settings, alone, ownServers }) {
-  if (current && (alone || ownServers || current.alone || !isDeepStrictEqual(current.settings, settings))) {
-    await current.stop();
-    current = undefined;
-  }
+  if (alone || ownServers || current?.alone || !isDeepStrictEqual(current?.settings, settings)) await stopRig();
   if (ownServers || current) return current;
   const memoryBefore = memoryInUse();
   return (current = Object.assign(await Rig.start(settings), { settings, alone, memoryBefore }));
@@ -94,15 +96,19 @@ async function rigFor({ settings, alone, ownServers }) {
 
 const results = [];
 line('', 'unit', 'p50', 'p99', 'base p50', 'base p99', 'ratio', 'target');
-try {
-  for (const row of ROWS.filter(({ name }) => options.only?.includes(name) ?? true)) {
+for (const row of ROWS.filter(({ name }) => options.only?.includes(name) ?? true)) {
+  try {
     for (const measured of [await row.run(await rigFor(row), options.rounds)].flat()) {
       results.push(summarise({ ...row, ...measured }));
       print(results.at(-1));
     }
+  } catch (error) {
+    // A whole run takes hours, so the other rows go on, without what this one has left.
+    console.error(`${row.name} FAILED:`, error);
+    process.exitCode = 1;
+    await stopRig();
   }
-} finally {
-  await current?.stop();
-  if (options.json === true) console.log(JSON.stringify(results, null, 2));
-  else if (options.json) writeFileSync(options.json, JSON.stringify(results, null, 2));
+  if (typeof options.json === 'string') writeFileSync(options.json, JSON.stringify(results, null, 2));
 }
+await stopRig();
+if (options.json === true) console.log(JSON.stringify(results, null, 2));

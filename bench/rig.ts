@@ -19,12 +19,15 @@ export async function echo(sandbox) {
 
 export const killAll = (sandboxes) => Promise.all(sandboxes.map((sandbox) => sandbox.kill()));
 
+/** A server that is killed leaves the route of its range, so no later one can have that range. */
+const RANGES = Array.from({ length: 100 }, (_, at) => ({ AENV_NETWORK_RANGE: `10.${100 + at}.0.0/16` })).values();
+
 /** Servers side by side, each with its own `settings` and `launch`. Each gets the SDK's `options`. */
 export async function withServers(kinds, use) {
   const servers = [];
   try {
     for (const [at, { settings, launch }] of kinds.entries()) {
-      const range = { AENV_NETWORK_RANGE: `10.21${at}.0.0/16` };
+      const range = RANGES.next().value;
       servers.push(await TestServer.start({ ...AS_SHIPPED, ...NO_POOL, ...range, ...settings }, launch));
       const { E2B_API_URL: apiUrl, E2B_SANDBOX_URL: sandboxUrl, E2B_API_KEY: apiKey } = servers[at].env;
       servers[at].options = { apiUrl, sandboxUrl, apiKey };
@@ -40,7 +43,8 @@ export class Rig {
   #bares = new Map();
 
   static async start(settings) {
-    return Object.assign(new Rig(), { server: await TestServer.start({ ...AS_SHIPPED, ...settings }) });
+    const server = await TestServer.start({ ...AS_SHIPPED, ...RANGES.next().value, ...settings });
+    return Object.assign(new Rig(), { server });
   }
 
   /** `base` with 1 GiB of memory. */

@@ -77,7 +77,10 @@ export const START_ROWS = [
         inSandbox(async (sandbox) => {
           await sandbox.pause();
           const { id } = (await recordedStatus(rig.server.temporal, sandbox.sandboxId)).snapshot;
-          await rig.server.temporal.workflow.getHandle(persistWorkflowId(id)).result();
+          const persist = rig.server.temporal.workflow.getHandle(persistWorkflowId(id));
+          // The pause can be on record before its child workflow exists.
+          await eventually(() => persist.describe().catch(() => undefined));
+          await persist.result();
           paused = await bare.flatten(id);
           await time(() => sandbox.connect());
         });

@@ -168,6 +168,8 @@ const TASKS: Record<string, (args: string[], firecracker?: string) => Promise<nu
     await toolchain();
     await s3Program();
     await postgresFiles();
+    await registryProgram();
+    await busyboxProgram();
     if (!RELEASE_MISSING) await releaseProgram();
     if (!args.includes('--only') || args.includes('console')) await chromiumProgram();
     if (!args.includes('--only') || args.includes('compose')) await setUpStack();
