@@ -1,10 +1,11 @@
 // What guests on two hosts see of one volume.
 import { execFileSync } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
+import { once } from 'node:events';
 import { cpSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { execa } from 'execa';
-import { afterAll, expect, test } from 'vitest';
+import { afterAll, expect, onTestFinished, test } from 'vitest';
 import { MIB } from '../../../domain/manifest.ts';
 import { KINDS } from '../../support/nfs.ts';
 import { times } from '../../support/size.ts';
@@ -88,6 +89,19 @@ test("a file system's handles may be too long for NFS", async ({ onTestFinished 
   await two.remove(two.root, 'renamed');
   await expect(one.read(file)).rejects.toThrow('STALE');
   expect(readdirSync(others.pathOf(id, 'handles'))).toEqual([]);
+});
+
+test("a removed file's handle is stale also while its inode goes to a new file", async () => {
+  const { id, one, root } = await twoGuests();
+  const file = await one.create(root, 'file');
+  await one.remove(root, 'file');
+  const churn = `console.log(); for (let left = 1e6; left--; fs.unlinkSync('new')) fs.writeFileSync('new', '');`;
+  const maker = execa(process.execPath, ['-e', churn], { cwd: servers.pathOf(id, 'files'), reject: false });
+  onTestFinished(() => (maker.kill(), maker));
+  await once(maker.stdout, 'data');
+  const answers = new Set();
+  for (let call = 0; call < 5000; call++) answers.add(await one.stat(file).catch(({ message }) => message));
+  expect([...answers]).toEqual(['STALE']);
 });
 
 test('in a copy of a volume the root is the same, and other handles of the original are stale', async () => {

@@ -3,6 +3,8 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{self, AtFlags, Dir, FileType, Gid, Mode, OFlags, ResolveFlags, Statx, StatxFlags, Timestamps, Uid};
 use rustix::io::Errno;
@@ -12,6 +14,7 @@ use crate::error::{Result, check};
 
 pub const MAX_NAME: usize = 255;
 const MAX_HANDLE: usize = libc::MAX_HANDLE_SZ as usize;
+const INODE_WAIT: Duration = Duration::from_secs(1);
 
 pub fn kind(stat: &Statx) -> FileType {
     FileType::from_raw_mode(stat.stx_mode.into())
@@ -85,7 +88,15 @@ impl KernelHandle {
         let mut raw = RawHandle { length: bytes.len() as u32, kind: *kind, bytes: [0; MAX_HANDLE] };
         raw.bytes.get_mut(..bytes.len()).ok_or(Errno::STALE)?.copy_from_slice(bytes);
         // SAFETY: `raw` has the layout of `file_handle`, and its length is within its bytes.
-        let fd = check(unsafe { libc::syscall(libc::SYS_open_by_handle_at, libc::AT_FDCWD, &raw, flags.bits()) })?;
+        let open = || check(unsafe { libc::syscall(libc::SYS_open_by_handle_at, libc::AT_FDCWD, &raw, flags.bits()) });
+        let (mut opened, deadline) = (open(), Instant::now() + INODE_WAIT);
+        // ext4 answers so for a removed file while its inode is becoming a new one. Only a later call tells that from
+        // a real lack of memory, which must not make a living file stale.
+        while opened == Err(Errno::NOMEM.into()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+            opened = open();
+        }
+        let fd = opened?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
     }

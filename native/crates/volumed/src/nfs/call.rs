@@ -49,7 +49,7 @@ impl From<Errno> for Failure {
             Errno::STALE => NFS3ERR_STALE,
             Errno::OPNOTSUPP | Errno::NOSYS => NFS3ERR_NOTSUPP,
             // The guest tries again later.
-            Errno::AGAIN | Errno::MFILE | Errno::NFILE => NFS3ERR_JUKEBOX,
+            Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM => NFS3ERR_JUKEBOX,
             _ => NFS3ERR_IO,
         })
     }
