@@ -5,7 +5,7 @@ import { once } from 'node:events';
 import { cpSync, mkdirSync, readdirSync, readFileSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { execa } from 'execa';
-import { afterAll, expect, onTestFinished, test } from 'vitest';
+import { afterAll, expect, test } from 'vitest';
 import { MIB } from '../../../domain/manifest.ts';
 import { KINDS } from '../../support/nfs.ts';
 import { times } from '../../support/size.ts';
@@ -91,7 +91,7 @@ test("a file system's handles may be too long for NFS", async ({ onTestFinished 
   expect(readdirSync(others.pathOf(id, 'handles'))).toEqual([]);
 });
 
-test("a removed file's handle is stale also while its inode goes to a new file", async () => {
+test("a removed file's handle is stale also while its inode goes to a new file", async ({ onTestFinished }) => {
   const { id, one, root } = await twoGuests();
   const file = await one.create(root, 'file');
   await one.remove(root, 'file');
