@@ -1,7 +1,7 @@
 import { type Expression, type RawBuilder, sql, type SqlBool } from 'kysely';
 import { z } from 'zod';
 import { AenvError } from '../domain/errors.ts';
-import type { EndReason } from '../domain/sandbox.ts';
+import { EndReason } from '../domain/sandbox.ts';
 import { METADATA_GROUPING, type UsageRow } from '../domain/usage.ts';
 import { slicesOf } from './batches.ts';
 import type { Database } from './database.ts';
@@ -23,6 +23,8 @@ export interface UsageQuery {
 
 export type Usage = Omit<UsageRow, 'team' | 'storedBytes'>;
 
+type Table = 'runs' | 'usage_sandboxes';
+
 interface Group {
   team_id: string;
   value: string | null;
@@ -30,22 +32,29 @@ interface Group {
 }
 
 const COLUMNS: Partial<Record<string, string>> = {
-  team: 'usage_sandboxes.team_id',
   key: 'usage_sandboxes.key_name',
   template: 'usage_sandboxes.template_id',
 };
 
-/** The `aggregates` of each group, and of each end reason if asked. `from` has `usage_sandboxes`. */
+/** The `aggregates` of each group of the table's rows. */
 function grouped<Row>(
   by: string,
-  { aggregates, from, where }: Record<'aggregates' | 'from' | 'where', Expression<unknown>>,
-  byReason = false,
+  table: Table,
+  { aggregates, where }: Record<'aggregates' | 'where', Expression<unknown>>,
 ): RawBuilder<Row & Group> {
-  const value = sql.ref(COLUMNS[by] ?? 'm.value');
+  const [teamId, uid] = [sql.ref(`${table}.team_id`), sql.ref(`${table}.uid`)];
+  const column = COLUMNS[by];
   const name = nameHash(by.slice(METADATA_GROUPING.length));
-  const metadata = sql`left join usage_metadata m on m.uid = usage_sandboxes.uid and m.name = ${name}`;
-  return sql`select usage_sandboxes.team_id, ${value} as value, max(template_name) as template_name, ${aggregates}
-    from ${from} ${COLUMNS[by] ? sql`` : metadata} where ${where} group by 1, 2 ${byReason ? sql`, end_reason` : sql``}`;
+  // A join takes longer than the sums, so there is only the one that the grouping needs.
+  const [value, join] =
+    by === 'team'
+      ? [undefined, sql``]
+      : column
+        ? [sql.ref(column), table === 'runs' ? sql`join usage_sandboxes on usage_sandboxes.uid = ${uid}` : sql``]
+        : [sql`m.value`, sql`left join usage_metadata m on m.uid = ${uid} and m.name = ${name}`];
+  return sql`select ${teamId}, ${value ?? sql`null`} as value,
+    ${by === 'template' ? sql`max(template_name)` : sql`null`} as template_name, ${aggregates}
+    from ${sql.table(table)} ${join} where ${where} group by ${sql.join(value ? [teamId, value] : [teamId])}`;
 }
 
 export const noUsage = (teamID: string, group: string | null): Usage => ({
@@ -73,51 +82,50 @@ export async function sumUsage(database: Database, { by, teamId, since, until }:
     if (groups.set(key, usage).size <= MAX_GROUPS) return usage;
     throw new AenvError('invalid', `by: makes more than ${MAX_GROUPS} rows; ask for a shorter time.`);
   }
-  const ofTeam = (table: string): Expression<SqlBool> =>
-    teamId === undefined ? sql`true` : sql`${sql.ref(`${table}.team_id`)} = ${teamId}`;
+  function endedBefore(table: Table, to: number): AsyncGenerator<Expression<SqlBool>> {
+    const where = teamId === undefined ? sql<SqlBool>`true` : sql<SqlBool>`${sql.ref(`${table}.team_id`)} = ${teamId}`;
+    return slicesOf(database, { table, time: 'ended_at', where, from: since, to });
+  }
 
   const ms = sql`((case when runs.ended_at < ${until} then runs.ended_at else ${until} end)
     - (case when started_at > ${since} then started_at else ${since} end))`;
-  // As a fraction, since a sum of whole numbers may pass what JavaScript holds exactly.
-  const hours = (factor: RawBuilder<unknown>): RawBuilder<number> => sql`sum(${ms} * ${factor}) / ${sql.lit(HOUR_MS)}`;
-  const runs = { table: 'runs', time: 'ended_at', where: ofTeam('runs'), from: since, to: OPEN + 1 } as const;
-  for await (const slice of slicesOf(database, runs)) {
-    const query = grouped<Record<'runs' | 'hours' | 'cpu' | 'memory', number>>(by, {
-      aggregates: sql`count(*) as runs, ${hours(sql`1.0`)} as hours, ${hours(sql`1.0 * cpus`)} as cpu,
-        ${hours(sql`memory_mib / 1024.0`)} as memory`,
-      from: sql`runs join usage_sandboxes on usage_sandboxes.uid = runs.uid`,
-      where: sql`${slice} and ${ms} > 0`,
-    });
-    for (const row of (await database.run((db) => query.execute(db))).rows) {
-      const usage = usageOf(row);
-      usage.runs += row.runs;
-      usage.sandboxHours += row.hours;
-      usage.cpuHours += row.cpu;
-      usage.memoryGiBHours += row.memory;
+  // In floating point: a sum of whole numbers may pass what JavaScript holds exactly, and PostgreSQL's decimals are slow.
+  const hours = (factor: RawBuilder<unknown>): RawBuilder<number> =>
+    sql`sum(cast(${ms} as double precision) * ${factor}) / ${sql.lit(HOUR_MS)}`;
+
+  async function addRuns(): Promise<void> {
+    const table = 'runs';
+    const aggregates = sql`count(*) as runs, ${hours(sql`1`)} as hours, ${hours(sql`cpus`)} as cpu,
+      ${hours(sql`memory_mib`)} / 1024 as memory`;
+    for await (const slice of endedBefore(table, OPEN + 1)) {
+      const where = sql`${slice} and ${ms} > 0`;
+      const query = grouped<Record<'runs' | 'hours' | 'cpu' | 'memory', number>>(by, table, { aggregates, where });
+      for (const row of (await database.run((db) => query.execute(db))).rows) {
+        const usage = usageOf(row);
+        usage.runs += row.runs;
+        usage.sandboxHours += row.hours;
+        usage.cpuHours += row.cpu;
+        usage.memoryGiBHours += row.memory;
+      }
     }
   }
 
-  const table = 'usage_sandboxes';
-  for await (const where of slicesOf(database, {
-    table,
-    time: 'ended_at',
-    where: ofTeam(table),
-    from: since,
-    to: until,
-  })) {
-    const query = grouped<{ end_reason: EndReason; count: number }>(
-      by,
-      {
-        aggregates: sql`end_reason, count(*) as count`,
-        from: sql.table(table),
-        where,
-      },
-      true,
+  async function addEnds(): Promise<void> {
+    const table = 'usage_sandboxes';
+    const aggregates = sql.join(
+      EndReason.options.map(
+        (reason) => sql`count(*) filter (where end_reason = ${sql.lit(reason)}) as ${sql.id(reason)}`,
+      ),
     );
-    for (const row of (await database.run((db) => query.execute(db))).rows) {
-      const { ended } = usageOf(row);
-      ended[row.end_reason] = (ended[row.end_reason] ?? 0) + row.count;
+    for await (const where of endedBefore(table, until)) {
+      const query = grouped<Record<EndReason, number>>(by, table, { aggregates, where });
+      for (const row of (await database.run((db) => query.execute(db))).rows) {
+        const { ended } = usageOf(row);
+        for (const reason of EndReason.options) if (row[reason] > 0) ended[reason] = (ended[reason] ?? 0) + row[reason];
+      }
     }
   }
+
+  await Promise.all([addRuns(), addEnds()]);
   return [...groups.values()];
 }
