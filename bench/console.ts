@@ -37,6 +37,7 @@ const SCREENS = {
   forks: [() => `/sandboxes/${crowdId(0)}/forks`, '.tree li li'],
   teams: [() => '/teams', ROW],
   usage: [() => '/usage', ROW],
+  month: [() => '/usage?days=30', ROW],
 };
 
 async function addSteps({ home }, id, count) {

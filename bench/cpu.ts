@@ -7,10 +7,10 @@ import { buffer } from 'node:stream/consumers';
 import { Sandbox, Template } from 'e2b';
 import { AgentClient } from '../host/agent/client.ts';
 import { RELEASE_MISSING, releaseProgram } from '../test/support/release.ts';
-import { cpuOf, statOf } from './processes.ts';
+import { childrenOf, cpuOf, statOf } from './processes.ts';
 import { echo, HOUR_MS, NO_POOL, withServers } from './rig.ts';
 import { DIRTY_10_MIB } from './storage.ts';
-import { interleave, quiet } from './timing.ts';
+import { interleave, percentile, quiet } from './timing.ts';
 
 const CYCLES = 10;
 const RELAYED_MB = 48;
@@ -52,16 +52,21 @@ export const CPU_ROWS = [
       if (RELEASE_MISSING) return console.error(`Skipped server-cpu, which ${RELEASE_MISSING}.`) ?? [];
       return withServers([{}, { launch: { program: await releaseProgram() } }], async (servers) => {
         const [ours, baseline] = [[], []];
+        const temporal = childrenOf(servers[0].process.pid).find((pid) => statOf(pid).name === 'temporal');
+        const inTemporal = [];
         while (ours.length <= rounds) {
+          const before = cpuOf(temporal);
           ours.push(await cpuOfACycle(servers[0]));
+          inTemporal.push((cpuOf(temporal) - before) / CYCLES);
           baseline.push(await cpuOfACycle(servers[1]));
         }
+        const note = `the embedded Temporal takes ${percentile(inTemporal.slice(1), 0.5)} ms`;
         for (const { options } of servers) {
           await Template.build(Template().fromTemplate('base'), 'large', { ...options, cpuCount: 1, memoryMB: 1024 });
         }
         return [
           // In the first round, code is still being compiled.
-          { ours: ours.slice(1), baseline: baseline.slice(1) },
+          { ours: ours.slice(1), baseline: baseline.slice(1), note },
           { name: 'pause-release', atMost: 1, ...(await interleave({ rounds: 5 * rounds }, ...servers.map(pauseOn))) },
         ];
       });
