@@ -41,6 +41,7 @@ export const Listed = Identity.extend({
   diskSizeMB: z.int(),
   metadata: z.record(z.string(), z.string()),
   volumeMounts: z.array(MountView),
+  lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']), autoResume: z.boolean() }),
   pausedRetentionSeconds: z.int().nullable(),
   expiresAt: z.iso.datetime().nullable().describe('When a paused sandbox is deleted'),
   envdUnresponsiveAtPause: z.boolean().optional(),
@@ -59,7 +60,6 @@ export const Detail = Listed.extend({
     rules: StoredRules.optional().describe('A read-only key sees only the placeholders of their values'),
     egressProxy: ProxyView.optional(),
   }),
-  lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']), autoResume: z.boolean() }),
   maxCpuCount: z.int().optional(),
   maxMemoryMB: z.int().optional(),
   attachedDrives: z.array(DriveView).optional(),
@@ -123,6 +123,7 @@ export class SandboxViews {
     const { facts, status } = sandbox;
     const resources = resourcesOf(sandbox);
     const isPaused = CLIENT_STATE[status.state] === 'paused';
+    const autoResume = facts.autoResumeSeconds !== undefined;
     return {
       ...identity(sandbox),
       teamID: teamIdOf(facts),
@@ -134,6 +135,7 @@ export class SandboxViews {
       diskSizeMB: resources.diskMiB,
       metadata: facts.metadata,
       volumeMounts: (facts.volumeMounts ?? []).map(({ name, path, readOnly }) => ({ name, path, readOnly })),
+      lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume },
       // Python's SDK needs both fields.
       pausedRetentionSeconds: status.retentionSeconds ?? null,
       expiresAt: isPaused ? (status.expiresAt ?? null) : null,
@@ -175,7 +177,6 @@ export class SandboxViews {
     const { facts, status } = sandbox;
     const egress = unsealEgress(this.#secret, { egress: status.egress });
     const { allowInternetAccess = null, allowOut, denyOut, dnsServers, rules, proxy } = egress ?? {};
-    const autoResume = facts.autoResumeSeconds !== undefined;
     return {
       ...this.listed(sandbox),
       ...this.connection(sandbox),
@@ -192,7 +193,6 @@ export class SandboxViews {
         rules: rules && shownRules(rules, caller),
         egressProxy: proxy && proxyView(proxy),
       },
-      lifecycle: { onTimeout: facts.onTimeout === 'kill' ? 'kill' : 'pause', autoResume },
       ...(status.state === 'paused' && { pauseMode: status.keptMemory ? 'full' : 'filesystem' }),
     };
   }

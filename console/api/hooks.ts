@@ -11,7 +11,7 @@ import type { z } from 'zod';
 import { useSession } from '../session/context.ts';
 import type { Api, Call, Page } from './client.ts';
 
-export const LIVE_MS = 5_000;
+const LIVE_MS = 5_000;
 export const PAGE_SIZE = 50;
 
 export interface Reading extends Pick<Call, 'query' | 'team'> {
@@ -22,7 +22,7 @@ export interface Reading extends Pick<Call, 'query' | 'team'> {
   mode?: 'live' | 'costly';
   /** Anything whose change makes the answer out of date. */
   version?: unknown;
-  /** The last answer stays in view while one for other parameters loads. */
+  /** The last answer stays in view, dimmed, while one for other parameters loads. */
   smooth?: boolean;
 }
 

@@ -19,6 +19,7 @@ export const Listed = Size.extend({
   startedAt: z.string(),
   endAt: z.string(),
   expiresAt: z.string().nullable(),
+  lifecycle: z.object({ onTimeout: z.enum(['kill', 'pause']) }),
   endedAt: z.string().optional(),
   endReason: EndReason.optional(),
   endDetail: z.string().optional(),

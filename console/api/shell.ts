@@ -19,7 +19,7 @@ const Message = z.object({
   error: z.object({ message: z.string() }).optional(),
 });
 
-export interface ScreenSize {
+interface ScreenSize {
   cols: number;
   rows: number;
 }

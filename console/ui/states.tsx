@@ -4,7 +4,7 @@ import { type ReactNode, useRef, useState } from 'react';
 import { messageOf } from '../../util/errors.ts';
 import { hasStatus } from '../api/client.ts';
 
-export const Loading = ({ children = 'Loading…' }: { children?: string }): ReactNode => (
+const Loading = ({ children = 'Loading…' }: { children?: string }): ReactNode => (
   <div className="state loading" role="status">
     <span className="spinner" />
     {children}
@@ -73,11 +73,16 @@ interface LoadedProps<T> {
 
 /** If a later read fails, what came before stays in view, and is marked as old. */
 export function Loaded<T>({ result, waiting, children }: LoadedProps<T>): ReactNode {
-  const { data, error, refetch } = result;
+  const { data, error, refetch, isPlaceholderData } = result;
   if (data === undefined)
     return error ? <Failure error={error} retry={() => void refetch()} /> : <Loading>{waiting}</Loading>;
   return (
     <>
+      {isPlaceholderData && (
+        <span className="unseen outdated" role="status">
+          Loading…
+        </span>
+      )}
       {error && (
         <p className="notice warn" role="alert">
           This may be out of date. {error.message}

@@ -1,7 +1,7 @@
 import type { ReactNode } from 'react';
 import type { Paging } from '../api/hooks.ts';
 
-export interface Column<Row> {
+interface Column<Row> {
   name: string;
   cell: (row: Row) => ReactNode;
   /** `wide` takes the spare room and may wrap. `minor` is left out of a narrow window. `actions` has no heading. */

@@ -10,7 +10,7 @@ import { printable } from '../../util/printable.ts';
 import { route } from '../api/client.ts';
 import type { Listed, Size } from '../api/schemas.ts';
 
-export type Tone = 'good' | 'warn' | 'bad' | 'info' | 'plain';
+type Tone = 'good' | 'warn' | 'bad' | 'info' | 'plain';
 
 export const formatCount = (count: number): string => count.toLocaleString('en', { maximumFractionDigits: 2 });
 export const counted = (count: number, one: string, many = `${one}s`): string =>
@@ -40,9 +40,10 @@ export const BuildBadge = ({ status }: { status: BuildStatus }): ReactNode => (
 );
 
 export const DurabilityBadge = ({ durability, durabilityError }: DurabilityReport): ReactNode => (
-  <span title={durabilityError}>
+  <>
     <Badge tone={({ local: 'warn', durable: 'good', failed: 'bad' } as const)[durability]}>{durability}</Badge>
-  </span>
+    {durabilityError && <div className="reason">{printable(durabilityError)}</div>}
+  </>
 );
 
 export function Time({ at }: { at: string }): ReactNode {
@@ -56,12 +57,17 @@ export function Time({ at }: { at: string }): ReactNode {
 }
 
 const CLOCK = new Intl.DateTimeFormat('en', { timeStyle: 'medium', hourCycle: 'h23' });
+const DAY = new Intl.DateTimeFormat('en', { month: 'short', day: 'numeric' });
 
-export const Clock = ({ at }: { at: string }): ReactNode => (
-  <time className="clock" dateTime={at} title={new Date(at).toLocaleString()}>
-    {CLOCK.format(new Date(at))}
-  </time>
-);
+export function Clock({ at }: { at: string }): ReactNode {
+  const date = new Date(at);
+  return (
+    <time className="clock" dateTime={at} title={date.toLocaleString()}>
+      {date.toDateString() !== new Date().toDateString() && `${DAY.format(date)} `}
+      {CLOCK.format(date)}
+    </time>
+  );
+}
 
 export const SandboxLink = ({ id }: { id: string }): ReactNode => (
   <Link className="mono" to={route`/sandboxes/${id}`}>
@@ -71,14 +77,14 @@ export const SandboxLink = ({ id }: { id: string }): ReactNode => (
 
 /** A terminal's colours, cursor movements and titles. */
 // eslint-disable-next-line no-control-regex
-const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))/g;
+const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\n\x07\x1b]*(\x07|\x1b\\))/g;
+
+/** Only for output. In a file or a command, what looks like a title may be code that runs. */
+export const withoutEscapes = (output: string): string => output.replace(ESCAPES, '');
 
 /** A guest's text, with its lines and tabs. Any other control character is spelt out, so that none hides a part of it. */
 export const readable = (text: string): string =>
-  text
-    .replace(ESCAPES, '')
-    .replace(/\r+\n?/g, '\n')
-    .replace(/[^\n\t]+/g, (run) => printable(run));
+  text.replace(/\r+\n?/g, '\n').replace(/[^\n\t]+/g, (run) => printable(run));
 
 export const TextBlock = ({ label, text }: { label: string; text: string }): ReactNode => (
   <pre className="text-block" tabIndex={0} role="group" aria-label={label}>

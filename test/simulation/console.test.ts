@@ -124,12 +124,56 @@ test('a kill of all that match does nothing if more match than it was confirmed 
   for (const sandbox of [running, paused]) expect(await summaryOf(sandbox)).toMatchObject({ state: 'running' });
 });
 
+test('a kill of all that match does nothing if it is stopped while it counts again', async () => {
+  const team = await addTeam(server, 'stopped');
+  const sandbox = await create(team);
+  const page = await open(team.key, '/sandboxes');
+  await button(page, 'Kill all…').click();
+  await button(dialog(page), 'Kill 1 sandbox').waitFor();
+  const [mayCount, changes] = [Promise.withResolvers(), []];
+  await page.route(/count.*startedBefore/, (route) => mayCount.promise.then(() => route.continue()));
+  page.on('request', (request) => request.method() === 'POST' && changes.push(request.url()));
+  await button(dialog(page), 'Kill 1 sandbox').click();
+  await button(dialog(page), 'Stop').click();
+  const recount = page.waitForResponse(/count.*startedBefore/);
+  mayCount.resolve();
+  await (await recount).finished();
+  await page.waitForResponse(/v2\/sandboxes\?/);
+  expect(changes).toEqual([]);
+  expect(await summaryOf(sandbox)).toMatchObject({ state: 'running' });
+});
+
+test('a resume asks first if its timeout would kill the sandbox', async () => {
+  const team = await addTeam(server, 'resumed');
+  const [kills, pauses] = await Promise.all([create(team), create(team, {}, { lifecycle: { onTimeout: 'pause' } })]);
+  await Promise.all([kills.pause(), pauses.pause()]);
+  const page = await open(team.key, '/sandboxes');
+  await button(page, `Resume ${pauses.sandboxId}`).click();
+  await button(page, `Pause ${pauses.sandboxId}`).waitFor();
+  await button(page, `Resume ${kills.sandboxId}`).click();
+  await shows(dialog(page), 'It is killed then');
+  expect(await summaryOf(kills)).toMatchObject({ state: 'paused' });
+  await button(dialog(page), 'Resume').click();
+  await button(page, `Pause ${kills.sandboxId}`).waitFor();
+});
+
+test('a terminal says when it cannot keep its sandbox from timing out', async () => {
+  const team = await addTeam(server, 'hurried');
+  const { sandboxId } = await create(team);
+  await server.api('PATCH', '/admin/teams/hurried', { quotas: { maxTtlSeconds: 60 } });
+  const page = await open(team.key, `/sandboxes/${sandboxId}/terminal`);
+  // Held, since a simulated guest has no shell.
+  await page.route(/process\.Process/, () => undefined);
+  await button(page, 'Open a terminal').click();
+  await shows(page, /timeout could not be extended.*max-ttl/);
+});
+
 test('a timeline pages its steps, finds those that failed and shows their output as text, and a tree its forks', async () => {
   const team = await addTeam(server, 'steps');
   const sandbox = await create(team, { 'aenv.recordOutput': 'true' });
   const [fork] = await sandbox.fork();
-  await sandbox.files.write('/page', `${MARKUP}\u202e`);
-  await expect(sandbox.commands.run('cat /page && exit 3')).rejects.toThrow();
+  await sandbox.files.write('/page', `\x1b[31m${MARKUP}\u202e`);
+  await expect(sandbox.commands.run('cat /page && exit 3 \x1b]hidden\x07')).rejects.toThrow();
   for (let step = 0; step < 55; step++) await sandbox.commands.run('true');
 
   const page = await open(team.key, `/sandboxes/${sandbox.sandboxId}`);
@@ -138,10 +182,15 @@ test('a timeline pages its steps, finds those that failed and shows their output
   expect(await steps.count()).toBe(50);
   await button(page, 'Older').click();
   await shows(page, 'Start from base');
+  const mayAnswer = Promise.withResolvers();
+  await page.route(/steps\?.*failed=true/, (route) => mayAnswer.promise.then(() => route.continue()), { times: 1 });
   await button(page, 'Failed').click();
+  await expect.poll(() => page.getByLabel('Timeline').evaluate((list) => getComputedStyle(list).opacity)).toBe('0.4');
+  mayAnswer.resolve();
   await expect.poll(() => steps.allTextContents()).toEqual([expect.stringContaining('exit 3')]);
   await steps.press('Enter');
   expect(await page.getByRole('group', { name: 'Output' }).textContent()).toBe(`${MARKUP}\\u202e`);
+  expect(await page.getByRole('group', { name: 'What it was asked' }).textContent()).toContain('\\u001b]hidden');
 
   await link(page, 'Forks').click();
   await link(page.getByRole('list', { name: 'Fork tree' }), fork.sandboxId).click();
@@ -189,6 +238,11 @@ test('the overview counts what happened, and retries a failed snapshot', async (
 
   const page = await open(rootKey, '/?team=watched', { colorScheme: 'dark' });
   await shows(rowsOf(page, 'Failed snapshots'), 'made to fail');
+  await inMenu(page, 'Snapshots').click();
+  await page.getByLabel('Team').selectOption('watched');
+  await shows(rowsOf(page, 'Snapshots'), 'made to fail');
+  await inMenu(page, 'Overview').click();
+  await page.getByLabel('Team').selectOption('watched');
   await link(page, 'machine-failed 1').waitFor();
   await page.getByRole('img', { name: 'Disk in use of each host over time' }).locator('canvas').waitFor();
   server.steps.reset();
@@ -198,15 +252,27 @@ test('the overview counts what happened, and retries a failed snapshot', async (
   await expect
     .poll(() => rowsOf(page, 'Sandboxes').allTextContents())
     .toEqual([expect.stringContaining(crashed.sandboxId)]);
+
+  // The link has the overview's range, and so leaves out what ended before it.
+  const url = new URL(page.url());
+  expect(Date.parse(url.searchParams.get('endedAfter'))).toBeGreaterThan(Date.now() - 2 * 3_600_000);
+  url.searchParams.set('endedAfter', new Date().toISOString());
+  const later = await open(rootKey, `/sandboxes${url.search}`);
+  await shows(later, 'No sandbox matches');
+  await button(later, /^Remove the filter ended since/).click();
+  await link(later, crashed.sandboxId).waitFor();
 });
 
-test("a build's log grows while it runs, and its tag then starts a sandbox", async () => {
+test("a build's log grows while it runs, also after a failed read, and its tag then starts a sandbox", async () => {
   const team = await addTeam(server, 'builders');
   const { templateID, buildID } = (await team.api('POST', '/v3/templates', { name: 'app', cpuCount: 1, memoryMB: 256 }))
     .body;
   const page = await open(team.key, '/templates');
   await link(page, 'app').click();
   await shows(page, 'Nothing is logged yet');
+  await page.route(/status\?/, (route) => route.abort());
+  await shows(page, 'This may be out of date');
+  await page.unrouteAll();
   const steps = [{ type: 'RUN', label: 'RUN', argv: ['/bin/sh', '-c', 'echo compiled'] }];
   await team.api('POST', `/v2/templates/${templateID}/builds/${buildID}`, {
     stages: [{ from: { template: 'base' }, steps }],

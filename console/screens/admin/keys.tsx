@@ -55,7 +55,7 @@ const revoke = ({ name }: KeyView): ReactNode => (
 );
 
 export function Keys(): ReactNode {
-  const result = useGet('/keys', KeyList);
+  const result = useGet('/keys', KeyList, { mode: 'live' });
   const add = (
     <Opener name="Add a key" className="primary">
       {(close) => <KeyDialog close={close} />}

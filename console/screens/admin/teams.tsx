@@ -34,7 +34,7 @@ const actionsOf = (team: ListedTeam): ReactNode => (
 );
 
 export function Teams(): ReactNode {
-  const result = useGet('/admin/teams', TeamList);
+  const result = useGet('/admin/teams', TeamList, { mode: 'live' });
   const add = (
     <Opener name="Add a team" className="primary">
       {(close) => <TeamDialog close={close} />}

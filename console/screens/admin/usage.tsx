@@ -1,10 +1,10 @@
-import { type ReactNode, useMemo, useState } from 'react';
+import { type ReactNode, useState } from 'react';
 import { z } from 'zod';
 import { EndReason, isAskedFor } from '../../../domain/sandbox.ts';
 import { METADATA_GROUPING, UsageReport, type UsageRow } from '../../../domain/usage.ts';
 import { formatBytes } from '../../../util/format.ts';
 import { printable } from '../../../util/printable.ts';
-import { PAGE_SIZE, useGet } from '../../api/hooks.ts';
+import { PAGE_SIZE, useRead } from '../../api/hooks.ts';
 import { textIn } from '../../ui/dialog.tsx';
 import { Download } from '../../ui/download.tsx';
 import { Choices, TeamPicker, useQueryParams, useTeamScope } from '../../ui/params.tsx';
@@ -64,9 +64,15 @@ function Report({ by, rows }: UsageReport): ReactNode {
 export function Usage(): ReactNode {
   const [[params, change], { team }] = [useQueryParams(), useTeamScope()];
   const [by, days] = [params.get('by') ?? 'team', Days.parse(params.get('days'))];
-  const since = useMemo(() => new Date(Date.now() - Number(days) * DAY_MS).toISOString(), [days]);
-  const query = { by, since };
-  const result = useGet('/usage', UsageReport, { query, team, mode: 'costly' });
+  const result = useRead(
+    ['usage', by, days, team],
+    (api, signal) => {
+      const since = new Date(Date.now() - Number(days) * DAY_MS).toISOString();
+      return api.json('/usage', UsageReport, { query: { by, since }, team, signal });
+    },
+    { mode: 'costly' },
+  );
+  const { since, until } = result.data ?? {};
   const metadataKey = by.startsWith(METADATA_GROUPING) ? by.slice(METADATA_GROUPING.length) : '';
   const actions = (
     <>
@@ -81,9 +87,11 @@ export function Usage(): ReactNode {
         ]}
         onChange={(value) => change({ days: value })}
       />
-      <Download name="usage.csv" path="/usage" call={{ query: { ...query, format: 'csv' }, team }}>
-        Download CSV
-      </Download>
+      {result.data && (
+        <Download name="usage.csv" path="/usage" call={{ query: { by, since, until, format: 'csv' }, team }}>
+          Download CSV
+        </Download>
+      )}
     </>
   );
   return (

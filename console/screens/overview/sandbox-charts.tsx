@@ -50,6 +50,7 @@ export function SandboxCharts({ stats, team }: { stats: SandboxStats; team?: str
     );
   }
   const times = steps.map(({ timestampUnix }) => timestampUnix);
+  const since = new Date((times[0] ?? 0) * 1000).toISOString();
   const list = (query: Query): string => `/sandboxes${searchOf({ ...query, team })}`;
   const series = (
     name: string,
@@ -75,7 +76,12 @@ export function SandboxCharts({ stats, team }: { stats: SandboxStats; team?: str
           to={list({ state: 'running' })}
         />
         <Tile name="Paused" value={formatCount(now.paused)} note="without a machine" to={list({ state: 'paused' })} />
-        <Tile name="Starts" value={formatCount(total.started)} note="creates and forks" to={list({})} />
+        <Tile
+          name="Starts"
+          value={formatCount(total.started)}
+          note="creates and forks"
+          to={list({ startedAfter: since })}
+        />
         <Tile
           name="Median start"
           value={latencyMs ? formatDuration(latencyMs.p50) : '–'}
@@ -86,7 +92,7 @@ export function SandboxCharts({ stats, team }: { stats: SandboxStats; team?: str
           value={formatCount(byPlatform)}
           note={`of ${formatCount(byUser + byPlatform)} that ended`}
           isBad={byPlatform > 0}
-          to={list({ state: 'ended', reason: 'platform' })}
+          to={list({ state: 'ended', reason: 'platform', endedAfter: since })}
         />
       </div>
       <div className="grid two">
@@ -119,7 +125,11 @@ export function SandboxCharts({ stats, team }: { stats: SandboxStats; team?: str
             {EndReason.options
               .filter((reason) => total.ended[reason])
               .map((reason) => (
-                <Link key={reason} className={`badge ${toneOfEnd(reason)}`} to={list({ state: 'ended', reason })}>
+                <Link
+                  key={reason}
+                  className={`badge ${toneOfEnd(reason)}`}
+                  to={list({ state: 'ended', reason, endedAfter: since })}
+                >
                   {reason} {formatCount(total.ended[reason] ?? 0)}
                 </Link>
               ))}

@@ -81,7 +81,7 @@ interface TabProps {
 function Tab({ tab, sandbox, events }: TabProps): ReactNode {
   if (tab === '') return <Timeline sandbox={sandbox} events={events} />;
   if (tab === 'metrics') return <Metrics sandbox={sandbox} />;
-  if (tab === 'forks') return <ForkTree id={sandbox.sandboxID} />;
+  if (tab === 'forks') return <ForkTree sandbox={sandbox} />;
   if (tab === 'files') return <Files sandbox={sandbox} />;
   if (tab === 'ports') return <Ports sandbox={sandbox} />;
   return tab !== 'terminal' && <Empty title="A sandbox has no such tab" />;
@@ -113,7 +113,7 @@ function Found({ sandbox, tab }: Omit<TabProps, 'events'>): ReactNode {
   );
   return (
     <Screen title={id} parent={PARENT} badges={<StateBadge {...sandbox} />} actions={actions}>
-      {endReason && endDetail && <p className={`notice ${toneOfEnd(endReason)}`}>{endDetail}</p>}
+      {endReason && endDetail && <p className={`notice ${toneOfEnd(endReason)}`}>{printable(endDetail)}</p>}
       <About sandbox={sandbox} />
       <nav className="tabs" aria-label="Sandbox">
         {Object.entries(TABS).map(([part, name]) => (

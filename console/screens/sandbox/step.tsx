@@ -8,7 +8,7 @@ import { route } from '../../api/client.ts';
 import type { Summary } from '../../api/schemas.ts';
 import { useSession } from '../../session/context.ts';
 import { Icon } from '../../ui/icons.tsx';
-import { Badge, Clock, TextBlock } from '../../ui/values.tsx';
+import { Badge, Clock, TextBlock, withoutEscapes } from '../../ui/values.tsx';
 import { StartSandbox } from '../start-sandbox.tsx';
 import { Changes } from './changes.tsx';
 
@@ -56,7 +56,7 @@ function StepDetail({ sandbox, step }: { sandbox: Summary; step: StepView }): Re
           text && (
             <div key={name}>
               <h3>{name}</h3>
-              <TextBlock label={name} text={text} />
+              <TextBlock label={name} text={withoutEscapes(text)} />
             </div>
           ),
       )}

@@ -7,6 +7,7 @@ import { Shell } from '../../api/shell.ts';
 import { useSession } from '../../session/context.ts';
 import { Card } from '../../ui/screen.tsx';
 import { Empty, Problem } from '../../ui/states.tsx';
+import { RESUME_WARNING, resumeEndsInKill } from '../sandboxes/actions.tsx';
 import { openTerminal } from './xterm.ts';
 
 /** A browser runs a hidden page's timers once a minute, so the timeout reaches over several. */
@@ -21,7 +22,7 @@ function attach(
   api: Api,
   connection: Connection,
   element: HTMLElement,
-  on: { leave: () => void; end: (how: string) => void },
+  on: { leave: () => void; end: (how: string) => void; extended: (failure?: string) => void },
 ): () => void {
   const { terminal, close } = openTerminal(element, on.leave);
   const shell = new Shell(connection);
@@ -31,7 +32,10 @@ function attach(
 
   const refresh = { method: 'POST', body: { duration: KEPT_SECONDS } } as const;
   const extend = (): void =>
-    void api.fetch(route`/sandboxes/${connection.sandboxID}/refreshes`, refresh).catch(() => undefined);
+    void api
+      .fetch(route`/sandboxes/${connection.sandboxID}/refreshes`, refresh)
+      .then(() => undefined, messageOf)
+      .then(on.extended);
   const timer = setInterval(extend, KEEP_ALIVE_MS);
   extend();
   const show = (bytes: Uint8Array): Promise<void> => new Promise((resolve) => terminal.write(bytes, resolve));
@@ -57,8 +61,9 @@ function Session({ connection, onClose }: { connection: Connection; onClose: () 
   const { api } = useSession();
   const [screen, button] = [useRef<HTMLDivElement>(null), useRef<HTMLButtonElement>(null)];
   const [ending, setEnding] = useState<string>();
+  const [failure, setFailure] = useState<string>();
   useEffect(() => {
-    const on = { leave: () => button.current?.focus(), end: setEnding };
+    const on = { leave: () => button.current?.focus(), end: setEnding, extended: setFailure };
     return screen.current ? attach(api, connection, screen.current, on) : undefined;
   }, [api, connection, screen, button]);
   return (
@@ -71,6 +76,11 @@ function Session({ connection, onClose }: { connection: Connection; onClose: () 
           Close the terminal
         </button>
       </div>
+      {failure && !ending && (
+        <p className="notice warn" role="alert">
+          Its timeout could not be extended. {failure}
+        </p>
+      )}
       <div className="terminal-frame">
         <div ref={screen} />
       </div>
@@ -114,6 +124,7 @@ export function TerminalTab({ sandbox, isShown }: { sandbox: Summary; isShown: b
           {name}
         </button>
         <div className="muted">A shell as the template’s user, which is recorded as a step.</div>
+        {resumeEndsInKill(sandbox) && <div className="muted">{RESUME_WARNING} An open terminal puts that off.</div>}
         <Problem error={connect.error} />
       </div>
     );

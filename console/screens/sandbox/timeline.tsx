@@ -3,6 +3,7 @@ import type { ReactNode } from 'react';
 import type { SandboxEvent, SandboxEvents } from '../../../domain/history.ts';
 import type { StepView } from '../../../domain/timeline/steps.ts';
 import { formatDuration } from '../../../util/format.ts';
+import { printable } from '../../../util/printable.ts';
 import { type Api, hasStatus, type Page, route } from '../../api/client.ts';
 import { PAGE_SIZE, useRead } from '../../api/hooks.ts';
 import { Steps, type Summary } from '../../api/schemas.ts';
@@ -35,10 +36,10 @@ const EventRow = ({
     <span className="mark" />
     <span className="kind">{type}</span>
     <span className="what">
-      {summary}
+      {printable(summary)}
       {node && ` on ${node}`}
       {key && ` by ${key}`}
-      {error && <span className="bad"> {error}</span>}
+      {error && <span className="bad"> {printable(error)}</span>}
     </span>
     <span className="took">{durationMs !== undefined && formatDuration(durationMs)}</span>
     <Clock at={timestamp} />

@@ -3,6 +3,7 @@ import { Link } from 'react-router';
 import { Tree, type TreeNode } from '../../../domain/tree.ts';
 import { route } from '../../api/client.ts';
 import { PAGE_SIZE, useGet, usePages } from '../../api/hooks.ts';
+import type { Summary } from '../../api/schemas.ts';
 import { Icon } from '../../ui/icons.tsx';
 import { Card } from '../../ui/screen.tsx';
 import { Empty, Loaded } from '../../ui/states.tsx';
@@ -30,7 +31,7 @@ function Origin({ node: { via, step }, parentId }: BranchProps): ReactNode {
 }
 
 function Children({ node: { sandboxID: id }, line }: BranchProps): ReactNode {
-  const [result, paging] = usePages(route`/sandboxes/${id}/tree`, Tree, { query: { limit: PAGE_SIZE } });
+  const [result, paging] = usePages(route`/sandboxes/${id}/tree`, Tree, { query: { limit: PAGE_SIZE }, mode: 'live' });
   const [next, ...below] = line ?? [];
   return (
     <Loaded result={result}>
@@ -86,13 +87,15 @@ function Branch(props: BranchProps): ReactNode {
   );
 }
 
-function Family({ ancestors, sandbox }: Tree): ReactNode {
+function commandToFork({ sandboxID: id, state, checkpoints }: Summary): string | undefined {
+  if (state !== 'ended') return `aenv fork ${id}`;
+  return checkpoints === 'kept' ? `aenv start ${id}@0` : undefined;
+}
+
+function Family({ ancestors, sandbox, command }: Tree & { command?: string }): ReactNode {
   if (ancestors.length === 0 && !sandbox.hasChildren) {
     return (
-      <Empty
-        title="No forks"
-        command={sandbox.state === 'ended' ? `aenv start ${sandbox.sandboxID}@0` : `aenv fork ${sandbox.sandboxID}`}
-      >
+      <Empty title="No forks" command={command}>
         Its forks appear here, and the sandboxes that start from its checkpoints and snapshots.
       </Empty>
     );
@@ -110,11 +113,11 @@ function Family({ ancestors, sandbox }: Tree): ReactNode {
   );
 }
 
-export function ForkTree({ id }: { id: string }): ReactNode {
-  const result = useGet(route`/sandboxes/${id}/tree`, Tree, { query: { limit: 1 } });
+export function ForkTree({ sandbox }: { sandbox: Summary }): ReactNode {
+  const result = useGet(route`/sandboxes/${sandbox.sandboxID}/tree`, Tree, { query: { limit: 1 }, mode: 'live' });
   return (
     <Card>
-      <Loaded result={result}>{(tree) => <Family {...tree} />}</Loaded>
+      <Loaded result={result}>{(tree) => <Family {...tree} command={commandToFork(sandbox)} />}</Loaded>
     </Card>
   );
 }

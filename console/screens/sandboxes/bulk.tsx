@@ -7,7 +7,7 @@ import { useSession } from '../../session/context.ts';
 import { Dialog, Opener } from '../../ui/dialog.tsx';
 import { Loaded } from '../../ui/states.tsx';
 import { counted, formatCount } from '../../ui/values.tsx';
-import type { Filter } from './filter.tsx';
+import { type Filter, wordsOf } from './filter.tsx';
 
 /** Small, so that the progress moves and a stop comes soon. */
 const BATCH = 25;
@@ -20,7 +20,12 @@ const ACTIONS = {
     states: ['running'],
     effect: 'Each is saved, and its open connections break.',
   },
-  resume: { verb: 'Resume', done: 'Resumed', states: ['paused'], effect: 'Each gets a timeout of 5 minutes.' },
+  resume: {
+    verb: 'Resume',
+    done: 'Resumed',
+    states: ['paused'],
+    effect: 'Each gets a timeout of up to 5 minutes. It is killed then, unless it was created to pause.',
+  },
   kill: { verb: 'Kill', done: 'Killed', states: ['running', 'paused'], effect: 'This cannot be undone.' },
 };
 
@@ -49,7 +54,7 @@ const Outcome = ({ action, count, result }: { action: BulkAction; count: number;
 function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Filter; close: () => void }): ReactNode {
   const { verb, effect } = ACTIONS[action];
   const { identity } = useSession();
-  const { team, pairs, template } = filter;
+  const { team, pairs, template, times } = filter;
   const states = statesOf(action, filter);
   const query = { ...filter.query, state: states.join() };
   const matches = useGet('/v2/sandboxes/count', MatchCount, { query, team, mode: 'costly' });
@@ -67,7 +72,7 @@ function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Fil
     let sum: BulkResult = { doneCount: 0, skippedCount: 0, failures: [] };
     let nextToken: string | undefined;
     setResult(sum);
-    do {
+    while (handledIn(sum) < count && isOpen.current) {
       const page = { ...query, startedBefore, limit: Math.min(BATCH, count - handledIn(sum)), nextToken };
       const { body, next } = await api.page(route`/v2/sandboxes/${action}`, BulkResult, {
         method: 'POST',
@@ -80,8 +85,9 @@ function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Fil
         failures: [...sum.failures, ...body.failures],
       };
       setResult(sum);
+      if (next === undefined) return;
       nextToken = next;
-    } while (nextToken !== undefined && handledIn(sum) < count && isOpen.current);
+    }
   });
 
   const { data } = matches;
@@ -110,6 +116,7 @@ function BulkDialog({ action, filter, close }: { action: BulkAction; filter: Fil
             <>
               <p>
                 <strong>{howMany}</strong> {count === 1 ? 'matches' : 'match'}: {states.join(' or ')}, {whose}
+                {times.map((since) => `, ${wordsOf(since)}`)}
                 {conditions && `, with ${conditions}`}.
               </p>
               {count > 0 && <p className="muted">{effect} Sandboxes that start from now on are left alone.</p>}

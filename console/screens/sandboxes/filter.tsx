@@ -10,6 +10,16 @@ import { Choices, TeamPicker, useQueryParams, useTeamScope } from '../../ui/para
 
 const State = z.enum(['all', ...ListedState.options]).catch('all');
 const Reason = z.enum(['platform', 'user', ...EndReason.options]);
+const Instant = z.iso.datetime();
+const TIMES = { startedAfter: 'started', endedAfter: 'ended' };
+
+/** Only the overview's links set these, so that a list has what their figure counted. */
+interface Since {
+  name: keyof typeof TIMES;
+  at: string;
+}
+
+export const wordsOf = ({ name, at }: Since): string => `${TIMES[name]} since ${new Date(at).toLocaleString()}`;
 
 export interface Filter {
   state: z.infer<typeof State>;
@@ -17,6 +27,7 @@ export interface Filter {
   template?: string;
   /** Each as `key=value`. */
   pairs: string[];
+  times: Since[];
   team?: string;
   /** The API's query for it, but for the state. */
   query: Query;
@@ -43,8 +54,14 @@ export function useFilter(): Filter {
   // As the SDKs do it: each key and value is percent-encoded, and then the pairs are a form.
   const encoded = pairs.map((pair) => [keyOf(pair), pair.slice(keyOf(pair).length + 1)].map(encodeURIComponent));
   const metadata = new URLSearchParams(encoded).toString() || undefined;
-  const query = { allTeams, template, metadata, endReason: reason && reasonsOf(reason) };
-  return { state: reason ? 'ended' : State.parse(params.get('state')), reason, template, pairs, team, query };
+  const times = (['startedAfter', 'endedAfter'] as const).flatMap((name) => {
+    const at = Instant.safeParse(params.get(name)).data;
+    return at ? { name, at } : [];
+  });
+  const bounds = Object.fromEntries(times.map(({ name, at }) => [name, at]));
+  const query = { allTeams, template, metadata, endReason: reason && reasonsOf(reason), ...bounds };
+  const state = (reason ?? bounds.endedAfter) ? 'ended' : State.parse(params.get('state'));
+  return { state, reason, template, pairs, times, team, query };
 }
 
 function Search({ pairs }: Pick<Filter, 'pairs'>): ReactNode {
@@ -101,7 +118,14 @@ function TemplateField({ template = '' }: Pick<Filter, 'template'>): ReactNode {
   );
 }
 
-export function FilterBar({ state, reason, template, pairs }: Filter): ReactNode {
+const Chosen = ({ text, remove }: { text: string; remove: () => void }): ReactNode => (
+  <button className="pair chosen" aria-label={`Remove the filter ${text}`} onClick={remove}>
+    <span>{printable(text)}</span>
+    <Icon name="close" />
+  </button>
+);
+
+export function FilterBar({ state, reason, template, pairs, times }: Filter): ReactNode {
   const [, change] = useQueryParams();
   const reasons = (byUser: boolean): ReactNode =>
     EndReason.options.filter((each) => isAskedFor(each) === byUser).map((each) => <option key={each}>{each}</option>);
@@ -117,7 +141,9 @@ export function FilterBar({ state, reason, template, pairs }: Filter): ReactNode
             ['paused', 'Paused'],
             ['ended', 'Ended'],
           ]}
-          onChange={(value) => change({ state: value === 'all' ? undefined : value, reason: undefined })}
+          onChange={(value) =>
+            change({ state: value === 'all' ? undefined : value, reason: undefined, endedAfter: undefined })
+          }
         />
         <Search pairs={pairs} />
         <TemplateField template={template} />
@@ -138,18 +164,17 @@ export function FilterBar({ state, reason, template, pairs }: Filter): ReactNode
         </select>
         <TeamPicker />
       </div>
-      {pairs.length > 0 && (
+      {pairs.length + times.length > 0 && (
         <div className="row">
           {pairs.map((pair) => (
-            <button
+            <Chosen
               key={pair}
-              className="pair chosen"
-              aria-label={`Remove the filter ${pair}`}
-              onClick={() => change({ metadata: pairs.filter((other) => other !== pair) })}
-            >
-              <span>{printable(pair)}</span>
-              <Icon name="close" />
-            </button>
+              text={pair}
+              remove={() => change({ metadata: pairs.filter((other) => other !== pair) })}
+            />
+          ))}
+          {times.map((since) => (
+            <Chosen key={since.name} text={wordsOf(since)} remove={() => change({ [since.name]: undefined })} />
           ))}
         </div>
       )}

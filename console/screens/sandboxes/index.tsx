@@ -27,8 +27,8 @@ const COMMANDS = {
 const lifeOf = ({ startedAt, endedAt }: Listed): ReactNode =>
   endedAt ? formatDuration(Math.max(0, Date.parse(endedAt) - Date.parse(startedAt))) : NONE;
 
-function NoSandboxes({ state, pairs, template, reason }: Filter): ReactNode {
-  if (pairs.length === 0 && !template && !reason) {
+function NoSandboxes({ state, pairs, times, template, reason }: Filter): ReactNode {
+  if (pairs.length + times.length === 0 && !template && !reason) {
     return <Empty title={state === 'all' ? 'No sandboxes yet' : `No ${state} sandboxes`} command={COMMANDS[state]} />;
   }
   return (

@@ -1,11 +1,11 @@
 import { useQuery } from '@tanstack/react-query';
 import { type ReactNode, useLayoutEffect, useRef } from 'react';
-import { type Api, type Call, route } from '../../api/client.ts';
+import { type Api, type Call, hasStatus, route } from '../../api/client.ts';
 import { BuildProgress } from '../../api/schemas.ts';
 import { useSession } from '../../session/context.ts';
 import { Card } from '../../ui/screen.tsx';
 import { Empty, Loaded } from '../../ui/states.tsx';
-import { BuildBadge, Clock, counted, readable } from '../../ui/values.tsx';
+import { BuildBadge, Clock, counted, readable, withoutEscapes } from '../../ui/values.tsx';
 
 const READ_AT_ONCE = 1_000;
 const KEPT_LINES = 5_000;
@@ -49,7 +49,7 @@ function Lines({ read, logEntries }: Log): ReactNode {
       {logEntries.map(({ timestamp, level, message }, at) => (
         <div key={dropped + at} className={{ debug: 'muted', info: undefined, warn: 'warn', error: 'bad' }[level]}>
           <Clock at={timestamp} />
-          <span>{readable(message)}</span>
+          <span>{readable(withoutEscapes(message))}</span>
         </div>
       ))}
     </div>
@@ -71,7 +71,8 @@ export function BuildLog({
   const result = useQuery<Log>({
     queryKey: [path, team],
     queryFn: ({ client, queryKey, signal }) => readOn(api, path, { team, signal }, client.getQueryData(queryKey)),
-    refetchInterval: ({ state }) => !isOver(state.data) && !state.error && FOLLOW_MS,
+    refetchInterval: ({ state: { data, error } }) =>
+      data !== undefined && !isOver(data) && !hasStatus(error, 404) && FOLLOW_MS,
   });
   return (
     <Card
