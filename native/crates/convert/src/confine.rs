@@ -45,6 +45,11 @@ pub fn confine(cpu_seconds: u64) -> io::Result<()> {
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     // SAFETY: each pointer is to a value that outlives its call, and the process has one thread.
     unsafe {
+        // Rust's handler of these ends the process with a call that the filter refuses, and would meet the fault again
+        // for ever. An abort ends in such a fault too, since it cannot send itself a signal.
+        for fault in [libc::SIGSEGV, libc::SIGBUS] {
+            libc::signal(fault, libc::SIG_DFL);
+        }
         for (resource, most) in
             [(libc::RLIMIT_AS, MAX_MEMORY_BYTES), (libc::RLIMIT_CPU, cpu_seconds), (libc::RLIMIT_CORE, 0)]
         {
