@@ -165,12 +165,7 @@ export class RunningMachines {
     }
     if (guest) return void this.add(entry, guest, record).steps?.inherit({ keepsProcesses: !record.opening });
     const detail = 'The machine ended while the server was down.';
-    await this.retire(
-      id,
-      record.opening
-        ? { startFailure: { kind: 'failed', message: detail } }
-        : { death: { reason: 'machine-failed', detail } },
-    );
+    await this.retire(id, { death: { reason: 'machine-failed', detail } });
   }
 
   /** Ends the VMM out of turn, so that whatever waits for it fails. Its end does not count as a death. */
@@ -183,22 +178,24 @@ export class RunningMachines {
   /** Ends the sandbox's current machine, and its epoch with it. The sandbox leaves at once, before the VMM has gone. */
   async retire(
     id: string,
-    { death, pausedAs, suspended, startFailure }: Pick<Entry, 'death' | 'pausedAs' | 'suspended' | 'startFailure'> = {},
+    { death, pausedAs, suspended }: Pick<Entry, 'death' | 'pausedAs' | 'suspended'> = {},
   ): Promise<void> {
     const { ledger } = this.#tools;
     await this.destroy(id);
     const entry = ledger.get(id);
     if (!entry?.machine) return;
+    // Its start was not answered, and must not be: there is no checkpoint to recover from.
+    const failsStart = death !== undefined && entry.machine.opening === true;
     await ledger.note({
       ...entry,
       endedEpoch: entry.machine.epoch,
       machine: undefined,
-      death,
+      death: failsStart ? undefined : death,
       pausedAs,
       suspended,
-      startFailure,
+      startFailure: failsStart ? { kind: 'failed', message: death.detail ?? 'The machine ended.' } : undefined,
     });
-    if (death) this.#onDeath();
+    if (death && !failsStart) this.#onDeath();
   }
 
   async destroy(id: string): Promise<void> {
