@@ -95,11 +95,15 @@ export async function sealDisks(blocks: Blocks, machine: string, disks: Disks): 
   await Promise.all(seals);
 }
 
+function holdsWrites({ diskSpace }: CaptureTools): boolean {
+  const { freeBytes, reserveBytes } = diskSpace();
+  return freeBytes < reserveBytes + LARGEST_WRITE_BYTES;
+}
+
 /** A guest stops only once its writes are done. False if they wait for room, which may never come. */
-function stopsInTime({ diskSpace }: CaptureTools, stopping: Promise<void>): Promise<boolean> {
+function stopsInTime(tools: CaptureTools, stopping: Promise<void>): Promise<boolean> {
   return unlessCheckFails(Promise.allSettled([stopping]), FULL_DISK_CHECK_MS, () => {
-    const { freeBytes, reserveBytes } = diskSpace();
-    if (freeBytes < reserveBytes + LARGEST_WRITE_BYTES) throw writesWait();
+    if (holdsWrites(tools)) throw writesWait();
   }).then(
     () => true,
     () => false,
@@ -107,7 +111,7 @@ function stopsInTime({ diskSpace }: CaptureTools, stopping: Promise<void>): Prom
 }
 
 /** Lets a machine go on from wherever a capture left it. */
-export async function continueAfterCapture(guest: Guest, logger: Logger): Promise<void> {
+async function continueAfterCapture(guest: Guest, logger: Logger): Promise<void> {
   guest.volumes?.release();
   await guest.machine.resume();
   guest.agent.releaseOutput();
@@ -115,6 +119,27 @@ export async function continueAfterCapture(guest: Guest, logger: Logger): Promis
   for (const call of [guest.agent.thaw(), guest.agent.setClock()]) {
     call.catch((error: unknown) => logger.debug({ err: error, machine: guest.name }, 'the agent did not answer'));
   }
+}
+
+/** If the machine cannot go on, its end tells the owner so. One that this process has let go of is left to the next. */
+const continueOrEnd = (guest: Guest, logger: Logger): Promise<void> =>
+  continueAfterCapture(guest, logger).catch((error: unknown) =>
+    error instanceof AenvError && error.kind === 'unavailable' ? undefined : guest.machine.kill(),
+  );
+
+/** Refuses captures until the machine has gone on. */
+function stallUntil(goneOn: Promise<void>, guest: Guest, logger: Logger): void {
+  guest.isStalled = true;
+  goneOn
+    .catch((err: unknown) => logger.warn({ err, machine: guest.name }, 'a machine could not go on'))
+    .finally(() => (guest.isStalled = false));
+}
+
+/** An earlier process's stop may still wait for room. A worker's start must not, since only its kills can make room. */
+export async function continueAdopted(tools: CaptureTools, guest: Guest): Promise<void> {
+  const goneOn = continueOrEnd(guest, tools.logger);
+  if (holdsWrites(tools) || !(await stopsInTime(tools, goneOn))) stallUntil(goneOn, guest, tools.logger);
+  else await goneOn;
 }
 
 async function captureMemory(
@@ -180,11 +205,7 @@ async function takeSnapshot(
   const { stop } = request;
   const phase = <T>(name: string, work: Promise<T>): Promise<T> => tools.timed(request.purpose ?? 'build', name, work);
 
-  // If the machine cannot go on, its end tells the owner so. One that this process has let go of is left to the next.
-  const goOn = (): Promise<void> =>
-    continueAfterCapture(guest, logger).catch((error: unknown) =>
-      error instanceof AenvError && error.kind === 'unavailable' ? undefined : guest.machine.kill(),
-    );
+  const goOn = (): Promise<void> => continueOrEnd(guest, logger);
   const stopGuest = async (): Promise<void> => {
     if (!request.memory) await phase('freeze', freeze(guest));
     else if (stop && guest.volumes) await phase('hold', tryForVolumes(tools, guest, guest.volumes.hold()));
@@ -217,11 +238,7 @@ async function takeSnapshot(
   const stopping = stopGuest();
   if (!(await stopsInTime(tools, stopping))) {
     // The stop cannot be taken back, so the machine goes on once it has happened.
-    guest.isStalled = true;
-    stopping
-      .then(goOn, goOn)
-      .catch((err: unknown) => logger.warn({ err, machine: guest.name }, 'a machine could not go on'))
-      .finally(() => (guest.isStalled = false));
+    stallUntil(stopping.then(goOn, goOn), guest, logger);
     throw writesWait();
   }
 

@@ -9,7 +9,7 @@ import type { Authority } from '../network/authority.ts';
 import type { Timelines } from '../timeline/index.ts';
 import type { StepLog } from '../timeline/steps.ts';
 import type { Admission } from './admission.ts';
-import { capture, type CaptureTools, continueAfterCapture, type SnapshotRequest } from './capture.ts';
+import { capture, type CaptureTools, continueAdopted, type SnapshotRequest } from './capture.ts';
 import { causeOfDeath } from './death.ts';
 import { stale } from './failures.ts';
 import type { Guest, Launcher } from './launcher.ts';
@@ -157,7 +157,7 @@ export class RunningMachines {
           .grantVolumes(guest, record.volumes)
           .catch((err: unknown) => logger.error({ err, sandbox: id }, "a sandbox's volumes are out of its reach"));
       }
-      if (guest && capturing) await continueAfterCapture(guest, logger);
+      if (guest && capturing) await continueAdopted(this.#tools, guest);
     } catch (error) {
       logger.warn({ err: error, sandbox: id }, 'could not adopt a machine');
       if (guest) await launcher.destroy(guest);

@@ -61,7 +61,7 @@ test('a guest that fills the disk stops no list, deadline or kill, and its kill 
   expect(await output(await Sandbox.create(), 'echo again')).toBe('again');
 });
 
-test('a pause that full-disk writes hold up is refused, and the sandbox goes on once there is room', async () => {
+test('a pause that full-disk writes hold up is refused, also after a restart, and the sandbox goes on once there is room', async () => {
   const hog = await Sandbox.create();
   const { reserveBytes } = diskSpace(disk.path);
   disk.leave(reserveBytes + 16 * MIB);
@@ -76,9 +76,14 @@ test('a pause that full-disk writes hold up is refused, and the sandbox goes on 
   const refusal = { status: 429, body: { message: expect.stringContaining('disk is full') } };
   expect([await pause(), await pause()]).toMatchObject([refusal, refusal]);
   await hog.setTimeout(600_000);
+  await writing.disconnect();
+
+  await server.stop('SIGKILL');
+  // A full host is not healthy, which is what `start` would wait for.
+  server.spawn('serve');
+  await expect.poll(() => pause().catch(String), { timeout: 60_000 }).toMatchObject(refusal);
 
   disk.release();
-  await writing.disconnect();
   await expect.poll(() => output(hog, 'stat -c %s big').catch(String)).toBe(String(64 * MIB));
   expect((await pause()).status).toBe(204);
   expect(await output(await hog.connect(), 'stat -c %s big')).toBe(String(64 * MIB));
