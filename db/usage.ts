@@ -36,22 +36,26 @@ const COLUMNS: Partial<Record<string, string>> = {
   template: 'usage_sandboxes.template_id',
 };
 
+/** A join takes longer than the sums, so there is only the one that the grouping needs. */
+function groupingOf(by: string, table: Table): Partial<Record<'value' | 'join', Expression<unknown>>> {
+  if (by === 'team') return {};
+  const [column, uid] = [COLUMNS[by], sql.ref(`${table}.uid`)];
+  if (column === undefined) {
+    const name = nameHash(by.slice(METADATA_GROUPING.length));
+    return { value: sql`m.value`, join: sql`left join usage_metadata m on m.uid = ${uid} and m.name = ${name}` };
+  }
+  const join = table === 'runs' ? sql`join usage_sandboxes on usage_sandboxes.uid = ${uid}` : undefined;
+  return { value: sql.ref(column), join };
+}
+
 /** The `aggregates` of each group of the table's rows. */
 function grouped<Row>(
   by: string,
   table: Table,
   { aggregates, where }: Record<'aggregates' | 'where', Expression<unknown>>,
 ): RawBuilder<Row & Group> {
-  const [teamId, uid] = [sql.ref(`${table}.team_id`), sql.ref(`${table}.uid`)];
-  const column = COLUMNS[by];
-  const name = nameHash(by.slice(METADATA_GROUPING.length));
-  // A join takes longer than the sums, so there is only the one that the grouping needs.
-  const [value, join] =
-    by === 'team'
-      ? [undefined, sql``]
-      : column
-        ? [sql.ref(column), table === 'runs' ? sql`join usage_sandboxes on usage_sandboxes.uid = ${uid}` : sql``]
-        : [sql`m.value`, sql`left join usage_metadata m on m.uid = ${uid} and m.name = ${name}`];
+  const teamId = sql.ref(`${table}.team_id`);
+  const { value, join = sql`` } = groupingOf(by, table);
   return sql`select ${teamId}, ${value ?? sql`null`} as value,
     ${by === 'template' ? sql`max(template_name)` : sql`null`} as template_name, ${aggregates}
     from ${sql.table(table)} ${join} where ${where} group by ${sql.join(value ? [teamId, value] : [teamId])}`;
