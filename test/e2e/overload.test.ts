@@ -1,4 +1,5 @@
 // A real host whose disk fills up or whose files go. test/simulation/full-host.test.ts has the other limits.
+import { execFileSync } from 'node:child_process';
 import { globSync, readFileSync, rmSync, symlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { Sandbox } from 'e2b';
@@ -61,7 +62,9 @@ test('a guest that fills the disk stops no list, deadline or kill, and its kill 
   expect(await output(await Sandbox.create(), 'echo again')).toBe('again');
 });
 
-test('a pause that full-disk writes hold up is refused, also after a restart, and the sandbox goes on once there is room', async () => {
+const SERVERS = ['a restarted', 'the same'];
+
+test.for(SERVERS)('a pause that held writes delay is refused, and with room %s server goes on', async (which) => {
   const hog = await Sandbox.create();
   const { reserveBytes } = diskSpace(disk.path);
   disk.leave(reserveBytes + 16 * MIB);
@@ -71,6 +74,10 @@ test('a pause that full-disk writes hold up is refused, also after a restart, an
     timeoutMs: 0,
   });
   await eventually(() => heldWrites() > heldBefore);
+  // What earlier sandboxes left may be deleted at any time, and must not make room for the writes.
+  const margin = join(disk.path, 'margin');
+  onTestFinished(() => rmSync(margin, { force: true }));
+  execFileSync('fallocate', [`--length=${Math.floor(0.75 * reserveBytes)}`, margin]);
 
   const pause = () => server.api('POST', `/sandboxes/${hog.sandboxId}/pause`);
   const refusal = { status: 429, body: { message: expect.stringContaining('disk is full') } };
@@ -78,10 +85,12 @@ test('a pause that full-disk writes hold up is refused, also after a restart, an
   await hog.setTimeout(600_000);
   await writing.disconnect();
 
-  await server.stop('SIGKILL');
-  // A full host is not healthy, which is what `start` would wait for.
-  server.spawn('serve');
-  await expect.poll(() => pause().catch(String), { timeout: 60_000 }).toMatchObject(refusal);
+  if (which === 'a restarted') {
+    await server.stop('SIGKILL');
+    // A full host is not healthy, which is what `start` would wait for.
+    server.spawn('serve');
+    await expect.poll(() => pause().catch(String), { timeout: 60_000 }).toMatchObject(refusal);
+  }
 
   disk.release();
   await expect.poll(() => output(hog, 'stat -c %s big').catch(String)).toBe(String(64 * MIB));
