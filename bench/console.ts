@@ -38,6 +38,8 @@ const SCREENS = {
   teams: [() => '/teams', ROW],
   usage: [() => '/usage', ROW],
   month: [() => '/usage?days=30', ROW],
+  'by-template': [() => '/usage?days=30&by=template', ROW],
+  'by-metadata': [() => '/usage?days=30&by=metadata.run', ROW],
 };
 
 async function addSteps({ home }, id, count) {
@@ -65,7 +67,7 @@ async function fill(server, { sandboxes, steps }) {
     await addCrowd(database, sandboxes);
     // As autovacuum would by itself, within a minute.
     for (const table of server.settings.AENV_DATABASE_URL
-      ? ['sandboxes', 'sandbox_metadata', 'usage_sandboxes', 'runs']
+      ? ['sandboxes', 'sandbox_metadata', 'usage_sandboxes', 'usage_metadata', 'runs']
       : [])
       await database.run((db) => sql`vacuum analyze ${sql.table(table)}`.execute(db));
   } finally {

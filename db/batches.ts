@@ -6,7 +6,7 @@ import type { Tables } from './tables.ts';
 const DELETED_AT_ONCE = 500;
 const READ_AT_ONCE = 10_000;
 /** A row may still be given a time as old as this, and must not move from a later slice into one that has been read. */
-const UNSETTLED_MS = 60_000;
+export const UNSETTLED_MS = 60_000;
 
 /** Deletes the rows whose `time` is before that. `key` is a column that tells them apart. */
 export async function deleteBefore<Table extends keyof Tables>(

@@ -8,12 +8,22 @@ export interface ColumnTypes {
   integer: Expression<unknown>;
 }
 
+/** Runs `statements` for each row that `event` changes. They call it `old` and `new`. */
+export interface Trigger {
+  name: string;
+  /** As in `after insert on runs`. */
+  event: RawBuilder<unknown>;
+  /** Each ends with a semicolon. */
+  statements: RawBuilder<unknown>;
+}
+
 /** What differs between SQLite and PostgreSQL. */
 export interface Engine {
   /** For messages, so without credentials. */
   name: string;
   connections: number;
   types: ColumnTypes;
+  createTrigger(trigger: Trigger): RawBuilder<unknown>[];
   dialect(): Dialect;
   /** On an engine that several servers share. Its statements have no timeout, since a migration may take long. */
   migration?: { dialect(): Dialect; currentSchema: RawBuilder<{ name: string | null; writable: boolean | null }> };

@@ -7,7 +7,7 @@ import type { ColumnTypes, Engine } from './engine.ts';
 import { sandboxOf } from './sandboxes.ts';
 import type { Tables } from './tables.ts';
 
-type Migration = (db: Kysely<unknown>, types: ColumnTypes) => Promise<void>;
+type Migration = (db: Kysely<unknown>, types: ColumnTypes, engine: Engine) => Promise<void>;
 
 /** In the order of their names. One that has been released never changes. */
 const MIGRATIONS: Record<string, Migration> = {
@@ -305,6 +305,63 @@ const MIGRATIONS: Record<string, Migration> = {
       .execute();
     await schema.createIndex('failed_uploads_team').on('failed_uploads').columns(['team_id', 'snapshot_id']).execute();
   },
+
+  async '012-usage-days'(db, { text, integer }, engine) {
+    const { schema } = db;
+    for (const name of ['key_name', 'template_id', 'template_name']) {
+      await schema.alterTable('runs').addColumn(name, text).execute();
+    }
+    await sql`update runs set (key_name, template_id, template_name) =
+      (select key_name, template_id, template_name from usage_sandboxes where uid = runs.uid)`.execute(db);
+    for (const first of [[], ['team_id']]) {
+      await schema
+        .createIndex(['runs', ...first, 'overnight'].join('_'))
+        .on('runs')
+        .columns([...first, 'ended_at'])
+        .where(sql<boolean>`started_at / 86400000 <> ended_at / 86400000`)
+        .execute();
+    }
+    const figures = sql`team_id ${text} not null, template_name ${text}, end_reason ${text} not null,
+      cpus ${integer} not null, memory_mib ${integer} not null, count ${integer} not null, ms ${integer} not null`;
+    for (const statement of [
+      sql`create table usage_changes (at ${integer} not null, key_name ${text}, template_id ${text} not null, ${figures})`,
+      sql`create index usage_changes_at on usage_changes (at)`,
+      sql`create table usage_days (kind ${text} not null, day ${integer} not null, value ${text} not null, ${figures},
+        primary key (kind, day, team_id, value, end_reason, cpus, memory_mib))`,
+      sql`create index usage_days_team on usage_days (team_id, kind, day)`,
+      sql`create index usage_days_empty on usage_days (day) where count = 0 and ms = 0`,
+    ]) {
+      await statement.execute(db);
+    }
+    const counted = {
+      runs: (row: RawBuilder<unknown>, sign: RawBuilder<unknown>) => ({
+        figures: sql`'', ${row}.cpus, ${row}.memory_mib, ${sign}, ${sign} * (${row}.ended_at - ${row}.started_at)`,
+        where: sql`${row}.ended_at > ${row}.started_at and ${row}.started_at / 86400000 = ${row}.ended_at / 86400000`,
+      }),
+      usage_sandboxes: (row: RawBuilder<unknown>, sign: RawBuilder<unknown>) => ({
+        figures: sql`${row}.end_reason, 0, 0, ${sign}, 0`,
+        where: sql`${row}.ended_at is not null`,
+      }),
+    };
+    for (const [table, countedOf] of Object.entries(counted)) {
+      function note(name: string, from = sql``): RawBuilder<unknown> {
+        const row = sql.raw(name);
+        const { figures, where } = countedOf(row, sql.lit(name === 'old' ? -1 : 1));
+        return sql`insert into usage_changes select ${row}.ended_at, ${row}.key_name, ${row}.template_id, ${row}.team_id,
+          ${row}.template_name, ${figures} ${from} where ${where};`;
+      }
+      await note(table, sql`from ${sql.table(table)}`).execute(db);
+      for (const [change, rows] of Object.entries({ insert: ['new'], update: ['old', 'new'], delete: ['old'] })) {
+        const event = sql`after ${sql.raw(change)} on ${sql.table(table)}`;
+        const statements = sql.join(
+          rows.map((row) => note(row)),
+          sql` `,
+        );
+        for (const step of engine.createTrigger({ name: `${table}_${change}`, event, statements }))
+          await step.execute(db);
+      }
+    }
+  },
 };
 
 const MIGRATION_TABLE = 'aenv_migrations';
@@ -331,7 +388,7 @@ export async function migrate(engine: Engine, usual: Kysely<Tables>): Promise<vo
   const db = migration ? new Kysely<Tables>({ dialect: migration.dialect() }) : usual;
   try {
     const steps = Object.entries(MIGRATIONS).map(
-      ([key, step]) => [key, { up: (within: Kysely<unknown>) => step(within, types) }] as const,
+      ([key, step]) => [key, { up: (within: Kysely<unknown>) => step(within, types, engine) }] as const,
     );
     const { error } = await new Migrator({
       db,

@@ -65,6 +65,11 @@ export function postgresEngine(url: string): Engine {
     name: `postgres://${host}${pathname}`,
     connections: CONNECTIONS,
     types: { text: sql`text collate "C"`, integer: sql`bigint` },
+    createTrigger: ({ name, event, statements }) => [
+      sql`create or replace function ${sql.id(name)}() returns trigger language plpgsql
+        as $$ begin ${statements} return null; end $$`,
+      sql`create trigger ${sql.id(name)} ${event} for each row execute function ${sql.id(name)}()`,
+    ],
     dialect: () => dialectOf(url, STATEMENT_TIMEOUT_MS),
     migration: {
       dialect: () => dialectOf(url, 0),

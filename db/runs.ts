@@ -7,7 +7,7 @@ import { teamIdOf } from '../domain/teams.ts';
 import { MAX_GROUP_LENGTH } from '../domain/usage.ts';
 import { deleteBefore } from './batches.ts';
 import type { Database } from './database.ts';
-import type { Tables } from './tables.ts';
+import type { Tables, UsageGroups } from './tables.ts';
 
 type Db = Kysely<Tables>;
 
@@ -30,18 +30,19 @@ export const runOf = ({ runStartedAt }: { runStartedAt?: string }): number =>
 const notBeforeStart = (at: number): RawBuilder<number> =>
   sql<number>`case when runs.started_at > ${at} then runs.started_at else ${at} end`;
 
+const groupsOf = (facts: SandboxFacts): UsageGroups => ({
+  team_id: teamIdOf(facts),
+  key_name: facts.key ?? null,
+  template_id: facts.templateId,
+  template_name: facts.templateName ?? null,
+});
+
 /** It comes before the sandbox's other writes. False if the sandbox was known. */
 export async function addSandbox(db: Db, facts: SandboxFacts): Promise<boolean> {
   const uid = uidOf(facts);
   const added = await db
     .insertInto('usage_sandboxes')
-    .values({
-      uid,
-      team_id: teamIdOf(facts),
-      key_name: facts.key,
-      template_id: facts.templateId,
-      template_name: facts.templateName,
-    })
+    .values({ uid, ...groupsOf(facts) })
     .onConflict((conflict) => conflict.doNothing())
     .returning('uid')
     .executeTakeFirst();
@@ -65,7 +66,7 @@ export async function putRun(db: Db, facts: SandboxFacts, { run, at, size }: Run
     .values({
       uid: uidOf(facts),
       run,
-      team_id: teamIdOf(facts),
+      ...groupsOf(facts),
       started_at,
       ended_at: ends ? Math.max(started_at, at) : OPEN,
       cpus: size.cpuCount,

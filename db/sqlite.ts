@@ -98,5 +98,13 @@ export function sqliteEngine(path: string): Engine {
     createQueryCompiler: () => new SqliteQueryCompiler(),
     createIntrospector: (db) => new SqliteIntrospector(db),
   });
-  return { name: path, connections: 1, types: { text: sql`text`, integer: sql`integer` }, dialect };
+  return {
+    name: path,
+    connections: 1,
+    types: { text: sql`text`, integer: sql`integer` },
+    createTrigger: ({ name, event, statements }) => [
+      sql`create trigger ${sql.id(name)} ${event} begin ${statements} end`,
+    ],
+    dialect,
+  };
 }

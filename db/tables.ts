@@ -4,6 +4,8 @@ export interface Tables {
   usage_sandboxes: UsageSandboxTable;
   usage_metadata: UsageMetadataTable;
   runs: RunTable;
+  usage_changes: UsageChangeTable;
+  usage_days: UsageDayTable;
   audit_log: AuditTable;
   events: EventTable;
   webhook_attempts: AttemptTable;
@@ -27,13 +29,17 @@ export interface StoredObjectTable {
   written_at: number;
 }
 
-/** What usage is grouped by. It outlasts the sandbox's row in the index. `uid` is `uidOf` the sandbox. */
-export interface UsageSandboxTable {
-  uid: string;
+/** What usage is grouped by. */
+export interface UsageGroups {
   team_id: string;
   key_name: string | null;
   template_id: string;
   template_name: string | null;
+}
+
+/** It outlasts the sandbox's row in the index. `uid` is `uidOf` the sandbox. */
+export interface UsageSandboxTable extends UsageGroups {
+  uid: string;
   ended_at: number | null;
   end_reason: string | null;
 }
@@ -46,14 +52,36 @@ export interface UsageMetadataTable {
 }
 
 /** From a start or a resume to a pause or the end. */
-export interface RunTable {
+export interface RunTable extends UsageGroups {
   uid: string;
   run: number;
-  team_id: string;
   started_at: number;
   ended_at: number;
   cpus: number;
   memory_mib: number;
+}
+
+/** Runs of one size that took `ms` in all, or sandboxes that ended for a reason. Runs have an empty reason. */
+interface UsageFigures {
+  end_reason: string;
+  cpus: number;
+  memory_mib: number;
+  count: number;
+  ms: number;
+}
+
+/** What `usage_days` still lacks. It is negative for a row that has been changed or deleted. */
+export interface UsageChangeTable extends UsageGroups, UsageFigures {
+  at: number;
+}
+
+/** A group's figures in a day of UTC. `kind` is a grouping, and `value` is empty where it has none. */
+export interface UsageDayTable extends UsageFigures {
+  kind: string;
+  day: number;
+  team_id: string;
+  value: string;
+  template_name: string | null;
 }
 
 /** `entry` is JSON. */

@@ -1,11 +1,12 @@
-import { type Expression, type RawBuilder, sql, type SqlBool } from 'kysely';
+import { type Expression, type RawBuilder, sql } from 'kysely';
 import { z } from 'zod';
 import { AenvError } from '../domain/errors.ts';
 import { EndReason } from '../domain/sandbox.ts';
 import { METADATA_GROUPING, type UsageRow } from '../domain/usage.ts';
-import { slicesOf } from './batches.ts';
+import { slicesOf, UNSETTLED_MS } from './batches.ts';
 import type { Database } from './database.ts';
 import { nameHash, OPEN } from './runs.ts';
+import { CROSSES_MIDNIGHT, DAY_MS, hasDays, startOfDay, updateUsageDays } from './usage-days.ts';
 
 const MAX_GROUPS = 100_000;
 const HOUR_MS = 3_600_000;
@@ -23,7 +24,10 @@ export interface UsageQuery {
 
 export type Usage = Omit<UsageRow, 'team' | 'storedBytes'>;
 
-type Table = 'runs' | 'usage_sandboxes';
+type Table = 'runs' | 'usage_sandboxes' | 'usage_days';
+type Figure = 'runs' | 'hours' | 'cpu' | 'memory' | EndReason;
+/** Some of a table's rows: those that `where` chooses, from one time until before another. */
+type Part = [from: number, to: number, where?: Expression<unknown>];
 
 interface Group {
   team_id: string;
@@ -31,29 +35,25 @@ interface Group {
   template_name: string | null;
 }
 
-const COLUMNS: Partial<Record<string, string>> = {
-  key: 'usage_sandboxes.key_name',
-  template: 'usage_sandboxes.template_id',
-};
+type Row = Group & Partial<Record<Figure, number | null>>;
 
-/** A join takes longer than the sums, so there is only the one that the grouping needs. */
+const COLUMNS: Partial<Record<string, string>> = { key: 'key_name', template: 'template_id' };
+
 function groupingOf(by: string, table: Table): Partial<Record<'value' | 'join', Expression<unknown>>> {
   if (by === 'team') return {};
-  const [column, uid] = [COLUMNS[by], sql.ref(`${table}.uid`)];
-  if (column === undefined) {
-    const name = nameHash(by.slice(METADATA_GROUPING.length));
-    return { value: sql`m.value`, join: sql`left join usage_metadata m on m.uid = ${uid} and m.name = ${name}` };
-  }
-  const join = table === 'runs' ? sql`join usage_sandboxes on usage_sandboxes.uid = ${uid}` : undefined;
-  return { value: sql.ref(column), join };
+  if (table === 'usage_days') return { value: sql`nullif(value, '')` };
+  const column = COLUMNS[by];
+  if (column !== undefined) return { value: sql.ref(column) };
+  const [name, uid] = [nameHash(by.slice(METADATA_GROUPING.length)), sql.ref(`${table}.uid`)];
+  return { value: sql`m.value`, join: sql`left join usage_metadata m on m.uid = ${uid} and m.name = ${name}` };
 }
 
 /** The `aggregates` of each group of the table's rows. */
-function grouped<Row>(
+function grouped(
   by: string,
   table: Table,
   { aggregates, where }: Record<'aggregates' | 'where', Expression<unknown>>,
-): RawBuilder<Row & Group> {
+): RawBuilder<Row> {
   const teamId = sql.ref(`${table}.team_id`);
   const { value, join = sql`` } = groupingOf(by, table);
   return sql`select ${teamId}, ${value ?? sql`null`} as value,
@@ -76,6 +76,22 @@ function groupOf(by: string, { value }: Group): string | null {
   return COLUMNS[by] ? value : z.string().parse(JSON.parse(value));
 }
 
+/** The figures of `runs` that took `ms`. */
+function runFigures(runs: Expression<unknown>, ms: Expression<unknown>): RawBuilder<unknown> {
+  // In floating point: a sum of whole numbers may pass what JavaScript holds exactly, and PostgreSQL's decimals are slow.
+  const hours = (factor: RawBuilder<unknown>): RawBuilder<number> =>
+    sql`sum(cast(${ms} as double precision) * ${factor}) / ${sql.lit(HOUR_MS)}`;
+  return sql`${runs} as runs, ${hours(sql`1`)} as hours, ${hours(sql`cpus`)} as cpu,
+    ${hours(sql`memory_mib`)} / 1024 as memory`;
+}
+
+const endFigures = (count: Expression<unknown>): RawBuilder<unknown> =>
+  sql.join(
+    EndReason.options.map(
+      (reason) => sql`${count} filter (where end_reason = ${sql.lit(reason)}) as ${sql.id(reason)}`,
+    ),
+  );
+
 /** A row for each group of each team that ran a sandbox in the window, or saw one end. */
 export async function sumUsage(database: Database, { by, teamId, since, until }: UsageQuery): Promise<Usage[]> {
   const groups = new Map<string, Usage>();
@@ -86,50 +102,55 @@ export async function sumUsage(database: Database, { by, teamId, since, until }:
     if (groups.set(key, usage).size <= MAX_GROUPS) return usage;
     throw new AenvError('invalid', `by: makes more than ${MAX_GROUPS} rows; ask for a shorter time.`);
   }
-  function endedBefore(table: Table, to: number): AsyncGenerator<Expression<SqlBool>> {
-    const where = teamId === undefined ? sql<SqlBool>`true` : sql<SqlBool>`${sql.ref(`${table}.team_id`)} = ${teamId}`;
-    return slicesOf(database, { table, time: 'ended_at', where, from: since, to });
+
+  function add(row: Row): void {
+    const usage = usageOf(row);
+    usage.runs += row.runs ?? 0;
+    usage.sandboxHours += row.hours ?? 0;
+    usage.cpuHours += row.cpu ?? 0;
+    usage.memoryGiBHours += row.memory ?? 0;
+    for (const reason of EndReason.options) {
+      if (row[reason]) usage.ended[reason] = (usage.ended[reason] ?? 0) + row[reason];
+    }
   }
+
+  /** `counts` chooses among the parts' rows by what no index has. */
+  async function addUp(
+    table: Table,
+    parts: Part[],
+    aggregates: Expression<unknown>,
+    counts = sql`true`,
+  ): Promise<void> {
+    const ofTeam = teamId === undefined ? sql`true` : sql`${sql.ref(`${table}.team_id`)} = ${teamId}`;
+    const time = table === 'usage_days' ? 'day' : 'ended_at';
+    for (const [from, to, chosen = sql`true`] of parts) {
+      for await (const slice of slicesOf(database, { table, time, where: sql`${ofTeam} and ${chosen}`, from, to })) {
+        const query = grouped(by, table, { aggregates, where: sql`${slice} and ${counts}` });
+        (await database.run((db) => query.execute(db))).rows.forEach(add);
+      }
+    }
+  }
+
+  // The whole days of the window come from their totals, and the rest from the rows themselves.
+  const [first, last] = [startOfDay(since + DAY_MS - 1), startOfDay(Math.min(until, Date.now() - UNSETTLED_MS))];
+  const days: Part[] = hasDays(by) && first < last ? [[first, last]] : [];
+  const around = (end: number): Part[] =>
+    days.length > 0
+      ? [
+          [since, first],
+          [last, end],
+        ]
+      : [[since, end]];
+  const inDays = (where: Expression<unknown>): Part[] => days.map(([from, to]) => [from, to, where]);
+  if (days.length > 0) await updateUsageDays(database, last);
 
   const ms = sql`((case when runs.ended_at < ${until} then runs.ended_at else ${until} end)
     - (case when started_at > ${since} then started_at else ${since} end))`;
-  // In floating point: a sum of whole numbers may pass what JavaScript holds exactly, and PostgreSQL's decimals are slow.
-  const hours = (factor: RawBuilder<unknown>): RawBuilder<number> =>
-    sql`sum(cast(${ms} as double precision) * ${factor}) / ${sql.lit(HOUR_MS)}`;
-
-  async function addRuns(): Promise<void> {
-    const table = 'runs';
-    const aggregates = sql`count(*) as runs, ${hours(sql`1`)} as hours, ${hours(sql`cpus`)} as cpu,
-      ${hours(sql`memory_mib`)} / 1024 as memory`;
-    for await (const slice of endedBefore(table, OPEN + 1)) {
-      const where = sql`${slice} and ${ms} > 0`;
-      const query = grouped<Record<'runs' | 'hours' | 'cpu' | 'memory', number>>(by, table, { aggregates, where });
-      for (const row of (await database.run((db) => query.execute(db))).rows) {
-        const usage = usageOf(row);
-        usage.runs += row.runs;
-        usage.sandboxHours += row.hours;
-        usage.cpuHours += row.cpu;
-        usage.memoryGiBHours += row.memory;
-      }
-    }
-  }
-
-  async function addEnds(): Promise<void> {
-    const table = 'usage_sandboxes';
-    const aggregates = sql.join(
-      EndReason.options.map(
-        (reason) => sql`count(*) filter (where end_reason = ${sql.lit(reason)}) as ${sql.id(reason)}`,
-      ),
-    );
-    for await (const where of endedBefore(table, until)) {
-      const query = grouped<Record<EndReason, number>>(by, table, { aggregates, where });
-      for (const row of (await database.run((db) => query.execute(db))).rows) {
-        const { ended } = usageOf(row);
-        for (const reason of EndReason.options) if (row[reason] > 0) ended[reason] = (ended[reason] ?? 0) + row[reason];
-      }
-    }
-  }
-
-  await Promise.all([addRuns(), addEnds()]);
+  const totals = sql`${runFigures(sql`sum(count) filter (where end_reason = '')`, sql`ms`)}, ${endFigures(sql`sum(count)`)}`;
+  await Promise.all([
+    addUp('runs', [...inDays(CROSSES_MIDNIGHT), ...around(OPEN + 1)], runFigures(sql`count(*)`, ms), sql`${ms} > 0`),
+    addUp('usage_sandboxes', around(until), endFigures(sql`count(*)`)),
+    addUp('usage_days', inDays(sql`kind = ${by}`), totals),
+  ]);
   return [...groups.values()];
 }

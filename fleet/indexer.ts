@@ -7,6 +7,7 @@ import { pruneEvents } from '../db/events.ts';
 import { getMeta, setMeta } from '../db/meta.ts';
 import { openRuns, pruneUsage, runOf } from '../db/runs.ts';
 import type { SandboxIndex } from '../db/sandboxes.ts';
+import { updateUsageDays } from '../db/usage-days.ts';
 import { AenvError } from '../domain/errors.ts';
 import type { WithEvents } from '../domain/events.ts';
 import { SANDBOX_WORKFLOW, sandboxWorkflowId } from '../domain/names.ts';
@@ -180,6 +181,7 @@ export class Indexer {
     await index.prune(Date.now() - recordKeepMs - ROW_OUTLASTS_MS);
     await pruneEvents(database);
     for (const prune of [pruneUsage, pruneAuditLog]) await prune(database, Date.now() - usageKeepMs);
+    await updateUsageDays(database);
   }
 
   stop(): void {

@@ -1,11 +1,13 @@
 // Usage, the event feed, webhooks' attempts and the audit log: one contract for both engines.
 import { randomUUID } from 'node:crypto';
+import * as fc from 'fast-check';
 import { describe, expect, onTestFinished, test, vi } from 'vitest';
 import { listAuditEntries, pruneAuditLog, putAuditEntry } from '../../db/audit.ts';
 import { Database } from '../../db/database.ts';
 import { claimEvents, listEvents, markDispatched, pruneEvents } from '../../db/events.ts';
 import { OPEN, openRuns, pruneUsage } from '../../db/runs.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
+import { updateUsageDays } from '../../db/usage-days.ts';
 import { sumUsage } from '../../db/usage.ts';
 import { deliveryStats, listDeliveries, putAttempt } from '../../db/webhook-attempts.ts';
 import { randomId } from '../../domain/ids.ts';
@@ -162,12 +164,13 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     const rows = Array.from({ length: 21_000 }, (_, n) => ({
       uid: String(n),
       team_id: DEFAULT_TEAM_ID,
+      template_id: TEMPLATE,
       // Some end in the same millisecond, also where a slice ends.
       ended_at: ms(2) + Math.floor(n / 7),
     }));
     for (let first = 0; first < rows.length; first += 3_000) {
       const some = rows.slice(first, first + 3_000);
-      const sandboxes = some.map((row) => ({ ...row, template_id: TEMPLATE, end_reason: 'timeout' }));
+      const sandboxes = some.map((row) => ({ ...row, end_reason: 'timeout' }));
       const runs = some.map((row) => ({
         ...row,
         run: 1,
@@ -183,6 +186,76 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     database.on('call', () => statements++);
     expect(await usage()).toMatchObject([{ runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } }]);
     expect(statements).toBe(12);
+
+    setHour(25);
+    const reports = await Promise.all([usage(), usage(), updateUsageDays(database)]);
+    expect(reports.flat()).toMatchObject([
+      { runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } },
+      { runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } },
+      undefined,
+    ]);
+    statements = 0;
+    await usage();
+    // Two for each of six parts, and a look for changes.
+    expect(statements).toBe(13);
+  });
+
+  test("the days' totals give what the runs themselves do, after late, repeated and corrected events and a pruning", async () => {
+    const { database, record, usage } = await empty();
+    setHour(130);
+    const hour = fc.oneof(
+      fc.nat(480).map((quarter) => quarter / 4),
+      fc.nat(5).map((day) => day * 24),
+    );
+    const life = fc.record({
+      facts: fc.record({
+        teamId: fc.constantFrom(undefined, OTHER_TEAM),
+        key: fc.constantFrom(undefined, 'ci', 'batch'),
+        templateId: fc.constantFrom(TEMPLATE, randomId()),
+        resources: fc.record({ cpuCount: fc.constantFrom(1, 3), memoryMiB: fc.constantFrom(512, 2048) }),
+      }),
+      start: hour,
+      // Each end corrects the one before.
+      lengths: fc.array(fc.constantFrom(0, 0.25, 2, 24, 30), { maxLength: 3 }),
+      reason: fc.constantFrom(undefined, 'killed', 'timeout'),
+    });
+    const window = fc.record({
+      by: fc.constantFrom('team', 'key', 'template'),
+      teamId: fc.constantFrom(undefined, DEFAULT_TEAM_ID, OTHER_TEAM),
+      since: hour.map((at) => ms(at - 48)),
+      until: hour.map((at) => ms(at / 2 + 66)),
+    });
+    const sorted = (rows) => new Map(rows.map((row) => [`${row.teamID} ${row.group}`, row]));
+    // Metadata has no totals, so each sandbox repeats its groups there.
+    const fromRuns = (query) => usage({ ...query, by: `metadata.${query.by}` });
+    const round = fc.asyncProperty(
+      fc.array(life, { maxLength: 5 }),
+      fc.option(hour),
+      window,
+      async (lives, expired, query) => {
+        for (const { facts, start, lengths, reason } of lives) {
+          const sandbox = factsWith({
+            ...facts,
+            metadata: { template: facts.templateId, ...(facts.key && { key: facts.key }) },
+          });
+          await record(sandbox, event('created', start, start, { revision: 0 }));
+          for (const [at, length] of lengths.entries()) {
+            await record(sandbox, { ...paused(start + length, start), revision: at + 1 });
+            if (at === 0) await updateUsageDays(database);
+          }
+          if (reason) await record(sandbox, killed(start + 1, start, { revision: 9, end: { reason } }));
+        }
+        if (expired !== null) await pruneUsage(database, ms(expired / 4));
+        expect(sorted(await usage(query))).toEqual(sorted(await fromRuns(query)));
+      },
+    );
+    await fc.assert(round, { seed: 20_270_102, numRuns: 60, endOnFailure: true });
+
+    const count = async (table) => (await database.run((db) => db.selectFrom(table).selectAll().execute())).length;
+    expect(await count('usage_days')).toBeGreaterThan(30);
+    await pruneUsage(database, ms(999));
+    await updateUsageDays(database);
+    expect([await count('usage_days'), await count('usage_changes')]).toEqual([0, 0]);
   });
 
   test.for([

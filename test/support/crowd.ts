@@ -3,6 +3,7 @@ import { pairsOf } from '../../db/sandbox-lists.ts';
 import { nameHash, OPEN } from '../../db/runs.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
 import { Stats } from '../../db/stats.ts';
+import { updateUsageDays } from '../../db/usage-days.ts';
 import { derivedId } from '../../domain/ids.ts';
 import { uidOf } from '../../domain/sandbox.ts';
 import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
@@ -42,6 +43,7 @@ function memberOf(at, count, now) {
 const rowsOf = ({ facts, status, startedAt: started_at, endedAt: ended_at }) => {
   const { id, templateId: template_id, metadata } = facts;
   const [team_id, uid, end_reason] = [DEFAULT_TEAM_ID, uidOf(facts), status.end?.reason ?? null];
+  const groups = { team_id, key_name: facts.key, template_id, template_name: facts.templateName };
   const size = { cpus: 1, memory_mib: 512 };
   const { revision, state, host } = status;
   const json = { facts: JSON.stringify(facts), status: JSON.stringify(status) };
@@ -62,7 +64,7 @@ const rowsOf = ({ facts, status, startedAt: started_at, endedAt: ended_at }) => 
       ...json,
     },
     sandbox_metadata: pairsOf(metadata).map((pair) => ({ sandbox_id: id, started_at, pair })),
-    usage_sandboxes: { uid, team_id, template_id, template_name: facts.templateName, ended_at, end_reason },
+    usage_sandboxes: { uid, ...groups, ended_at, end_reason },
     usage_metadata: Object.entries(metadata).map(([name, value]) => ({
       uid,
       name: nameHash(name),
@@ -71,7 +73,7 @@ const rowsOf = ({ facts, status, startedAt: started_at, endedAt: ended_at }) => 
     runs: {
       uid,
       run: started_at,
-      team_id,
+      ...groups,
       started_at,
       ended_at: state === 'running' ? OPEN : started_at + 60_000,
       ...size,
@@ -100,4 +102,6 @@ export async function addCrowd(database, count, now = Date.now()) {
     }
     await stats.flush();
   }
+  // As a server does each hour.
+  await updateUsageDays(database);
 }
