@@ -4,6 +4,7 @@ import { AenvError } from '../domain/errors.ts';
 import { resourcesOf } from '../domain/sandbox.ts';
 import { DEFAULT_TEAM_ID } from '../domain/teams.ts';
 import type { ColumnTypes, Engine } from './engine.ts';
+import { OPEN } from './runs.ts';
 import { sandboxOf } from './sandboxes.ts';
 import type { Tables } from './tables.ts';
 
@@ -324,7 +325,8 @@ const MIGRATIONS: Record<string, Migration> = {
     const figures = sql`team_id ${text} not null, template_name ${text}, end_reason ${text} not null,
       cpus ${integer} not null, memory_mib ${integer} not null, count ${integer} not null, ms ${integer} not null`;
     for (const statement of [
-      sql`create table usage_changes (at ${integer} not null, key_name ${text}, template_id ${text} not null, ${figures})`,
+      sql`create table usage_changes (at ${integer} not null, cause ${text} not null, key_name ${text},
+        template_id ${text} not null, ${figures})`,
       sql`create index usage_changes_at on usage_changes (at)`,
       sql`create table usage_days (kind ${text} not null, day ${integer} not null, value ${text} not null, ${figures},
         primary key (kind, day, team_id, value, end_reason, cpus, memory_mib))`,
@@ -333,32 +335,34 @@ const MIGRATIONS: Record<string, Migration> = {
     ]) {
       await statement.execute(db);
     }
+    // It has no key, and PostgreSQL's logical replication would then refuse its deletes.
+    if (engine.migration) await sql`alter table usage_changes replica identity full`.execute(db);
+
     const counted = {
-      runs: (row: RawBuilder<unknown>, sign: RawBuilder<unknown>) => ({
-        figures: sql`'', ${row}.cpus, ${row}.memory_mib, ${sign}, ${sign} * (${row}.ended_at - ${row}.started_at)`,
-        where: sql`${row}.ended_at > ${row}.started_at and ${row}.started_at / 86400000 = ${row}.ended_at / 86400000`,
-      }),
-      usage_sandboxes: (row: RawBuilder<unknown>, sign: RawBuilder<unknown>) => ({
-        figures: sql`${row}.end_reason, 0, 0, ${sign}, 0`,
-        where: sql`${row}.ended_at is not null`,
-      }),
+      runs(row: RawBuilder<unknown>, sign: RawBuilder<unknown>) {
+        const [start, end] = [sql`${row}.started_at`, sql`${row}.ended_at`];
+        const count = sql`(case when ${end} > ${start} and ${start} / 86400000 = ${end} / 86400000 then ${sign} else 0 end)`;
+        return sql`'', ${row}.cpus, ${row}.memory_mib, ${count}, ${count} * (${end} - ${start})`;
+      },
+      usage_sandboxes: (row: RawBuilder<unknown>, sign: RawBuilder<unknown>) =>
+        sql`${row}.end_reason, 0, 0, ${sign}, 0`,
     };
-    for (const [table, countedOf] of Object.entries(counted)) {
-      function note(name: string, from = sql``): RawBuilder<unknown> {
+    for (const [table, figuresOf] of Object.entries(counted)) {
+      function note(cause: string, name: string, from = sql``): RawBuilder<unknown> {
         const row = sql.raw(name);
-        const { figures, where } = countedOf(row, sql.lit(name === 'old' ? -1 : 1));
-        return sql`insert into usage_changes select ${row}.ended_at, ${row}.key_name, ${row}.template_id, ${row}.team_id,
-          ${row}.template_name, ${figures} ${from} where ${where};`;
+        return sql`insert into usage_changes select ${row}.ended_at, ${sql.lit(cause)}, ${row}.key_name, ${row}.template_id,
+          ${row}.team_id, ${row}.template_name, ${figuresOf(row, sql.lit(name === 'old' ? -1 : 1))}
+          ${from} where ${row}.ended_at < ${sql.lit(OPEN)};`;
       }
-      await note(table, sql`from ${sql.table(table)}`).execute(db);
-      for (const [change, rows] of Object.entries({ insert: ['new'], update: ['old', 'new'], delete: ['old'] })) {
-        const event = sql`after ${sql.raw(change)} on ${sql.table(table)}`;
-        const statements = sql.join(
-          rows.map((row) => note(row)),
-          sql` `,
-        );
-        for (const step of engine.createTrigger({ name: `${table}_${change}`, event, statements }))
-          await step.execute(db);
+      await note('insert', table, sql`from ${sql.table(table)}`).execute(db);
+      for (const [cause, rows] of Object.entries({ insert: ['new'], update: ['old', 'new'], delete: ['old'] })) {
+        const notes = rows.map((row) => note(cause, row));
+        const steps = engine.createTrigger({
+          name: `${table}_${cause}`,
+          event: sql`after ${sql.raw(cause)} on ${sql.table(table)}`,
+          statements: sql.join(notes, sql` `),
+        });
+        for (const step of steps) await step.execute(db);
       }
     }
   },

@@ -70,9 +70,10 @@ interface UsageFigures {
   ms: number;
 }
 
-/** What `usage_days` still lacks. It is negative for a row that has been changed or deleted. */
+/** What `usage_days` still lacks. It is negative for what a row was before, and 0 for a run that the totals leave out. */
 export interface UsageChangeTable extends UsageGroups, UsageFigures {
   at: number;
+  cause: 'insert' | 'update' | 'delete';
 }
 
 /** A group's figures in a day of UTC. `kind` is a grouping, and `value` is empty where it has none. */

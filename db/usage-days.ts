@@ -1,13 +1,18 @@
 // Each day's totals of usage, so that a report of a month does not read every run.
 // Triggers note each change to a run or an end in `usage_changes`, so no write waits for another at a shared total.
+import { randomUUID } from 'node:crypto';
 import { sql } from 'kysely';
+import { AenvError } from '../domain/errors.ts';
 import { slicesOf } from './batches.ts';
 import type { Database } from './database.ts';
-import { setMeta } from './meta.ts';
+import { getMeta, setMeta } from './meta.ts';
 import type { UsageChangeTable, UsageDayTable } from './tables.ts';
 
 export const DAY_MS = 86_400_000;
 const WRITTEN_AT_ONCE = 1_000;
+const READ_ATTEMPTS = 3;
+/** In `meta`. It changes with the totals. */
+const VERSION = 'usage-days';
 
 /** The totals lack such a run, since a window may have only a part of it. An index has these, by this very condition. */
 export const CROSSES_MIDNIGHT = sql`runs.started_at / ${sql.lit(DAY_MS)} <> runs.ended_at / ${sql.lit(DAY_MS)}`;
@@ -42,17 +47,28 @@ function totalsOf(changes: UsageChangeTable[]): UsageDayTable[] {
   return [...totals.values()];
 }
 
-/** Moves the changes of the times `before` that into the totals. */
-export async function updateUsageDays(database: Database, before = Number.MAX_SAFE_INTEGER): Promise<void> {
-  const table = 'usage_changes';
-  const first = await database.run((db) =>
-    db.selectFrom(table).select('at').where('at', '<', before).orderBy('at').limit(1).executeTakeFirst(),
+async function hasChanges(database: Database, from: number, to: number, where = sql<boolean>`true`): Promise<boolean> {
+  const row = await database.run((db) =>
+    db
+      .selectFrom('usage_changes')
+      .select('at')
+      .where('at', '>=', from)
+      .where('at', '<', to)
+      .where(where)
+      .limit(1)
+      .executeTakeFirst(),
   );
-  if (!first) return;
-  for await (const slice of slicesOf(database, { table, time: 'at', where: sql`true`, from: first.at, to: before })) {
+  return row !== undefined;
+}
+
+/** Moves the changes between those times into the totals. */
+export async function updateUsageDays(database: Database, from = 0, to = Number.MAX_SAFE_INTEGER): Promise<void> {
+  if (!(await hasChanges(database, from, to))) return;
+  const table = 'usage_changes';
+  for await (const slice of slicesOf(database, { table, time: 'at', where: sql`true`, from, to })) {
     await database.transaction(async (db) => {
-      // API servers take turns, or they could deadlock.
-      await setMeta(db, 'usage-days', new Date().toISOString());
+      // First, so that API servers take turns and cannot deadlock.
+      await setMeta(db, VERSION, randomUUID());
       const totals = totalsOf(await db.deleteFrom(table).where(slice).returningAll().execute());
       while (totals.length > 0) {
         await db
@@ -70,4 +86,19 @@ export async function updateUsageDays(database: Database, before = Number.MAX_SA
       await sql`delete from usage_days where count = 0 and ms = 0`.execute(db);
     });
   }
+}
+
+/**
+ * Updates the totals of those days, and then reads. A late event can move a run between two of `read`'s statements, which
+ * would then count it twice or not at all, so it is repeated after one.
+ */
+export async function readDays<T>(database: Database, from: number, to: number, read: () => Promise<T>): Promise<T> {
+  if (from >= to) return read();
+  const version = (): Promise<string | undefined> => database.run((db) => getMeta(db, VERSION));
+  for (let attempt = 0; attempt < READ_ATTEMPTS; attempt++) {
+    await updateUsageDays(database, from, to);
+    const [before, result] = [await version(), await read()];
+    if (!(await hasChanges(database, from, to, sql`cause <> 'delete'`)) && (await version()) === before) return result;
+  }
+  throw new AenvError('unavailable', 'The usage of past days is still being recorded; try again shortly.');
 }

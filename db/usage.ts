@@ -6,7 +6,7 @@ import { METADATA_GROUPING, type UsageRow } from '../domain/usage.ts';
 import { slicesOf, UNSETTLED_MS } from './batches.ts';
 import type { Database } from './database.ts';
 import { nameHash, OPEN } from './runs.ts';
-import { CROSSES_MIDNIGHT, DAY_MS, hasDays, startOfDay, updateUsageDays } from './usage-days.ts';
+import { CROSSES_MIDNIGHT, DAY_MS, hasDays, readDays, startOfDay } from './usage-days.ts';
 
 const MAX_GROUPS = 100_000;
 const HOUR_MS = 3_600_000;
@@ -92,8 +92,23 @@ const endFigures = (count: Expression<unknown>): RawBuilder<unknown> =>
     ),
   );
 
-/** A row for each group of each team that ran a sandbox in the window, or saw one end. */
-export async function sumUsage(database: Database, { by, teamId, since, until }: UsageQuery): Promise<Usage[]> {
+/** The window's whole days before `today` come from their totals, and the rest from the rows themselves. */
+function partsOf({ by, since, until }: UsageQuery, today: number): Record<Table, Part[]> {
+  const [first, last] = [startOfDay(since + DAY_MS - 1), Math.min(startOfDay(until), today)];
+  const hasTotals = hasDays(by) && first < last;
+  const head: Part[] = hasTotals ? [[since, first]] : [];
+  const rest = hasTotals ? last : since;
+  const inDays = (where: Expression<unknown>): Part[] => (hasTotals ? [[first, last, where]] : []);
+  const runs: Part[] = [...head, ...inDays(CROSSES_MIDNIGHT)];
+  // A run that ended on a later day can reach into the window only across a midnight.
+  const nextDay = startOfDay(until) + DAY_MS;
+  if (nextDay <= today) runs.push([rest, nextDay], [nextDay, OPEN + 1, CROSSES_MIDNIGHT]);
+  else runs.push([rest, OPEN + 1]);
+  return { runs, usage_sandboxes: [...head, [rest, until]], usage_days: inDays(sql`kind = ${by}`) };
+}
+
+async function sumParts(database: Database, query: UsageQuery, parts: Record<Table, Part[]>): Promise<Usage[]> {
+  const { by, teamId, since, until } = query;
   const groups = new Map<string, Usage>();
   function usageOf(row: Group): Usage {
     const key = JSON.stringify([row.team_id, row.value]);
@@ -115,42 +130,30 @@ export async function sumUsage(database: Database, { by, teamId, since, until }:
   }
 
   /** `counts` chooses among the parts' rows by what no index has. */
-  async function addUp(
-    table: Table,
-    parts: Part[],
-    aggregates: Expression<unknown>,
-    counts = sql`true`,
-  ): Promise<void> {
+  async function addUp(table: Table, aggregates: Expression<unknown>, counts = sql`true`): Promise<void> {
     const ofTeam = teamId === undefined ? sql`true` : sql`${sql.ref(`${table}.team_id`)} = ${teamId}`;
     const time = table === 'usage_days' ? 'day' : 'ended_at';
-    for (const [from, to, chosen = sql`true`] of parts) {
+    for (const [from, to, chosen = sql`true`] of parts[table]) {
       for await (const slice of slicesOf(database, { table, time, where: sql`${ofTeam} and ${chosen}`, from, to })) {
-        const query = grouped(by, table, { aggregates, where: sql`${slice} and ${counts}` });
-        (await database.run((db) => query.execute(db))).rows.forEach(add);
+        const sums = grouped(by, table, { aggregates, where: sql`${slice} and ${counts}` });
+        (await database.run((db) => sums.execute(db))).rows.forEach(add);
       }
     }
   }
-
-  // The whole days of the window come from their totals, and the rest from the rows themselves.
-  const [first, last] = [startOfDay(since + DAY_MS - 1), startOfDay(Math.min(until, Date.now() - UNSETTLED_MS))];
-  const days: Part[] = hasDays(by) && first < last ? [[first, last]] : [];
-  const around = (end: number): Part[] =>
-    days.length > 0
-      ? [
-          [since, first],
-          [last, end],
-        ]
-      : [[since, end]];
-  const inDays = (where: Expression<unknown>): Part[] => days.map(([from, to]) => [from, to, where]);
-  if (days.length > 0) await updateUsageDays(database, last);
 
   const ms = sql`((case when runs.ended_at < ${until} then runs.ended_at else ${until} end)
     - (case when started_at > ${since} then started_at else ${since} end))`;
   const totals = sql`${runFigures(sql`sum(count) filter (where end_reason = '')`, sql`ms`)}, ${endFigures(sql`sum(count)`)}`;
   await Promise.all([
-    addUp('runs', [...inDays(CROSSES_MIDNIGHT), ...around(OPEN + 1)], runFigures(sql`count(*)`, ms), sql`${ms} > 0`),
-    addUp('usage_sandboxes', around(until), endFigures(sql`count(*)`)),
-    addUp('usage_days', inDays(sql`kind = ${by}`), totals),
+    addUp('runs', runFigures(sql`count(*)`, ms), sql`${ms} > 0`),
+    addUp('usage_sandboxes', endFigures(sql`count(*)`)),
+    addUp('usage_days', totals),
   ]);
   return [...groups.values()];
+}
+
+/** A row for each group of each team that ran a sandbox in the window, or saw one end. */
+export function sumUsage(database: Database, query: UsageQuery): Promise<Usage[]> {
+  const today = startOfDay(Date.now() - UNSETTLED_MS);
+  return readDays(database, startOfDay(query.since), today, () => sumParts(database, query, partsOf(query, today)));
 }

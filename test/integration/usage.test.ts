@@ -196,8 +196,37 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     ]);
     statements = 0;
     await usage();
-    // Two for each of six parts, and a look for changes.
-    expect(statements).toBe(13);
+    // Two for each of six parts, and two looks each at the changes and the version.
+    expect(statements).toBe(16);
+  });
+
+  test('a run whose end comes late counts once, between whichever statements of a report it comes', async () => {
+    const { database, record, usage } = await empty();
+    setHour(100);
+    let count = 0;
+    for (const [length, isUpdated] of [
+      [1, false],
+      [1, true],
+      [30, false],
+      [30, true],
+    ]) {
+      for (let statement = 1; statement <= 16; statement++) {
+        const facts = factsWith();
+        await record(facts, event('created', 25, 25));
+        let [seen, turn] = [0, Promise.resolve()];
+        async function endLate() {
+          await record(facts, paused(25 + length, 25));
+          if (isUpdated) await updateUsageDays(database);
+        }
+        const interrupted = {
+          run: (work) => (turn = turn.then(() => ++seen === statement && endLate()).then(() => database.run(work))),
+          transaction: (work) => database.transaction(work),
+        };
+        const [{ runs }] = await sumUsage(interrupted, { by: 'team', since: ms(0), until: ms(100) });
+        expect([runs, seen >= statement]).toEqual([++count, true]);
+      }
+    }
+    expect(await usage({ until: ms(100) })).toMatchObject([{ sandboxHours: 32 * 1 + 32 * 30 }]);
   });
 
   test("the days' totals give what the runs themselves do, after late, repeated and corrected events and a pruning", async () => {
@@ -226,8 +255,11 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
       until: hour.map((at) => ms(at / 2 + 66)),
     });
     const sorted = (rows) => new Map(rows.map((row) => [`${row.teamID} ${row.group}`, row]));
-    // Metadata has no totals, so each sandbox repeats its groups there.
-    const fromRuns = (query) => usage({ ...query, by: `metadata.${query.by}` });
+    // Metadata has no totals, so each sandbox repeats its groups there. On the first day, no run is passed over either.
+    async function fromRuns(query) {
+      setHour(0);
+      return usage({ ...query, by: `metadata.${query.by}` }).finally(() => setHour(130));
+    }
     const round = fc.asyncProperty(
       fc.array(life, { maxLength: 5 }),
       fc.option(hour),
