@@ -7,7 +7,7 @@ import type { Settings } from '../config/settings/schema.ts';
 import { AenvError } from '../domain/errors.ts';
 import { messageOf } from '../util/errors.ts';
 import { type Engine, EngineFailure } from './engine.ts';
-import { checkMigratable, migrate } from './migrations.ts';
+import { checkMigratable, migrate } from './migrator.ts';
 import { postgresEngine } from './postgres.ts';
 import { sqliteEngine } from './sqlite.ts';
 import type { Tables } from './tables.ts';
