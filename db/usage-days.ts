@@ -17,14 +17,16 @@ const VERSION = 'usage-days';
 /** The totals lack such a run, since a window may have only a part of it. An index has these, by this very condition. */
 export const CROSSES_MIDNIGHT = sql`runs.started_at / ${sql.lit(DAY_MS)} <> runs.ended_at / ${sql.lit(DAY_MS)}`;
 
-/** Metadata has no totals: its values may be as many as the sandboxes. */
-const GROUPINGS: Record<string, (change: UsageChangeTable) => string> = {
-  team: () => '',
-  key: ({ key_name }) => key_name ?? '',
-  template: ({ template_id }) => template_id,
+/** The groupings that divide a team by a column. */
+export const COLUMNS: Partial<Record<string, 'key_name' | 'template_id'>> = {
+  key: 'key_name',
+  template: 'template_id',
 };
 
-export const hasDays = (by: string): boolean => Object.hasOwn(GROUPINGS, by);
+/** Metadata has no totals: its values may be as many as the sandboxes. */
+const KINDS = ['team', ...Object.keys(COLUMNS)];
+
+export const hasDays = (by: string): boolean => KINDS.includes(by);
 
 export const startOfDay = (time: number): number => Math.floor(time / DAY_MS) * DAY_MS;
 
@@ -34,9 +36,11 @@ function totalsOf(changes: UsageChangeTable[]): UsageDayTable[] {
   const totals = new Map<string, UsageDayTable>();
   for (const change of changes) {
     const { at, team_id, template_name, end_reason, cpus, memory_mib, count, ms } = change;
-    for (const [kind, valueOf] of Object.entries(GROUPINGS)) {
-      const group = { kind, day: startOfDay(at), team_id, value: valueOf(change), end_reason, cpus, memory_mib };
-      const key = KEY.map((column) => group[column]).join('\0');
+    for (const kind of KINDS) {
+      const column = COLUMNS[kind];
+      const value = (column && change[column]) ?? '';
+      const group = { kind, day: startOfDay(at), team_id, value, end_reason, cpus, memory_mib };
+      const key = KEY.map((name) => group[name]).join('\0');
       const total = totals.get(key) ?? { ...group, template_name: null, count: 0, ms: 0 };
       if (kind === 'template') total.template_name ??= template_name;
       total.count += count;

@@ -6,7 +6,7 @@ import { METADATA_GROUPING, type UsageRow } from '../domain/usage.ts';
 import { slicesOf, UNSETTLED_MS } from './batches.ts';
 import type { Database } from './database.ts';
 import { nameHash, OPEN } from './runs.ts';
-import { CROSSES_MIDNIGHT, DAY_MS, hasDays, readDays, startOfDay } from './usage-days.ts';
+import { COLUMNS, CROSSES_MIDNIGHT, DAY_MS, hasDays, readDays, startOfDay } from './usage-days.ts';
 
 const MAX_GROUPS = 100_000;
 const HOUR_MS = 3_600_000;
@@ -36,8 +36,6 @@ interface Group {
 }
 
 type Row = Group & Partial<Record<Figure, number | null>>;
-
-const COLUMNS: Partial<Record<string, string>> = { key: 'key_name', template: 'template_id' };
 
 function groupingOf(by: string, table: Table): Partial<Record<'value' | 'join', Expression<unknown>>> {
   if (by === 'team') return {};
