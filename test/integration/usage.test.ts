@@ -1,76 +1,31 @@
-// Usage, the event feed, webhooks' attempts and the audit log: one contract for both engines.
-import { randomUUID } from 'node:crypto';
-import * as fc from 'fast-check';
-import { describe, expect, onTestFinished, test, vi } from 'vitest';
-import { listAuditEntries, pruneAuditLog, putAuditEntry } from '../../db/audit.ts';
-import { Database } from '../../db/database.ts';
-import { claimEvents, listEvents, markDispatched, pruneEvents } from '../../db/events.ts';
-import { OPEN, openRuns, pruneUsage } from '../../db/runs.ts';
+// Usage from events and memos: one contract for both engines.
+import { describe, expect, test } from 'vitest';
+import { pruneEvents } from '../../db/events.ts';
+import { openRuns, pruneUsage } from '../../db/runs.ts';
 import { SandboxIndex } from '../../db/sandboxes.ts';
-import { updateUsageDays } from '../../db/usage-days.ts';
-import { sumUsage } from '../../db/usage.ts';
-import { deliveryStats, listDeliveries, putAttempt } from '../../db/webhook-attempts.ts';
-import { randomId } from '../../domain/ids.ts';
 import { uidOf } from '../../domain/sandbox.ts';
 import { DEFAULT_TEAM_ID } from '../../domain/teams.ts';
-import { recordEvents, recordLoss, recordMemo } from '../../fleet/event-recorder.ts';
+import { recordLoss, recordMemo } from '../../fleet/event-recorder.ts';
 import { Indexer } from '../../fleet/indexer.ts';
 import { withEngines } from '../support/engines.ts';
+import {
+  emptyDatabase,
+  event,
+  factsWith,
+  iso,
+  killed,
+  ms,
+  OTHER_TEAM,
+  paused,
+  setHour,
+  statusOf,
+  TEMPLATE,
+} from '../support/usage.ts';
 
 const { ENGINES } = withEngines();
 
-const T0 = Date.parse('2030-01-01T00:00:00Z');
-const ms = (hour) => T0 + hour * 3_600_000;
-const iso = (hour) => new Date(ms(hour)).toISOString();
-const [TEMPLATE, OTHER_TEAM] = [randomId(), randomUUID()];
-
-const factsWith = (facts) => ({
-  id: randomId(),
-  key: 'ci',
-  templateId: TEMPLATE,
-  startedAt: iso(0),
-  resources: { cpuCount: 2, memoryMiB: 512, diskMiB: 1024 },
-  metadata: {},
-  onTimeout: 'kill',
-  ...facts,
-});
-
-/** An event at that hour, of the run that began at `run`. */
-const event = (type, hour, run, more) => ({
-  type,
-  at: iso(hour),
-  revision: hour + 1,
-  runStartedAt: run === undefined ? undefined : iso(run),
-  ...more,
-});
-const paused = (hour, run) => event('paused', hour, run, { endsRun: true });
-const killed = (hour, run, more) => event('killed', hour, run, { endsRun: true, end: { reason: 'killed' }, ...more });
-const statusOf = (state, run, more) => ({
-  revision: 50,
-  state,
-  endAt: iso(1000),
-  host: 'host-a',
-  snapshot: { id: TEMPLATE, host: 'host-a' },
-  runStartedAt: run === undefined ? undefined : iso(run),
-  ...more,
-});
-const setHour = (hour) => vi.setSystemTime(ms(hour));
-
 describe.for(Object.keys(ENGINES))('%s', (engine) => {
-  async function empty() {
-    const database = await Database.open(await ENGINES[engine]());
-    setHour(24);
-    onTestFinished(() => (vi.useRealTimers(), database.close()));
-    const usage = (query) => sumUsage(database, { by: 'team', since: ms(0), until: ms(24), ...query });
-    return {
-      database,
-      usage,
-      record: (facts, ...events) => recordEvents(database, facts, events),
-      hours: async () => (await usage())[0]?.sandboxHours,
-      feed: (query) =>
-        listEvents(database, { teamId: DEFAULT_TEAM_ID, orderAsc: true, offset: 0, limit: 99, ...query }),
-    };
-  }
+  const empty = async () => emptyDatabase(await ENGINES[engine]());
 
   test('hours are those of the runs, at the size of each, clipped to the window', async () => {
     const { record, usage } = await empty();
@@ -159,137 +114,6 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
     expect((await usage({ by: 'key' })).filter(({ group }) => group === 'ci')).toHaveLength(2);
   });
 
-  test('more runs than one statement reads add up exactly', async () => {
-    const { database, usage } = await empty();
-    const rows = Array.from({ length: 21_000 }, (_, n) => ({
-      uid: String(n),
-      team_id: DEFAULT_TEAM_ID,
-      template_id: TEMPLATE,
-      // Some end in the same millisecond, also where a slice ends.
-      ended_at: ms(2) + Math.floor(n / 7),
-    }));
-    for (let first = 0; first < rows.length; first += 3_000) {
-      const some = rows.slice(first, first + 3_000);
-      const sandboxes = some.map((row) => ({ ...row, end_reason: 'timeout' }));
-      const runs = some.map((row) => ({
-        ...row,
-        run: 1,
-        started_at: row.ended_at - 3_600_000,
-        cpus: 1,
-        memory_mib: 1,
-      }));
-      if (first === 0) Object.assign(runs[0], { started_at: ms(23), ended_at: OPEN });
-      await database.run((db) => db.insertInto('usage_sandboxes').values(sandboxes).execute());
-      await database.run((db) => db.insertInto('runs').values(runs).execute());
-    }
-    let statements = 0;
-    database.on('call', () => statements++);
-    expect(await usage()).toMatchObject([{ runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } }]);
-    expect(statements).toBe(12);
-
-    setHour(25);
-    const reports = await Promise.all([usage(), usage(), updateUsageDays(database)]);
-    expect(reports.flat()).toMatchObject([
-      { runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } },
-      { runs: 21_000, sandboxHours: 21_000, ended: { timeout: 21_000 } },
-      undefined,
-    ]);
-    statements = 0;
-    await usage();
-    // Two for each of six parts, and two looks each at the changes and the version.
-    expect(statements).toBe(16);
-  });
-
-  test('a run whose end comes late counts once, between whichever statements of a report it comes', async () => {
-    const { database, record, usage } = await empty();
-    setHour(100);
-    let count = 0;
-    for (const [length, isUpdated] of [
-      [1, false],
-      [1, true],
-      [30, false],
-      [30, true],
-    ]) {
-      for (let statement = 1; statement <= 16; statement++) {
-        const facts = factsWith();
-        await record(facts, event('created', 25, 25));
-        let [seen, turn] = [0, Promise.resolve()];
-        async function endLate() {
-          await record(facts, paused(25 + length, 25));
-          if (isUpdated) await updateUsageDays(database);
-        }
-        const interrupted = {
-          run: (work) => (turn = turn.then(() => ++seen === statement && endLate()).then(() => database.run(work))),
-          transaction: (work) => database.transaction(work),
-        };
-        const [{ runs }] = await sumUsage(interrupted, { by: 'team', since: ms(0), until: ms(100) });
-        expect([runs, seen >= statement]).toEqual([++count, true]);
-      }
-    }
-    expect(await usage({ until: ms(100) })).toMatchObject([{ sandboxHours: 32 * 1 + 32 * 30 }]);
-  });
-
-  test("the days' totals give what the runs themselves do, after late, repeated and corrected events and a pruning", async () => {
-    const { database, record, usage } = await empty();
-    setHour(130);
-    const hour = fc.oneof(
-      fc.nat(480).map((quarter) => quarter / 4),
-      fc.nat(5).map((day) => day * 24),
-    );
-    const life = fc.record({
-      facts: fc.record({
-        teamId: fc.constantFrom(undefined, OTHER_TEAM),
-        key: fc.constantFrom(undefined, 'ci', 'batch'),
-        templateId: fc.constantFrom(TEMPLATE, randomId()),
-        resources: fc.record({ cpuCount: fc.constantFrom(1, 3), memoryMiB: fc.constantFrom(512, 2048) }),
-      }),
-      start: hour,
-      // Each end corrects the one before.
-      lengths: fc.array(fc.constantFrom(0, 0.25, 2, 24, 30), { maxLength: 3 }),
-      reason: fc.constantFrom(undefined, 'killed', 'timeout'),
-    });
-    const window = fc.record({
-      by: fc.constantFrom('team', 'key', 'template'),
-      teamId: fc.constantFrom(undefined, DEFAULT_TEAM_ID, OTHER_TEAM),
-      since: hour.map((at) => ms(at - 48)),
-      until: hour.map((at) => ms(at / 2 + 66)),
-    });
-    const sorted = (rows) => new Map(rows.map((row) => [`${row.teamID} ${row.group}`, row]));
-    // Metadata has no totals, so each sandbox repeats its groups there. On the first day, no run is passed over either.
-    async function fromRuns(query) {
-      setHour(0);
-      return usage({ ...query, by: `metadata.${query.by}` }).finally(() => setHour(130));
-    }
-    const round = fc.asyncProperty(
-      fc.array(life, { maxLength: 5 }),
-      fc.option(hour),
-      window,
-      async (lives, expired, query) => {
-        for (const { facts, start, lengths, reason } of lives) {
-          const sandbox = factsWith({
-            ...facts,
-            metadata: { template: facts.templateId, ...(facts.key && { key: facts.key }) },
-          });
-          await record(sandbox, event('created', start, start, { revision: 0 }));
-          for (const [at, length] of lengths.entries()) {
-            await record(sandbox, { ...paused(start + length, start), revision: at + 1 });
-            if (at === 0) await updateUsageDays(database);
-          }
-          if (reason) await record(sandbox, killed(start + 1, start, { revision: 9, end: { reason } }));
-        }
-        if (expired !== null) await pruneUsage(database, ms(expired / 4));
-        expect(sorted(await usage(query))).toEqual(sorted(await fromRuns(query)));
-      },
-    );
-    await fc.assert(round, { seed: 20_270_102, numRuns: 60, endOnFailure: true });
-
-    const count = async (table) => (await database.run((db) => db.selectFrom(table).selectAll().execute())).length;
-    expect(await count('usage_days')).toBeGreaterThan(30);
-    await pruneUsage(database, ms(999));
-    await updateUsageDays(database);
-    expect([await count('usage_days'), await count('usage_changes')]).toEqual([0, 0]);
-  });
-
   test.for([
     { type: 'created', row: statusOf('running', 1, { revision: 0 }), known: {}, hours: 2 },
     { type: 'resumed', row: statusOf('running', 2, { revision: 4 }), known: { runStartedAt: iso(0) }, hours: 1 },
@@ -366,91 +190,15 @@ describe.for(Object.keys(ENGINES))('%s', (engine) => {
   });
 
   test('what has expired is deleted, and a run that is open never is', async () => {
-    const { database, record, usage, feed } = await empty();
+    const { database, record, usage, feed, count } = await empty();
     await record(factsWith({ metadata: { a: 'b' } }), event('created', 0, 0), killed(1, 0));
     await record(factsWith(), event('created', 0, 0), paused(1, 0), event('resumed', 2, 2));
     await pruneUsage(database, ms(20));
     expect((await usage()).map(({ runs, sandboxHours, ended }) => [runs, sandboxHours, ended])).toEqual([[1, 22, {}]]);
-    const count = async (table) => (await database.run((db) => db.selectFrom(table).selectAll().execute())).length;
     expect(await count('usage_metadata')).toBe(0);
     setHour(7 * 24 + 1.5);
     expect(await feed()).toMatchObject([{ type: 'sandbox.lifecycle.resumed' }]);
     await pruneEvents(database);
     expect(await count('events')).toBe(1);
-  });
-
-  test('an event is claimed by one at a time, until it has been dispatched', async () => {
-    const { database, record } = await empty();
-    await record(factsWith(), ...[0, 1, 2, 3, 4, 5].map((hour) => event('updated', hour, 0)));
-    const claim = async (limit) => (await claimEvents(database, limit, 60_000)).map(({ id }) => id);
-    const claimed = [...(await Promise.all([claim(2), claim(2), claim(2)])).flat(), ...(await claim(9))];
-    expect([claimed.length, new Set(claimed).size, await claim(9)]).toEqual([6, 6, []]);
-    await markDispatched(database, claimed.slice(1));
-    setHour(25);
-    expect(await claim(9)).toEqual([claimed[0]]);
-  });
-
-  test("a webhook's attempts are paged by event, filtered, counted by the hour, and expire", async () => {
-    const { database, record, feed } = await empty();
-    await record(factsWith(), ...Array.from({ length: 13 }, (_, hour) => event(hour ? 'updated' : 'created', hour, 0)));
-    const [events, webhookId] = [await feed(), randomUUID()];
-    const attempt = (of, hour, more) =>
-      putAttempt(database, of, {
-        ...{ id: randomUUID(), teamId: DEFAULT_TEAM_ID, webhookId, eventId: of.id, sandboxId: of.sandbox_id },
-        ...{ eventType: of.type, status: 'success', durationMs: 10, requestUrl: '', requestHeaders: '{}' },
-        ...{ timestamp: iso(hour), responseBody: '\0', ...more },
-      });
-    for (const each of events) await attempt(each, 21);
-    await attempt(events[0], 20.5, { status: 'failed', durationMs: 150 });
-    await attempt(events[1], 21, { webhookId: randomUUID() });
-    const list = (query) => listDeliveries(database, webhookId, { orderAsc: true, limit: 99, ...query });
-    const idsOf = ({ deliveries }) => deliveries.map(({ eventId }) => eventId);
-
-    const first = await list({ orderAsc: false, limit: 12 });
-    const last = await list({ orderAsc: false, limit: 12, after: first.next });
-    expect([[...idsOf(first), ...idsOf(last)].reverse(), last.next]).toEqual([events.map(({ id }) => id), undefined]);
-    expect(last.deliveries[0].attempts.map(({ status }) => status)).toEqual(['failed', 'success']);
-    expect(JSON.parse(last.deliveries[0].attempts[0].requestBody)).toEqual(events[0]);
-    for (const filter of [{ statuses: ['failed'] }, { types: ['sandbox.lifecycle.created'] }, { end: ms(21) }]) {
-      expect(idsOf(await list(filter))).toEqual([events[0].id]);
-    }
-
-    const stats = (start) => deliveryStats(database, webhookId, { start: ms(start), end: ms(24) });
-    expect(await stats(0)).toEqual({
-      ...{ total: 14, failed: 1, durationMs: { minimum: 10, average: 20, maximum: 150 } },
-      buckets: [
-        { timestamp: iso(20), total: 1, failed: 1, durationMs: { minimum: 150, average: 150, maximum: 150 } },
-        { timestamp: iso(21), total: 13, failed: 0, durationMs: { minimum: 10, average: 10, maximum: 10 } },
-      ],
-    });
-    expect(await stats(22)).toEqual({
-      total: 0,
-      failed: 0,
-      durationMs: { minimum: 0, average: 0, maximum: 0 },
-      buckets: [],
-    });
-    setHour(7 * 24 + 11.5);
-    expect([idsOf(await list()), (await stats(0)).total]).toEqual([[events[12].id], 1]);
-    await pruneEvents(database);
-    expect(await database.run((db) => db.selectFrom('webhook_attempts').select('id').execute())).toHaveLength(1);
-  });
-
-  test('the audit log is paged, filtered and pruned', async () => {
-    const { database } = await empty();
-    const entries = [3, 2, 1].map((hour) => ({
-      ...{ timestamp: iso(hour), key: `key${hour % 2}`, team: 'default', teamID: DEFAULT_TEAM_ID },
-      ...{ action: 'POST /keys', subject: '\0', details: {}, failed: false },
-    }));
-    for (const entry of [...entries, ...entries]) await putAuditEntry(database, entry.timestamp, entry);
-    const list = (query) => listAuditEntries(database, { limit: 2, ...query });
-    const first = await list();
-    expect([first.entries, await list({ after: first.next })]).toEqual([
-      entries.slice(0, 2),
-      { entries: [entries[2]] },
-    ]);
-    expect(await list({ key: 'key1' })).toEqual({ entries: [entries[0], entries[2]] });
-    expect(await list({ since: ms(2), until: ms(3) })).toEqual({ entries: [entries[1]] });
-    await pruneAuditLog(database, ms(3));
-    expect(await list()).toEqual({ entries: [entries[0]] });
   });
 });
